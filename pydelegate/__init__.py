@@ -13,7 +13,7 @@ from pydelegate.errors import DeviceError, InputError, PydelegateError
 from pydelegate.host.delegates import ExternalDelegate
 
 __all__ = ["DeviceError", "InputError", "PydelegateError", "__version__", "library_path", "load"]
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 
 def library_path() -> str:
