@@ -29,34 +29,35 @@ class _Photos:
     """Finds the photo that a cell names, on whichever machine its path was written."""
 
     def __init__(self, paths: Iterable[Path]) -> None:
-        self._by_name: dict[str, list[Path]] = {}
-        self._by_stem: dict[str, list[Path]] = {}
+        # Each photo is listed under every ending of its path, since class folders may all use the same file names.
+        self._by_name: dict[tuple[str, ...], list[Path]] = {}
+        self._by_stem: dict[tuple[str, ...], list[Path]] = {}
         for path in paths:
-            self._by_name.setdefault(_parts(path.name)[0], []).append(path)
-            self._by_stem.setdefault(_parts(path.stem)[0], []).append(path)
+            name, *folders = _parts(str(path.absolute()))
+            for index, last in ((self._by_name, name), (self._by_stem, _parts(path.stem)[0])):
+                for depth in range(len(folders) + 1):
+                    index.setdefault((last, *folders[:depth]), []).append(path)
 
     def weight(self, cell: str) -> int:
         """A whole name outweighs one without a suffix, which a row's number could pass for."""
-        name = _parts(cell)[0]
+        name = _parts(cell)[:1]
         return 2 if name in self._by_name else name in self._by_stem
 
     def named(self, cell: str) -> tuple[list[Path], tuple[int, bool]]:
         """The photos that agree with most of the cell's path, and how well they do."""
         parts = _parts(cell)
-
-        def agreement(path: Path) -> tuple[int, bool]:
-            folders = os.path.commonprefix([parts[1:], _parts(str(path.absolute()))[1:]])
-            return len(folders), cell.endswith(path.name)
-
-        found = self._by_name.get(parts[0]) or self._by_stem.get(parts[0], [])
-        best = max(map(agreement, found), default=(0, False))
-        return [path for path in found if agreement(path) == best], best
+        index = self._by_name if parts[:1] in self._by_name else self._by_stem
+        depth = max(depth for depth in range(1, len(parts) + 1) if parts[:depth] in index)
+        found = index[parts[:depth]]
+        same_case = [path for path in found if cell.endswith(path.name)]
+        return same_case or found, (depth, bool(same_case))
 
 
-def _parts(path: str) -> list[str]:
+def _parts(path: str) -> tuple[str, ...]:
     """The last first. Windows ignores case, and macOS stores accents apart from their letters."""
     path = path.encode(errors="surrogateescape").decode(errors="replace")  # under an ASCII locale, names are raw bytes
-    return re.split(r"[/\\]+", " ".join(unicodedata.normalize("NFC", path).casefold().strip("'").split()))[::-1]
+    plain = " ".join(unicodedata.normalize("NFC", path).casefold().strip("'").split())
+    return tuple(reversed(re.split(r"[/\\]+", plain)))
 
 
 def read_truth(path: str | os.PathLike[str], photos: Sequence[Path], classes: int) -> Truth:

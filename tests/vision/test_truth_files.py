@@ -1,3 +1,4 @@
+import cProfile
 from pathlib import Path
 
 import pytest
@@ -59,3 +60,15 @@ def test_a_refusal_names_its_cause(read, content, message):
     with pytest.raises(InputError) as refusal:
         read(content)
     assert f"truth.csv {message}" in str(refusal.value)
+
+
+def test_work_grows_with_the_photos_when_class_folders_repeat_their_names(tmp_path):
+    def calls(classes):
+        truth = {Path(f"val/class_{number}/{name}.jpg"): number for number in range(classes) for name in range(2)}
+        (tmp_path / "truth.csv").write_text("".join(f"/data/{photo},{number}\n" for photo, number in truth.items()))
+        with cProfile.Profile() as profile:
+            found = read_truth(tmp_path / "truth.csv", list(truth), classes)
+        assert found.numbers == truth
+        return sum(entry.callcount for entry in profile.getstats())
+
+    assert calls(200) < 4.2 * calls(50)
