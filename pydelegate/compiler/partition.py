@@ -17,6 +17,7 @@ from pydelegate.compiler.refusals import (
     FIELDS_FIT,
     PROGRAM_FITS,
     STRATEGY_IS_ON,
+    NoChangeNeeded,
     NodesError,
     Refusal,
     Rule,
@@ -29,7 +30,7 @@ from pydelegate.program import Program
 CONSTANT_WITH_READERS = Rule(
     "A node that computes a constant or a shape is claimed only with all its readers, and beside other work for the "
     "NPU.",
-    "Nothing: it takes the CPU next to no time.",
+    NoChangeNeeded("Nothing: it takes the CPU next to no time."),
 )
 WHOLE_CHAIN = Rule(
     "A chain of nodes that stands for one operation is claimed only as a whole, in one partition.",
@@ -37,7 +38,7 @@ WHOLE_CHAIN = Rule(
 )
 NOT_ROUNDED = Rule(
     "A float that the NPU would only move stays on the CPU, which does not round it to half precision.",
-    "Nothing: moving it takes the CPU little time.",
+    NoChangeNeeded("Nothing: moving it takes the CPU little time."),
 )
 PARTITION_RULES = (
     NOT_ROUNDED,

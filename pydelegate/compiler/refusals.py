@@ -12,6 +12,10 @@ MAX_PROGRAM_TASKS = 1 << 16  # seconds of NPU time for starting them alone, and 
 MAX_PIECES = 1024  # of one irregular operation; past this its tasks' overheads lose to any CPU
 
 
+class NoChangeNeeded(str):
+    """Advice that the node is fine on the CPU. Reports recommend a change only where the node splits a partition."""
+
+
 @dataclass(frozen=True)
 class Refusal:
     rule: str  # what must hold; the same text for every node that breaks it

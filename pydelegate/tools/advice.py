@@ -6,13 +6,14 @@ from functools import cache
 from pydelegate import compiler
 from pydelegate.compiler.ops.common import FLOAT_IS_ALLOWED, QUANTISE
 from pydelegate.compiler.plan import Plan, Refusal
+from pydelegate.compiler.refusals import NoChangeNeeded
 from pydelegate.graph import Operation, Tensor
 
-SLOWER_IN_HALF = (
+SLOWER_IN_HALF = NoChangeNeeded(
     "Nothing: the CPU is quicker here than the NPU in half precision. "
     "To claim it anyway, pass the options fp16:1;policy:all."
 )
-NOT_QUANTISED = "Nothing: it works on indices, sizes or flags, which no conversion makes 8-bit."
+NOT_QUANTISED = NoChangeNeeded("Nothing: it works on indices, sizes or flags, which no conversion makes 8-bit.")
 
 
 def with_sound_advice(plan: Plan) -> Plan:

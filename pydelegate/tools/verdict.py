@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from pydelegate.compiler.policy import QUICKER_ON_THE_CPU, WORTH_THE_TRIP
+from pydelegate.compiler.refusals import NoChangeNeeded
 from pydelegate.npu.commands import Target
 from pydelegate.npu.platforms import PLATFORMS
 from pydelegate.tools import units, wording
@@ -51,7 +52,7 @@ def _changes(report: PartitionReport) -> Iterator[tuple[float, str]]:
     for reason in report.reasons:
         if reason.rule in (QUICKER_ON_THE_CPU.text, WORTH_THE_TRIP.text):
             by_policy += reason.estimated_ms
-        elif advice := [line for line in reason.advice if reason.cuts or not line.startswith("Nothing")]:
+        elif advice := [line for line in reason.advice if reason.cuts or not isinstance(line, NoChangeNeeded)]:
             yield reason.estimated_ms, f"{wording.tally(reason.ops)} on the CPU: {' '.join(advice)}"
     if report.target == Target.ROCKET:
         rocket, rknpu = PLATFORMS[Target.ROCKET], PLATFORMS[Target.RKNPU]

@@ -55,6 +55,13 @@ def test_a_plan_that_loses_says_so_and_what_to_change(tmp_path):
     assert "The CPU runs it all" in verdict.verdict(report) and "fp16:1" in verdict.changes(report)[0]
 
 
+def test_an_unsupported_node_is_worth_changing_only_where_it_splits_a_partition(tmp_path):
+    net = Net(0, "int8")
+    at_the_end = partition(saved(tmp_path, net, on_cpu_only(net, net.input((1, 200, 200, 16)))), OPTIONS)
+    assert not any("REVERSE_V2" in line for line in verdict.changes(at_the_end))
+    assert any("REVERSE_V2" in line for line in verdict.changes(partition(cut_model(tmp_path), OPTIONS)))
+
+
 def test_large_float_edges_are_worth_a_word(tmp_path):
     net = Net(0, "int8")
     x = net.conv(net.input((1, 100, 100, 16)), 64, (1, 1))

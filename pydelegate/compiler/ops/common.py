@@ -6,7 +6,7 @@ import numpy as np
 
 from pydelegate.compiler.ir.values import ACTIVATION_RANGES, MAX_HALF, QUANTIZED_TYPES, Image, is_float, quant_of
 from pydelegate.compiler.ops.support import Support
-from pydelegate.compiler.refusals import Rule, rule
+from pydelegate.compiler.refusals import NoChangeNeeded, Rule, rule
 from pydelegate.graph import Operation, Tensor
 from pydelegate.npu.alignment import round_up
 from pydelegate.npu.elements import ATOM_BYTES
@@ -20,7 +20,7 @@ QUANTISE = "Convert the model with full 8-bit quantisation, and check its accura
 
 HAS_A_LOWERING = Rule(
     "The operation is one of those that the delegate supports.",
-    "Nothing, at the start or the end of a model. Elsewhere it splits a partition, so replace it.",
+    NoChangeNeeded("Nothing, at the start or the end of a model. Elsewhere it splits a partition, so replace it."),
 )
 PARAMETERS_ARE_CONSTANT = Rule(
     "Weights, biases, slopes, axes and bounds are constants.", "Freeze that input when you export the model."

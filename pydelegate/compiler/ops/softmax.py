@@ -16,7 +16,7 @@ from pydelegate.compiler.lower.rows import rows_of
 from pydelegate.compiler.ops.common import MAX_ROW
 from pydelegate.compiler.ops.support import Support
 from pydelegate.compiler.quantize.floats import linear
-from pydelegate.compiler.refusals import rule
+from pydelegate.compiler.refusals import NoChangeNeeded, rule
 from pydelegate.compiler.strategy import Case, Proof, Strategy
 from pydelegate.graph import Operation
 from pydelegate.npu.description import Combine
@@ -69,7 +69,7 @@ class Softmax(Operator):
         builder.assign_rows(node.output, x, places)
 
 
-@rule(advice="Nothing, at the end of a model.")
+@rule(advice=NoChangeNeeded("Nothing, at the end of a model."))
 def softmax_is_plain(op: Operation) -> str | None:
     """A softmax has a positive beta, and rows of at most 32768 values."""
     beta, shape = op.attributes["beta"], op.output.shape
