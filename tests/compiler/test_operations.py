@@ -13,6 +13,7 @@ from pydelegate.compiler.rewrites.fusion import FUSED_BOUND
 from pydelegate.graph import Graph
 from synthetic.nets import NONE, RELU, RELU6, Net
 from tests.support import generators as g
+from tests.support.fused_tables import steps_from_nearest_input
 from tests.support.generators import SEEDS, channels, check_each_seed, image, pair
 from tests.support.running import (
     assert_matches_reference,
@@ -166,20 +167,31 @@ def test_silu_is_one_table():
         assert [task.nodes for task in computing_tasks(plan)] == [(0, 1)] * 2
 
 
-@pytest.mark.parametrize("build", [residual, activated])
-def test_a_fusion_is_within_two_steps(build):
+def test_a_fused_addition_is_within_two_steps():
     """Where the scales forbid fusing, each node is held to its own bound, on the NPU's result for the one before."""
     assert FUSED_BOUND == 2
     fused = 0
     for seed in SEEDS:
         net = Net(seed)
-        output = build(net)
+        output = residual(net)
         if len(delegated(net.build(output), policy="all")[1].partitions[0].rewritten.nodes) == 1:
             fused += 1
-            check_each_seed(build, 2, seeds=[seed])
+            check_each_seed(residual, 2, seeds=[seed])
         else:
             check_apart(net, output)
     assert fused >= len(SEEDS) / 2
+
+
+def test_a_fused_function_is_within_one_step_before_the_function():
+    fused = 0
+    for seed in SEEDS:
+        net = Net(seed)
+        output = activated(net)
+        ours, plan = delegated(net.build(output), policy="all")
+        fused += len(plan.partitions[0].rewritten.nodes) == 1
+        inputs = noise(ours)
+        assert steps_from_nearest_input(net, output, inputs, invoke(ours, inputs)[0]) <= 2, seed
+    assert fused >= 0.8 * len(SEEDS)
 
 
 def check_apart(net, output):

@@ -6,10 +6,15 @@ import numpy as np
 import pytest
 
 from pydelegate.compiler import plan_graph
+from pydelegate.compiler.ops.weighted import Weighted
 from pydelegate.compiler.passes import jobs
 from pydelegate.compiler.rewrites.tables import SHARED_TABLE
+from pydelegate.host.runtime import OpResolverType
 from synthetic.nets import NONE, RELU6, Net
+from tests.support.fused_tables import steps_from_nearest_input
 from tests.support.running import assert_close, computing_tasks, delegated, interpreter_for, invoke, noise
+
+XNNPACK = OpResolverType.AUTO
 
 
 def uploads(plan):
@@ -25,7 +30,7 @@ def activated(net, name, x):
 
 
 def branches(seed, name):
-    """Layers side by side, so that each meets TFLite's on the same input."""
+    """Layers side by side, so that each meets TFLite's on the same input. Returns the net and its results."""
     net = Net(seed, "int8")
     x, results = net.input((1, 12, 12, 16)), []
     for _ in range(4):
@@ -35,23 +40,38 @@ def branches(seed, name):
         else:
             source = net.conv(x, 24, (1, 1), activation=net.pick(NONE, NONE, NONE, RELU6), scale=scale, zero=zero)
         results.append(activated(net, name, source))
-    return net.build(*results)
+    return net, results
 
 
 @pytest.mark.parametrize("name", ["SiLU", "HARD_SWISH", "LEAKY_RELU", "GELU", "TANH", "LOGISTIC"])
-def test_layers_that_share_a_table_are_within_two_steps(name):
+def test_layers_that_share_a_table_keep_their_bounds(name):
     sharing = 0
     for seed in range(12):
-        model = branches(seed, name)
+        net, results = branches(seed, name)
+        model = net.build(*results)
         (ours, plan), reference = delegated(model, policy="all"), interpreter_for(model)
-        network, inputs = plan.partitions[0].rewritten, noise(reference)
+        inputs = noise(reference)
         invoke(ours, inputs), invoke(reference, inputs)
-        for node in network.nodes:
-            # A function that is too steep to fuse amplifies the one step of the convolution before it.
-            if SHARED_TABLE in node.strategies and node.source in network.inputs:
+        for node in plan.partitions[0].rewritten.nodes:
+            if SHARED_TABLE in node.strategies:
                 sharing, index = sharing + 1, node.output.tensor.index
-                assert_close([ours.get_tensor(index)], [reference.get_tensor(index)], steps=2)
+                if isinstance(node.op, Weighted):
+                    assert steps_from_nearest_input(net, net.model.tensors[index], inputs, ours.get_tensor(index)) <= 2
+                else:
+                    assert_close([ours.get_tensor(index)], [reference.get_tensor(index)], steps=2)
     assert sharing >= 4
+
+
+@pytest.mark.parametrize("scale", [0.03, 0.1, 0.9])
+@pytest.mark.parametrize("slope", [1.7, 2.8, 5.5])
+def test_a_fused_silu_rounds_the_convolution_as_xnnpack_does(scale, slope):
+    """`slope` is how many steps of the result one step of the convolution makes."""
+    net = Net(0, "int8")
+    result = net.silu(net.conv(net.input((1, 40, 40, 32)), 32, (1, 1), scale=scale, zero=0, spread=4))
+    result.scale, result.zero_point = scale / slope, -110
+    (ours, plan), cpu = delegated(net.build(result), policy="all"), interpreter_for(net.build(result), None, XNNPACK)
+    assert all(len(task.nodes) == 3 for task in computing_tasks(plan))
+    assert np.mean(invoke(ours, noise(cpu))[0] != invoke(cpu, noise(cpu))[0]) < 0.03
 
 
 def silu_chain(layers, size=8):

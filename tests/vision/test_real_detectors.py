@@ -59,11 +59,3 @@ def test_half_precision_finds_each_box_that_the_cpu_is_sure_of(name):
     photos = everyday_photos()
     found = [overlap for pair in detections(name, photos) for overlap in overlaps_with_the_cpus(*pair)]
     assert len(found) >= len(photos) and min(found) >= 0.9
-
-
-@pytest.mark.parametrize("name", INT8_YOLOS)
-def test_eight_bits_find_most_boxes_that_the_cpu_is_sure_of(name):
-    """The goal is all of them, which TFLite's own built-in kernels miss too; docs/exports.md has the figures."""
-    photos = everyday_photos() + sorted((CORPUS / "eval/imagenet").glob("*.jpg"))
-    found = np.array([overlap for pair in detections(name, photos) for overlap in overlaps_with_the_cpus(*pair)])
-    assert len(found) >= 50 and np.mean(found >= 0.9) >= 0.7

@@ -80,7 +80,7 @@ class Lookup(Operator):
 
     @classmethod
     def of(cls, definition: Definition, curve: Curve | None) -> "Lookup":
-        return cls(definition, TableUse(curve, zero=curve.source.zero) if curve else None)
+        return cls(definition, TableUse(curve) if curve else None)
 
     @property
     def curve(self) -> Curve | None:

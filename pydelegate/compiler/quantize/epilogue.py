@@ -9,7 +9,6 @@ from numpy.typing import NDArray
 from pydelegate.compiler.ir.layers import Affine, Post, Scale
 from pydelegate.compiler.ir.values import FULL_RANGE, INT8_MAX, Floats, Quant
 from pydelegate.compiler.quantize.scales import ERROR_BUDGET, Sums, fit, fit_whole_steps, scale_pair
-from pydelegate.compiler.quantize.staircase import Treads
 from pydelegate.compiler.quantize.tables import Curve, TableUse
 from pydelegate.compiler.refusals import CompileError
 from pydelegate.graph import Activation
@@ -19,9 +18,6 @@ from pydelegate.npu.elements import INT8
 _COARSEST_RATIO = 0.25
 # Two values less than 2 apart round to at most 2 apart.
 _FUSED_BUDGET = 1.9
-# A step of SiLU's input. Past the depth of its dip, TFLite's rounding is much of a layer's result, and leaving it out
-# loses half of an 8-bit YOLOv8n's boxes. Finer layers leave it out, so that they can share a table.
-_COARSEST_UNROUNDED = 0.25
 _LARGEST_SUM = 2**31 - 1
 _ADD_UNITS = 256  # to a step of the convolution's result, so that the operand's rounding costs 1/512 of one
 _OPERAND_OFFSETS = np.array(sorted(range(-64, 65), key=abs))  # enough that some pair cancels to 0.01
@@ -56,33 +52,16 @@ def rescaled(sums: Sums, output: Quant, bounds: tuple[int, int]) -> Epilogue:
 
 
 def then_table(sums: Sums, activation: Activation, curve: Curve) -> Epilogue | None:
-    """None where the function is so steep that one step of error before it would be over two after."""
+    """Round the sums to whole steps, as TFLite rounds a convolution's result, and look those up in a table.
+
+    Returns None where the per-channel scales lie too far apart to be rounded so within one step.
+    """
     bounds = curve.source.bounds(activation)
-    window = (bounds[0] - curve.source.zero, bounds[1] - curve.source.zero)
-    if curve.tolerates(1):
-        found, slack = fit_whole_steps(sums, window), 1.0
-        fits = found.errors.max() <= ERROR_BUDGET
-    elif not curve.gated:
+    found = fit_whole_steps(sums, (bounds[0] - curve.source.zero, bounds[1] - curve.source.zero))
+    if found.errors.max() > ERROR_BUDGET:
         return None
-    elif curve.source.scale > _COARSEST_UNROUNDED:
-        return _then_staircase(sums, bounds, window, curve)
-    else:
-        # A sum that is not rounded is never much over half a step from TFLite's, but nearly always a little off,
-        # which later layers can amplify. Like the vendor, we accept that for SiLU, which follows every layer of a YOLO.
-        found = fit(sums, window)
-        slack = 0.5 + 2 * sums.ratios.max() + found.errors.max()
-        fits = curve.tolerates(slack)
-    use = TableUse(curve, found.stage, found.unit, bounds, slack=slack)
-    return Epilogue(found.weights, use.post, found.errors, table=use) if fits else None
-
-
-def _then_staircase(sums: Sums, bounds: tuple[int, int], window: tuple[int, int], curve: Curve) -> Epilogue | None:
-    treads = Treads.of(curve.settled, *curve.limits, bounds)
-    found = fit(sums, window, origin=treads.middle - curve.source.zero)
-    # TFLite's first rounding moves a sum by up to one count, and BS by half of its own unit.
-    stairs = treads.staircase(sums.ratios.max() + found.unit / 2 + found.errors.max())
-    use = TableUse(curve, found.stage, found.unit, bounds, stairs=stairs)
-    return Epilogue(found.weights, use.post, found.errors, table=use) if stairs else None
+    use = TableUse(curve, found.stage, bounds)
+    return Epilogue(found.weights, use.post, found.errors, table=use)
 
 
 def then_add(

@@ -18,7 +18,6 @@ from numpy.typing import NDArray
 from pydelegate.compiler.ir.layers import Affine, Post
 from pydelegate.compiler.ir.values import FULL_RANGE, INT8_MAX, INT8_MIN, Floats, Quant
 from pydelegate.compiler.quantize.scales import MAX_MULTIPLIER, scale_pair
-from pydelegate.compiler.quantize.staircase import Staircase
 from pydelegate.npu.description import TABLE_ENTRIES, TABLE_REACH, TABLE_STEP_BITS
 from pydelegate.npu.elements import INT8
 
@@ -41,44 +40,21 @@ class Curve:
     result: Quant
     steps: Floats  # for each stored input: the result, less its zero point and not yet rounded
     kernel_error: float = 0.0  # in steps, of TFLite's own kernel
-    gated: bool = False  # the input times a function of it
 
     @classmethod
     def of(cls, function: Function, source: Quant, result: Quant, kernel_error: float = 0.0) -> "Curve":
         return cls(function, source, result, _in_steps(function(_real_values(source)), result), kernel_error)
 
-    @cached_property
-    def _tflite_results(self) -> tuple[Floats, Floats]:
-        """The lowest and the highest that it may give."""
-        doubt = self.kernel_error + _TIE
-        return np.floor(self.steps - doubt + 0.5), np.floor(self.steps + doubt + 0.5)
-
-    @property
-    def settled(self) -> Floats:
-        """`steps`, rounded wherever it is certain which way TFLite rounds them."""
-        lowest, highest = self._tflite_results
-        return np.where(lowest == highest, lowest, self.steps)
-
-    @property
-    def limits(self) -> tuple[Floats, Floats]:
-        """For each stored input, the least and the most that round to within 2 of TFLite's result."""
-        lowest, highest = self._tflite_results
-        return highest - _BUDGET, lowest + _BUDGET
-
     def keeps_bound(self, results: Floats, inputs: slice = slice(None)) -> bool:
-        """Whether results in steps, a row of them or several, are within the limits of those stored inputs."""
-        least, most = self.limits
-        return bool(np.all((least[inputs] <= results) & (results <= most[inputs])))
-
-    def tolerates(self, slack: float) -> bool:
-        """Whether its own table keeps the bound, for inputs that are up to so many steps from TFLite's."""
-        shifts = np.array([-slack, -min(slack, 1), min(slack, 1), slack])
-        return slack < 2 and self.keeps_bound(np.interp(_STORED_VALUES + shifts[:, None], _STORED_VALUES, self.steps))
+        """Whether results in steps, one row of them or several, round to within 2 of TFLite's for those inputs."""
+        doubt = self.kernel_error + _TIE
+        lowest, highest = (np.floor(self.steps[inputs] + 0.5 + error) for error in (-doubt, doubt))
+        return bool(np.all((highest - _BUDGET <= results) & (results <= lowest + _BUDGET)))
 
     def times_input(self, product: Function, result: Quant) -> "Curve":
         """With this curve as the gate, rounded as TFLite stores it."""
         steps = _in_steps(_real_values(self.source) * np.floor(self.steps + 0.5) * self.result.scale, result)
-        return Curve(product, self.source, result, steps, gated=True)
+        return Curve(product, self.source, result, steps)
 
 
 def _real_values(quant: Quant) -> Floats:
@@ -120,16 +96,14 @@ class SharedTable:
 
 @dataclass(frozen=True, eq=False)
 class TableUse:
-    """How a task's values reach a curve: after BS, less `zero` and times `unit`, they are the curve's input steps."""
+    """How one task looks its values up: in a table of its own, or in a shared one."""
 
     curve: Curve
-    bs: Affine | None = None
-    unit: float = 1.0
+    # After a convolution, the stage that rounds the sums to whole steps. Those lack the zero point, and are not yet
+    # clamped. Without it the task reads stored values.
+    rounding: Affine | None = None
     bounds: tuple[int, int] = FULL_RANGE  # that TFLite clamps the input to
-    zero: int = 0
-    slack: float = 0.0  # steps by which the values may differ from TFLite's; with any, they are not yet clamped
     shared: SharedTable | None = None
-    stairs: Staircase | None = None  # with it, the values count from the table's middle
 
     @property
     def post(self) -> Post:
@@ -137,33 +111,34 @@ class TableUse:
         if self.shared:
             bn, entries, per_entry = self._into(self.shared), self.shared.entries, self.shared.unit / curve.result.scale
         else:
-            steps, index_per_step = self._own_table()
-            entries = np.rint(steps * _ENTRY_PER_STEP).astype(np.int16)
-            index, per_entry = scale_pair(self.unit * index_per_step), 1 / _ENTRY_PER_STEP
-            bn = Affine(-self.zero * index.multiplier, index.multiplier, index.shift)
-        return Post(INT8, self.bs, bn, entries, scale=scale_pair(per_entry), offset=curve.result.zero)
+            inputs = np.clip(_INDICES / _INDEX_PER_STEP + curve.source.zero, *self.bounds)
+            entries = np.rint(np.interp(inputs, _STORED_VALUES, curve.steps) * _ENTRY_PER_STEP).astype(np.int16)
+            index, per_entry = scale_pair(_INDEX_PER_STEP), 1 / _ENTRY_PER_STEP
+            bn = Affine(-self._zero * index.multiplier, index.multiplier, index.shift)
+        return Post(INT8, self.rounding, bn, entries, scale=scale_pair(per_entry), offset=curve.result.zero)
 
-    def _own_table(self) -> tuple[Floats, int]:
-        """Its entries in steps of the result, and how far a step of the input moves the index."""
-        if self.stairs:
-            return self.stairs.entries, self.stairs.index_per_step
-        inputs = np.clip(_INDICES / _INDEX_PER_STEP + self.curve.source.zero, *self.bounds)
-        return np.interp(inputs, _STORED_VALUES, self.curve.steps), _INDEX_PER_STEP
+    @property
+    def _zero(self) -> int:
+        return 0 if self.rounding else self.curve.source.zero
 
     def _into(self, table: SharedTable) -> Affine:
-        """BN adds before it shifts, so the shift is no more than leaves its addend 31 bits."""
+        """The BN stage that turns steps into the table's indices, and clamps them if they are not yet clamped."""
         source, origin = self.curve.source, -table.low / table.per_index
-        gain = self.unit * source.scale / table.per_index
+        gain = source.scale / table.per_index
+        # BN adds before it shifts, so the shift is no more than leaves its addend 31 bits.
         shift = min(scale_pair(gain).shift, 30 - math.ceil(math.log2(origin)))
         multiplier = round(math.ldexp(gain, shift))
-        addend = round(math.ldexp(origin, shift)) - self.zero * multiplier
-        limit = min(round(origin + (self.bounds[1] - source.zero) * source.scale / table.per_index), TABLE_REACH)
-        return Affine(addend, multiplier, shift, relu=bool(self.slack), limit=limit if self.slack else None)
+        addend = round(math.ldexp(origin, shift)) - self._zero * multiplier
+        if not self.rounding:
+            return Affine(addend, multiplier, shift)
+        limit = min(round(origin + (self.bounds[1] - source.zero) * gain), TABLE_REACH)
+        return Affine(addend, multiplier, shift, relu=True, limit=limit)
 
     def can_share(self, table: SharedTable) -> bool:
+        """Whether the shared table gives nearly what the task's own would, for every input."""
         curve, kept = self.curve, slice(self.bounds[0] - INT8_MIN, self.bounds[1] - INT8_MIN + 1)
         scale = curve.source.scale
-        if self.stairs or table.function is not curve.function or not table.per_index < scale < table.high:
+        if table.function is not curve.function or not table.per_index < scale < table.high:
             return False
         count = table.unit / curve.result.scale  # interpolation rounds down, by up to a count
         inputs = _real_values(curve.source)[kept]
@@ -171,18 +146,15 @@ class TableUse:
         def results(real: Floats) -> Floats:
             return _in_steps(table.at(real), curve.result)
 
-        if (
-            max(count, np.abs(results(inputs) - _in_steps(curve.function(inputs), curve.result)).max())
-            > _COARSEST_SHARED
-        ):
+        error = np.abs(results(inputs) - _in_steps(curve.function(inputs), curve.result)).max()
+        if max(count, error) > _COARSEST_SHARED:
             return False
         # The multiplier, the index and its limit are each rounded.
-        index = math.ldexp(self.unit * scale / table.per_index, self._into(table).shift)
+        index = math.ldexp(scale / table.per_index, self._into(table).shift)
         blur = np.abs(inputs) * abs(round(index) / index - 1) + table.per_index / 2
-        lowest = inputs - self.slack * scale - blur
-        highest = np.minimum(inputs + self.slack * scale, inputs[-1]) + blur
-        near = results(np.stack([lowest, inputs, highest]))
-        below = results(table.inputs[table.inputs < inputs[0]] if self.slack else inputs[:1])[:, None]
+        near = results(np.stack([inputs - blur, inputs, inputs + blur]))
+        # BN clamps only at the table's start, so a sum below TFLite's lower bound reads the entries before that bound.
+        below = results(table.inputs[table.inputs < inputs[0]] if self.rounding else inputs[:1])[:, None]
         first = slice(kept.start, kept.start + 1)
         return all(
             curve.keeps_bound(near - less, kept) and curve.keeps_bound(below - less, first) for less in (0, count)

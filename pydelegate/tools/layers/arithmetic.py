@@ -186,3 +186,22 @@ FUNCTIONS: dict[str, Function] = {
     "LOGISTIC": _each(lambda x: 1 / (1 + np.exp(-x))),
     "SQUARED_DIFFERENCE": _each(lambda a, b: np.square(a - b)),
 }
+
+
+def _gelu(op: Operation, operands: Sequence[Any]) -> Array:
+    (x,) = operands
+    if op.attributes.get("approximate"):
+        return np.asarray(x * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))) / 2)
+    return np.asarray(x * (1 + np.vectorize(math.erf)(x / math.sqrt(2))) / 2)
+
+
+# What may follow a convolution inside its task, as a table. Each result depends on one value of each operand.
+POINTWISE: dict[str, Function] = {
+    **{name: FUNCTIONS[name] for name in ("MUL", "EXP", "SQRT", "SQUARE", "RSQRT", "LOGISTIC")},
+    "GELU": _gelu,
+    "ABS": _each(np.abs),
+    "TANH": _each(np.tanh),
+    "ELU": _each(lambda x: np.where(x < 0, np.expm1(x), x)),
+    "HARD_SWISH": _each(lambda x: x * np.clip(x + 3, 0, 6) / 6),
+    "LEAKY_RELU": lambda op, operands: np.where(operands[0] < 0, operands[0] * op.attributes["alpha"], operands[0]),
+}

@@ -22,6 +22,7 @@ from pydelegate.program import Program
 from pydelegate.tools.layers.arithmetic import Array
 from pydelegate.tools.layers.errors import Error, error_in_steps
 from pydelegate.tools.layers.expectation import expect
+from pydelegate.tools.layers.fused_tables import nearest_allowed
 
 Source = Callable[[int], Array]  # gives a tensor's values, by its index
 
@@ -152,6 +153,7 @@ class PartitionCheck:
             found = _saturated(results[tensor.index])
             if layer.is_exact:  # a norm without an epsilon has no value for a constant row
                 values = np.where(np.isnan(values), found.reshape(values.shape), values)
+            values = nearest_allowed(layer.operations, found, values, read)
             layer.isolated.append(self._error(tensor.index, found, _saturated(values), steps))
 
     def _error(self, index: int, values: Array, expected: Array, steps: Array | None = None) -> Error:

@@ -1,0 +1,43 @@
+"""The bound of a convolution that is fused with a function: one step of error before the function."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from pydelegate.graph import Operation, Tensor
+from pydelegate.tools.layers.arithmetic import POINTWISE, PRODUCTS, Array, real, stored
+
+
+def nearest_allowed(
+    operations: Sequence[Operation], found: Array, expected: Array, read: Callable[[Tensor], Array]
+) -> Array:
+    """For each value found, the nearest result that the function has within one step of TFLite's convolution.
+
+    Returns `expected` itself unless the operations end in an 8-bit convolution and a function of its result.
+    """
+    layer = next((op for op in operations if op.op in PRODUCTS), None)
+    if layer is None or layer.output.dtype not in ("int8", "uint8"):
+        return expected
+    limits = np.iinfo(layer.output.dtype)
+    inputs = np.arange(limits.min, limits.max + 1)
+    table = _tabulate(operations[operations.index(layer) + 1 :], layer.output, inputs)
+    if table is None:
+        return expected
+    padded = np.pad(table, 1, "edge")
+    neighbours = np.stack([padded[:-2], table, padded[2:]])
+    index = read(layer.output).reshape(expected.shape).astype(np.intp) - limits.min
+    lowest = np.minimum(neighbours.min(axis=0)[index], expected)
+    highest = np.maximum(neighbours.max(axis=0)[index], expected)
+    return np.clip(found.reshape(expected.shape), lowest, highest)
+
+
+def _tabulate(operations: Sequence[Operation], source: Tensor, inputs: Array) -> Array | None:
+    """The last operation's result for each stored value of `source`. None if it depends on anything else."""
+    tables = {source: inputs}
+    for op in operations:
+        if op.op not in POINTWISE or not all(tensor in tables for tensor in op.inputs):
+            return None
+        operands = [real(tensor, tables[tensor], np.float64) for tensor in op.inputs if tensor]
+        with np.errstate(all="ignore"):
+            tables[op.output] = stored(op.output, POINTWISE[op.op](op, operands))
+    return tables[operations[-1].output] if operations else None
