@@ -13,7 +13,7 @@ enum {
     kTfLitePersistentRo = 5
 };
 enum { kTfLiteNullBufferHandle = -1 };
-enum { kTfLiteAffineQuantization = 1 };
+enum { kTfLiteAffineQuantization = 1, kTfLiteBlockwiseQuantization = 2 };
 enum { kTfLiteDimDense = 0 };
 enum { kTfLiteCpuBackendContext = 3 };
 enum { kTfLiteDelegateFlagsAllowDynamicTensors = 1 };
@@ -36,6 +36,12 @@ typedef struct {
     TfLiteIntArray *zero_point;
     int32_t quantized_dimension;
 } TfLiteAffineQuantization;
+
+typedef struct {
+    int32_t scale; /* this and the next are indices of tensors */
+    int32_t zero_point;
+    int32_t blocksize;
+} TfLiteBlockwiseQuantization;
 
 typedef struct {
     int format;
@@ -71,7 +77,7 @@ typedef struct {
     bool data_is_stale;
     bool is_variable;
     int quantization_type;
-    TfLiteAffineQuantization *quantization;
+    TfLiteAffineQuantization *quantization; /* or another struct, as the type above says */
     TfLiteSparsity *sparsity;
     TfLiteIntArray *dims_signature;
 } TfLiteTensor;

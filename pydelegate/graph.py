@@ -24,6 +24,14 @@ class Activation(enum.IntEnum):
 
 
 @dataclass(frozen=True, eq=False)
+class BlockScales:
+    """Blockwise quantisation. Each run of `block_size` values along the last axis has a scale, and no zero point."""
+
+    block_size: int
+    scales: NDArray[np.float32]  # in the tensor's shape, with the last axis counting blocks
+
+
+@dataclass(frozen=True, eq=False)
 class Tensor:
     """One tensor. A graph holds one object for each index, so tensors compare by identity."""
 
@@ -38,6 +46,9 @@ class Tensor:
     dynamic: bool = False  # the shape is known only while the model runs
     sparse: bool = False  # and its indices make no sense; any other sparse constant is read as a dense one
     variable: bool = False
+    # With either of these, `scales` and `zero_points` are empty.
+    block_scales: BlockScales | None = field(default=None, repr=False)
+    unknown_quantization: bool = False  # it is quantised in a way that we cannot read
 
     @property
     def size(self) -> int:

@@ -13,7 +13,7 @@ import flatbuffers
 import numpy as np
 import tflite
 
-from synthetic.schema import operator_code, option_fields, table, tables
+from synthetic.schema import operator_code, option_fields, quantization_details, table, tables
 
 SAME, VALID = tflite.Padding.SAME, tflite.Padding.VALID
 
@@ -31,6 +31,7 @@ class TensorSpec:
     signature: tuple | None = None  # the shape, with -1 for each size that may change
     variable: bool = False
     sparse: tuple | None = None  # the size of the blocks; each block of `data` that is all zero is left out
+    details: tuple | None = None  # a kind of the schema's QuantizationDetails, then what `quantization_details` takes
 
 
 class OperatorSpec(NamedTuple):
@@ -128,6 +129,10 @@ def _tensor(builder, spec, buffers):
         fields["Quantization"] = table(
             builder, "QuantizationParameters", Scale=scales, ZeroPoint=zero_points, QuantizedDimension=spec.axis
         )
+    if spec.details:
+        kind, *arguments = spec.details
+        details = quantization_details(builder, *arguments)
+        fields["Quantization"] = table(builder, "QuantizationParameters", DetailsType=kind, Details=details)
     return table(builder, "Tensor", **fields)
 
 

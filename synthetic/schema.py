@@ -44,6 +44,19 @@ def tables(builder, offsets):
     return builder.EndVector()
 
 
+def quantization_details(builder, scales, zero_points, block_size, sizes=None):
+    """The table of blockwise or multi-axis quantisation, which the `tflite` package is too old to have.
+
+    The first two are indices of tensors. `sizes` is a block's shape, or the axes that have scales.
+    """
+    vector = builder.CreateNumpyVector(np.array(sizes, np.int32)) if sizes else 0
+    builder.StartObject(4)
+    for slot, value in enumerate((scales, zero_points, block_size)):
+        builder.PrependInt32Slot(slot, value, 0)
+    builder.PrependUOffsetTRelativeSlot(3, vector, 0)
+    return builder.EndObject()
+
+
 def _field(builder, reader, name, value):
     if isinstance(value, str | bytes):
         return builder.CreateString(value)

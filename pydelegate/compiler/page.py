@@ -20,8 +20,8 @@ This page is generated from the compiler's rules by `make docs`. A node that bre
 The **bound** is the largest difference from TFLite's reference kernel on the same inputs, in quantisation steps,
 as measured on the simulator. A convolution that is fused with an addition stays within {FUSED_BOUND} steps; where
 the scales would not allow that, it is not fused. One that is fused with a function rounds its result as TFLite does,
-to within one step, and the function's bound then holds for that rounded value. Boards disagree on how ties round, so no result is promised
-bit for bit on silicon.
+to within one step, and the function's bound then holds for that rounded value. Boards disagree on how ties round, so no
+result is promised bit for bit on silicon.
 
 Every operation takes uint8 and int8, and with `fp16:1` float32, which runs in half precision. So do hybrid layers,
 whose weights are int8 or int4. [accuracy.md](accuracy.md) says what a step of a float is.

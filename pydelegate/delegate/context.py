@@ -1,6 +1,6 @@
-"""Reads TFLite's structs into a Graph."""
+"""Access to the nodes and tensors of a TfLiteContext."""
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -8,10 +8,7 @@ from numpy.typing import NDArray
 from tflite.BuiltinOperator import BuiltinOperator
 
 from pydelegate._shim import ffi, lib
-from pydelegate.delegate.attributes import read_attributes
-from pydelegate.delegate.compression import CompressedLevel, densify, unpack_int4
 from pydelegate.errors import PydelegateError
-from pydelegate.graph import Graph, Operation, Tensor
 
 Pointer = Any  # a cffi pointer to one of the structs in delegate_shim/tflite.h
 Values = dict[int, NDArray[Any]]  # flat, by tensor index
@@ -81,6 +78,8 @@ class Node:
         self.outputs = integers(self.struct.outputs)
         self.op = _operator_name(self.registration)
         self.is_custom = bool(self.registration.builtin_code == BuiltinOperator.CUSTOM)
+        tensors = (context.tensors[index] for index in self.inputs + self.outputs if index != OMITTED)
+        self.has_plain_quantization = all(map(has_plain_quantization, tensors))
 
 
 def _operator_name(registration: Pointer) -> str:
@@ -111,75 +110,11 @@ def subgraph_outputs(context: Pointer, nodes: Sequence[Node]) -> list[int]:
     return [index for number in range(count[0]) for index in integers(partitions[0][number].output_tensors)]
 
 
-def read_graph(
-    structs: Mapping[int, Pointer],
-    nodes: Sequence[Node],
-    outputs: Iterable[int],
-    unknown: Collection[int],
-    folded: Mapping[int, NDArray[np.uint8]],
-) -> Graph:
-    """`unknown` lists the tensors whose shapes have not been worked out. `folded` has the memory of those that were
-    computed ahead, which the graph shares."""
-    indices = {index for node in nodes for index in node.inputs + node.outputs} - {OMITTED}
-    tensors = {index: _read_tensor(structs[index], index, index in unknown, folded.get(index)) for index in indices}
-    operations = tuple(
-        Operation(
-            node.index,
-            node.op,
-            tuple(tensors.get(index) for index in node.inputs),
-            tuple(tensors[index] for index in node.outputs if index != OMITTED),
-            read_attributes(node.op, address(node.struct.builtin_data)),
-            precomputed=any(index in folded for index in node.outputs),
-        )
-        for node in nodes
-    )
-    return Graph(operations, tuple(tensors[index] for index in outputs))
-
-
 def is_constant(tensor: Pointer) -> bool:
     """Stored in the model, or worked out from shapes and constants while the model is prepared."""
     return tensor.allocation_type in (lib.kTfLiteMmapRo, lib.kTfLitePersistentRo) and bool(tensor.data)
 
 
-def _read_tensor(tensor: Pointer, index: int, unknown: bool, memory: NDArray[np.uint8] | None) -> Tensor:
-    shape = tuple(integers(tensor.dims))
-    dtype = TYPE_NAMES.get(tensor.type, f"type{tensor.type}")
-    data = None
-    if is_constant(tensor) and (tensor.type in NUMPY_TYPES or dtype == "int4") and not unknown:
-        stored = view(tensor).copy() if memory is None else memory  # plans outlive interpreters
-        values = unpack_int4(stored) if dtype == "int4" else stored.view(dtype)
-        data = _densify(values, shape, tensor.sparsity) if tensor.sparsity else np.ndarray(shape, values.dtype, values)
-    return Tensor(
-        index,
-        text(tensor.name),
-        shape,
-        dtype,
-        data=data,
-        dynamic=unknown,
-        sparse=bool(tensor.sparsity) and data is None,
-        variable=tensor.is_variable,
-        **_read_quantization(tensor),
-    )
-
-
-def _densify(values: NDArray[Any], shape: tuple[int, ...], sparsity: Pointer) -> NDArray[Any] | None:
-    levels = [
-        level.dense_size
-        if level.format == lib.kTfLiteDimDense
-        else CompressedLevel(integers(level.array_segments), integers(level.array_indices))
-        for level in sparsity.dim_metadata[0 : sparsity.dim_metadata_size]
-    ]
-    return densify(values, shape, levels, integers(sparsity.traversal_order), integers(sparsity.block_map))
-
-
-def _read_quantization(tensor: Pointer) -> dict[str, Any]:
-    affine = tensor.quantization
-    if tensor.quantization_type != lib.kTfLiteAffineQuantization or not affine or not affine.scale:
-        return {}
-    scales, zero_points = (
-        np.frombuffer(ffi.buffer(array.data, array.size * np.dtype(dtype).itemsize), dtype).copy()
-        for array, dtype in ((affine.scale, np.float32), (affine.zero_point, np.int32))
-    )
-    if zero_points.size < scales.size:  # LiteRT keeps one zero point where all are equal
-        zero_points = np.resize(zero_points, scales.size)
-    return {"scales": scales, "zero_points": zero_points, "quantized_axis": affine.quantized_dimension}
+def has_plain_quantization(tensor: Pointer) -> bool:
+    """Whether the tensor is unquantised, or holds its own scales. Other kinds refer to further tensors by index."""
+    return not tensor.quantization_type or tensor.quantization_type == lib.kTfLiteAffineQuantization

@@ -42,6 +42,17 @@ def computed_parameter(op: Operation, support: Support) -> str | None:
     return None
 
 
+@rule(advice="Quantise the weights with one scale for each output channel.")
+def quantization_is_affine(op: Operation) -> str | None:
+    """A quantised tensor has one scale, or one for each channel."""
+    for tensor in _tensors(op):
+        if tensor.block_scales:
+            return f"tensor {tensor.index} is quantised blockwise, in blocks of {tensor.block_scales.block_size}"
+        if tensor.unknown_quantization:
+            return f"tensor {tensor.index} has an unknown kind of quantisation"
+    return None
+
+
 @rule(advice="Export the model with fixed shapes and without state.")
 def shapes_are_static(op: Operation) -> str | None:
     """No tensor is dynamic or a variable."""

@@ -14,6 +14,9 @@ _STATELESS = "HASHTABLE_LOOKUP"  # its table is an operand
 
 
 def can_prepare(node: Node) -> bool:
+    """Whether the node's kernel needs nothing that a sandbox lacks."""
+    if not node.has_plain_quantization:
+        return False
     built_in = node.op.removeprefix("STABLEHLO_") in _PLAIN_STABLEHLO or not node.op.startswith(_REACHING_OUT)
     return (node.op in _TFLITES_CUSTOM_OPERATORS if node.is_custom else built_in) and bool(node.registration.prepare)
 

@@ -107,6 +107,8 @@ class Sandbox:
         self._check(node.registration.invoke(self._context, self._nodes[node]), "run", node)
 
     def _copy_of(self, node: Node) -> Pointer:
+        if not node.has_plain_quantization:  # its kernel would look for the scales by the host's tensor indices
+            raise KernelError(f"node {node.index} ({node.op}) has a kind of quantisation that only TFLite can run")
         if node not in self._nodes:
             struct = self._nodes[node] = ffi.new("TfLiteNode *", node.struct[0])
             for name in _LISTS:

@@ -14,12 +14,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pydelegate._shim import lib
-from pydelegate.delegate.context import OMITTED, Node, Pointer, integers, is_constant, read_graph
+from pydelegate.delegate.context import OMITTED, Node, Pointer, integers, is_constant
 from pydelegate.delegate.cpu.composites import fold_composite
 from pydelegate.delegate.cpu.folding import Folded, fold
 from pydelegate.delegate.cpu.operators import READING_SHAPES, can_prepare, is_pure
 from pydelegate.delegate.cpu.sandbox import KernelError, Sandbox
 from pydelegate.delegate.cpu.stored_sizes import follow_input
+from pydelegate.delegate.reading import read_graph
 from pydelegate.graph import Graph
 
 FREE_SIZE = -1  # in a shape signature
@@ -30,7 +31,7 @@ class Shapes:
 
     def __init__(self, context: Pointer, nodes: Sequence[Node], follow: bool, look_ahead: bool = True) -> None:
         """`follow` lets stored sizes follow a resize, and `look_ahead` runs arithmetic on shapes early."""
-        self._look_ahead, self._follow = look_ahead, follow
+        self._host, self._look_ahead, self._follow = context, look_ahead, follow
         self.sandbox = Sandbox(context, nodes)
         self._folded: dict[int, NDArray[np.uint8]] = {}
         self.composites: dict[Node, Folded] = {}  # the results of those that have constant operands
@@ -44,7 +45,7 @@ class Shapes:
 
     def graph(self, nodes: Sequence[Node], outputs: Iterable[int]) -> Graph:
         unknown = {index for index in self.sandbox.tensors if self.is_unknown(index)}
-        return read_graph(self.sandbox.tensors, nodes, outputs, unknown, self._folded)
+        return read_graph(self._host, self.sandbox.tensors, nodes, outputs, unknown, self._folded)
 
     def is_unknown(self, index: int) -> bool:
         """Whether the tensor's shape cannot be known before the model runs."""
@@ -88,7 +89,7 @@ class Shapes:
     def fold_composite(self, context: Pointer, node: Node) -> bool:
         """Only while nodes are being claimed, when the body can be reached. So no resize may change the operands."""
         known = all(map(self.is_constant, node.inputs)) and self.sizes.isdisjoint(node.inputs)
-        if known and (results := fold_composite(context, self.sandbox, node)):
+        if known and node.has_plain_quantization and (results := fold_composite(context, self.sandbox, node)):
             self.composites[node] = results
             self.prepare(node)
         return node in self.composites
