@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from benchmarks.goals import Goal, Setup, Unmeasured
 from benchmarks.networks import SHARED, shared_model
-from pydelegate.compiler.processor import nodes_ms
+from pydelegate.compiler.plan.processor import nodes_ms
 from pydelegate.graph import Operation
 from pydelegate.tools.session import plan_model
 

@@ -1,5 +1,5 @@
-"""Graph to Program, as a pure function. `partition.py` decides what to claim, and `pipeline.py` lists the passes."""
+"""Graph to Program, as a pure function. `plan/` decides what to claim, and `pipeline.py` lists the passes."""
 
-from pydelegate.compiler.partition import compile_nodes, compile_part, plan_graph
+from pydelegate.compiler.plan.partition import compile_nodes, compile_part, plan_graph
 
 __all__ = ["compile_nodes", "compile_part", "plan_graph"]

@@ -3,10 +3,10 @@
 from collections.abc import Iterable, Iterator
 
 from pydelegate.compiler.catalogue import STRATEGIES
-from pydelegate.compiler.front import COMMON_RULES
+from pydelegate.compiler.frontend.reading import COMMON_RULES
 from pydelegate.compiler.ops import SUPPORTS
 from pydelegate.compiler.ops.support import Support
-from pydelegate.compiler.partition import PARTITION_RULES
+from pydelegate.compiler.plan.partition import PARTITION_RULES
 from pydelegate.compiler.refusals import Rule
 from pydelegate.compiler.rewrites.fusion import FUSED_BOUND
 from pydelegate.compiler.strategy import Proof

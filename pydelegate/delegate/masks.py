@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from pydelegate.compiler.rewrites.constants import MASKED, is_mask
+from pydelegate.compiler.frontend.constants import MASKED, is_mask
 from pydelegate.graph import Graph, Tensor
 
 _CLOSED = -1e9  # from here down, float32 too loses a score that is added to it

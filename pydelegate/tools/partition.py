@@ -6,8 +6,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from pydelegate.compiler import processor
-from pydelegate.compiler.plan import Partition, Plan, Refusal
+from pydelegate.compiler.plan import Partition, Plan, Refusal, processor
 from pydelegate.graph import Operation, Tensor
 from pydelegate.npu.commands import Target
 from pydelegate.npu.latency import Estimate, resolve_clock

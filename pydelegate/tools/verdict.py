@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from pydelegate.compiler.policy import QUICKER_ON_THE_CPU, WORTH_THE_TRIP
+from pydelegate.compiler.plan.policy import QUICKER_ON_THE_CPU, WORTH_THE_TRIP
 from pydelegate.compiler.refusals import NoChangeNeeded
 from pydelegate.npu.commands import Target
 from pydelegate.npu.platforms import PLATFORMS

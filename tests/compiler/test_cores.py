@@ -5,13 +5,14 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from pydelegate.compiler import emit, pipeline, policy
+from pydelegate.compiler import emit, pipeline
 from pydelegate.compiler.cost import quick_estimate
 from pydelegate.compiler.emit import link
 from pydelegate.compiler.ir.layers import Map, Merge, Turn, Work
 from pydelegate.compiler.ir.views import new_view
 from pydelegate.compiler.passes import allocate, jobs, schedule
 from pydelegate.compiler.passes.schedule import search, stages, timing
+from pydelegate.compiler.plan import policy
 from pydelegate.compiler.settings import Settings
 from pydelegate.npu.elements import INT8
 from pydelegate.npu.fields import FieldOverflowError

@@ -5,8 +5,8 @@ import os
 import numpy as np
 import pytest
 
-from pydelegate.compiler.grouping import group_nodes
 from pydelegate.compiler.passes import allocate, splits, tile
+from pydelegate.compiler.plan.grouping import group_nodes
 from pydelegate.npu import cbuf
 from pydelegate.program import Region
 from synthetic.nets import Net

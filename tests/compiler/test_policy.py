@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from pydelegate.compiler.cost import quick_estimate
-from pydelegate.compiler.mincut import cheapest_side
+from pydelegate.compiler.plan.mincut import cheapest_side
 from pydelegate.tools.jobs import estimate_program
 from pydelegate.tools.partition import report_plans
 from synthetic.nets import Net

@@ -1,4 +1,4 @@
-"""Layer norm and RMS norm. TFLite has no such operations: `rewrites/norms.py` finds them spelled out."""
+"""Layer norm and RMS norm. TFLite has no such operations: `frontend/norms.py` finds them spelled out."""
 
 import math
 from dataclasses import dataclass

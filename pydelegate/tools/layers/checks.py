@@ -9,11 +9,11 @@ from functools import partial
 import numpy as np
 
 from pydelegate import compiler
+from pydelegate.compiler.frontend.constants import MASKED
 from pydelegate.compiler.ir.network import Node
 from pydelegate.compiler.ir.values import MAX_HALF, Value
 from pydelegate.compiler.plan import Partition, Settings
 from pydelegate.compiler.refusals import CompileError, NodesError
-from pydelegate.compiler.rewrites.constants import MASKED
 from pydelegate.delegate.masks import OPEN, softened
 from pydelegate.driver.device import Device, LoadedProgram
 from pydelegate.driver.overflow import fits_half_precision

@@ -5,8 +5,8 @@ from dataclasses import replace
 
 import numpy as np
 
+from pydelegate.compiler.frontend.idioms import Idiom, same_quantisation
 from pydelegate.compiler.ir.values import constant, integers
-from pydelegate.compiler.rewrites.idioms import Idiom, same_quantisation
 from pydelegate.graph import Graph, Operation, Tensor
 
 

@@ -3,15 +3,15 @@
 import itertools
 from dataclasses import dataclass
 
+from pydelegate.compiler.frontend.constants import fold_constants, soften_masks
+from pydelegate.compiler.frontend.groups import find_groups
+from pydelegate.compiler.frontend.idioms import find_idioms
+from pydelegate.compiler.frontend.norms import find_norms
 from pydelegate.compiler.ir.network import Node
 from pydelegate.compiler.ir.values import Value, is_float
 from pydelegate.compiler.ops import BY_OP, common
 from pydelegate.compiler.ops.norm import NORM
 from pydelegate.compiler.refusals import Refusal, Rule, refusal_for
-from pydelegate.compiler.rewrites.constants import fold_constants, soften_masks
-from pydelegate.compiler.rewrites.groups import find_groups
-from pydelegate.compiler.rewrites.idioms import find_idioms
-from pydelegate.compiler.rewrites.norms import find_norms
 from pydelegate.compiler.settings import Settings
 from pydelegate.graph import Graph, Operation, Tensor
 

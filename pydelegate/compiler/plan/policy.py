@@ -5,10 +5,10 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 
 from pydelegate.compiler.cost import quick_estimate
-from pydelegate.compiler.grouping import group_nodes
-from pydelegate.compiler.mincut import cheapest_side
 from pydelegate.compiler.plan import Partition, Plan
-from pydelegate.compiler.processor import RUN_MS, crossing_ms, host_ms, node_ms
+from pydelegate.compiler.plan.grouping import group_nodes
+from pydelegate.compiler.plan.mincut import cheapest_side
+from pydelegate.compiler.plan.processor import RUN_MS, crossing_ms, host_ms, node_ms
 from pydelegate.compiler.refusals import NoChangeNeeded, Refusal, Rule
 from pydelegate.graph import Operation
 

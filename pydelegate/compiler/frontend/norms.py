@@ -10,10 +10,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from pydelegate.compiler.frontend.idioms import RESHAPES, Idiom
 from pydelegate.compiler.ir.values import Floats, integers, quant_of, signed
 from pydelegate.compiler.ops.common import MAX_ROW
 from pydelegate.compiler.ops.norm import NAME
-from pydelegate.compiler.rewrites.idioms import RESHAPES, Idiom
 from pydelegate.graph import Graph, Operation, Tensor
 
 _MOST_NODES = 24  # the longest spelling that we know has 14

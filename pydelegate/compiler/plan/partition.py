@@ -4,15 +4,15 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 
-from pydelegate.compiler import front
-from pydelegate.compiler.grouping import Group, group_nodes
+from pydelegate.compiler.frontend.reading import Reading, read
 from pydelegate.compiler.ir.network import Network, Node
 from pydelegate.compiler.ir.values import Value
 from pydelegate.compiler.ops.common import FLOAT_IS_ALLOWED
 from pydelegate.compiler.ops.conversion import Convert
 from pydelegate.compiler.pipeline import Prepared, compile_network, draft, finish, prepare
 from pydelegate.compiler.plan import Partition, Plan
-from pydelegate.compiler.policy import QUICKER_ON_THE_CPU, WORTH_THE_TRIP, quickest_plan
+from pydelegate.compiler.plan.grouping import Group, group_nodes
+from pydelegate.compiler.plan.policy import QUICKER_ON_THE_CPU, WORTH_THE_TRIP, quickest_plan
 from pydelegate.compiler.refusals import (
     FIELDS_FIT,
     PROGRAM_FITS,
@@ -76,7 +76,7 @@ def plan_graph(graph: Graph, settings: Settings) -> Plan:
 
 def compile_nodes(graph: Graph, node_indices: Iterable[int], settings: Settings) -> Program:
     """One program for these nodes, whatever the policy. Raises NodesError or PartitionError."""
-    reading, group = front.read(graph, settings), tuple(node_indices)
+    reading, group = read(graph, settings), tuple(node_indices)
     if refusals := {index: reading.refusals[index] for index in group if index in reading.refusals}:
         raise NodesError(refusals)
     return compile_network(_network(reading, group), settings)
@@ -87,7 +87,7 @@ def compile_part(nodes: Sequence[Node], outputs: Iterable[Value], settings: Sett
     return compile_network(Network(tuple(nodes), tuple(outputs)), settings)
 
 
-def _network(reading: front.Reading, group: Group) -> Network:
+def _network(reading: Reading, group: Group) -> Network:
     """Its outputs are what other nodes or the user read."""
     inside, graph = set(group), reading.graph
     # A chain runs where its last node stood, which is its first origin.
@@ -108,7 +108,7 @@ class _Planner:
     def __init__(self, graph: Graph, settings: Settings) -> None:
         self.graph, self.settings = graph, settings
         self.operations = {op.index: op for op in graph.operations}
-        self.reading = front.read(graph, settings)
+        self.reading = read(graph, settings)
         self.refusals: dict[int, Refusal] = {}
         self.partitions: dict[Group, Partition] = {}
         self._assemble: Assemble = finish
