@@ -11,7 +11,6 @@ from typing import Any
 import numpy as np
 
 from pydelegate._shim import ffi, lib
-from pydelegate.delegate.check.verdicts import identity_of
 from pydelegate.delegate.context import Pointer, address, integers, new_integers
 from pydelegate.delegate.devices import open_device
 from pydelegate.delegate.kernel import Kernel
@@ -21,6 +20,7 @@ from pydelegate.delegate.subgraph import Subgraph
 from pydelegate.errors import PydelegateError
 from pydelegate.host.delegates import note_failure
 from pydelegate.options import resolve_options
+from pydelegate.verify.verdicts import identity_of
 
 PLUGIN_ADDRESS = address(ffi.addressof(lib, "plugin"))
 _LONGEST_MESSAGE = 500  # characters, which fit the shim's buffer whole: TFLite cannot decode half of one

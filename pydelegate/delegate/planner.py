@@ -7,11 +7,12 @@ from functools import partial
 from pydelegate import compiler
 from pydelegate.compiler.plan import Plan
 from pydelegate.compiler.refusals import Refusal, Rule
-from pydelegate.delegate.check.proof import prove
+from pydelegate.delegate.devices import open_device
 from pydelegate.delegate.notices import notify
 from pydelegate.delegate.session import Session
 from pydelegate.delegate.state import DelegateState
 from pydelegate.graph import Graph
+from pydelegate.verify.proof import prove
 
 NOT_KEPT = Rule("The option keep_on_cpu does not name the node.", "Take it out of that option.")
 
@@ -45,7 +46,7 @@ class Planner:
         if state.board is None:
             plan = compile_plan(state.options.cores, frozenset(), {})
         else:
-            proven = prove(compile_plan, state.options, state.board)
+            proven = prove(compile_plan, open_device, state.options, state.board)
             plan = proven.plan
             self._session.dispatches.update({part.program: proven.dispatch for part in plan.partitions})
             state.turned_off |= proven.turned_off

@@ -4,10 +4,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from pydelegate.compiler.plan import Plan
-from pydelegate.delegate.check.verdicts import Identity
 from pydelegate.delegate.record import PlanRecord
 from pydelegate.npu.commands import Target
 from pydelegate.options import Options
+from pydelegate.verify.verdicts import Identity
 
 
 @dataclass(eq=False)

@@ -5,8 +5,6 @@ from collections.abc import Sequence, Set
 from typing import Protocol
 
 from pydelegate._shim import ffi
-from pydelegate.delegate.check.proof import note_hang
-from pydelegate.delegate.check.ration import is_hang
 from pydelegate.delegate.context import OMITTED, Node, Values, is_constant, view
 from pydelegate.delegate.cpu.memory import TensorPool, is_persistent
 from pydelegate.delegate.cpu.sandbox import Sandbox
@@ -16,6 +14,8 @@ from pydelegate.delegate.state import DelegateState
 from pydelegate.driver.overflow import fits_half_precision
 from pydelegate.errors import DeviceError, DeviceRunError, PydelegateError, StreamError
 from pydelegate.program import Program
+from pydelegate.verify.proof import note_hang
+from pydelegate.verify.ration import is_hang
 
 
 class Step(Protocol):

@@ -7,9 +7,6 @@ from functools import cache, partial
 from pydelegate.compiler import compile_nodes
 from pydelegate.compiler.catalogue import CASES
 from pydelegate.compiler.plan import Settings
-from pydelegate.delegate.check import verdicts
-from pydelegate.delegate.check.ration import Ration
-from pydelegate.delegate.check.trial import Trial, TrialResult
 from pydelegate.driver.base import Dispatch, RefusedJobError
 from pydelegate.driver.device import Device
 from pydelegate.errors import DeviceError
@@ -18,6 +15,9 @@ from pydelegate.npu.abi import RKNPU_CORE_GROUPS
 from pydelegate.npu.commands import Target
 from pydelegate.program import Program
 from pydelegate.simulator.engines import EngineChoice
+from pydelegate.verify import verdicts
+from pydelegate.verify.ration import Ration
+from pydelegate.verify.trial import Trial, TrialResult
 
 PASSED, FAILED, NOT_RUN = "passed", "failed", "not run"
 WRONG, HUNG, REFUSED = verdicts.WRONG, verdicts.HUNG, verdicts.REFUSED

@@ -4,12 +4,12 @@ from collections.abc import Mapping, Sequence
 
 from pydelegate.compiler.catalogue import STRATEGIES
 from pydelegate.compiler.passes.schedule import SEVERAL_CORES
-from pydelegate.delegate.check.remedies import describe
-from pydelegate.delegate.check.trial import TrialResult
-from pydelegate.delegate.check.verdicts import Failure, Remedy
 from pydelegate.doctor.answers import NOT_RUN, PASSED
 from pydelegate.doctor.cores import ABSENT, CoreResult
 from pydelegate.npu.commands import Target
+from pydelegate.verify.remedies import describe
+from pydelegate.verify.trial import TrialResult
+from pydelegate.verify.verdicts import Failure, Remedy
 
 Results = Mapping[tuple[str, int | None], TrialResult]  # by case and core
 

@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from pydelegate.delegate.check.trial import OPTIONAL_CORE
 from pydelegate.doctor.answers import FAILED, HUNG, NOT_RUN, PASSED, REFUSED, WRONG, Answer
 from pydelegate.npu import abi
 from pydelegate.npu.commands import Target
+from pydelegate.verify.trial import OPTIONAL_CORE
 
 ABSENT = "absent"
 _BEST_FIRST = (NOT_RUN, PASSED, WRONG, FAILED, REFUSED, HUNG)

@@ -7,10 +7,6 @@ from pathlib import Path
 
 import msgspec
 
-from pydelegate.delegate.check import remedies
-from pydelegate.delegate.check.ration import Ration
-from pydelegate.delegate.check.report import DOCTORS_REPORT, FaultReport
-from pydelegate.delegate.check.verdicts import Store, identity_of
 from pydelegate.doctor.answers import NOT_RUN, PASSED, known_answers
 from pydelegate.doctor.blame import blame
 from pydelegate.doctor.cores import CoreResult, cores_to_test, judge_cores, worst_answers
@@ -20,6 +16,10 @@ from pydelegate.driver.device import Device
 from pydelegate.errors import DeviceError
 from pydelegate.npu.abi import RKNPU_CORE_GROUPS
 from pydelegate.options import Options
+from pydelegate.verify import remedies
+from pydelegate.verify.ration import Ration
+from pydelegate.verify.report import DOCTORS_REPORT, FaultReport
+from pydelegate.verify.verdicts import Store, identity_of
 
 
 @dataclass

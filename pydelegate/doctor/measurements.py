@@ -10,8 +10,6 @@ from functools import partial
 import numpy as np
 
 from pydelegate.compiler.sketch import Sketch
-from pydelegate.delegate.check.layers import in_layers
-from pydelegate.delegate.check.ration import Ration
 from pydelegate.doctor.answers import compile_graph
 from pydelegate.driver.base import Dispatch
 from pydelegate.driver.device import Device
@@ -22,6 +20,8 @@ from pydelegate.npu.cores import on_cores
 from pydelegate.npu.latency import TABLE_UPLOAD_MS, estimate, uploads_table
 from pydelegate.npu.platforms import PLATFORMS
 from pydelegate.program import Program
+from pydelegate.verify.layers import in_layers
+from pydelegate.verify.ration import Ration
 
 RUNS = 15  # after one to warm up
 _CHAIN = 48  # enough tasks for their cost to stand clear of a job's

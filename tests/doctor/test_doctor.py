@@ -7,7 +7,6 @@ import pytest
 
 from pydelegate.cli import main
 from pydelegate.compiler.catalogue import CASES, STRATEGIES
-from pydelegate.delegate.check.trial import Trial
 from pydelegate.delegate.devices import open_system
 from pydelegate.doctor import measurements
 from pydelegate.doctor.answers import HUNG, NOT_RUN, PASSED, WRONG
@@ -16,6 +15,7 @@ from pydelegate.npu.commands import Target
 from pydelegate.npu.latency import estimate
 from pydelegate.simulator import faults
 from pydelegate.simulator.kernel.base import AddressSpace, fail
+from pydelegate.verify.trial import Trial
 from synthetic.graphs import model_of
 from tests.support.boards import WatchedBoard, both_targets, program_for
 from tests.support.checked import STRIDE_2, board_with, start, strided_model

@@ -13,8 +13,8 @@ from pathlib import Path
 import pytest
 
 import pydelegate
-from pydelegate.delegate.check import verdicts
 from pydelegate.npu import abi
+from pydelegate.verify import verdicts
 from tests.support.boards import both_targets
 from tests.support.checked import STRIDE_2, board_with, on, start, strided_model, submits
 from tests.support.running import interpreter_for, invoke, noise

@@ -7,16 +7,6 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from pydelegate.delegate.check.layers import LayerJob
-from pydelegate.delegate.check.values import (
-    NOISE_LEVELS,
-    Values,
-    defined_bytes,
-    errors_in_steps,
-    noise_for,
-    values_of,
-    variety,
-)
 from pydelegate.driver.probe import Probe
 from pydelegate.npu.access import constants_read, cubes_read, cubes_written
 from pydelegate.npu.commands import Stream
@@ -28,6 +18,16 @@ from pydelegate.simulator.engines.reference import run_task
 from pydelegate.simulator.engines.reference.numbers import Ties, rounding
 from pydelegate.simulator.machine import Machine
 from pydelegate.simulator.memory import Buffer, Memory
+from pydelegate.verify.layers import LayerJob
+from pydelegate.verify.values import (
+    NOISE_LEVELS,
+    Values,
+    defined_bytes,
+    errors_in_steps,
+    noise_for,
+    values_of,
+    variety,
+)
 
 WRITTEN = (Region.SCRATCH, Region.OUTPUT)
 # Below this share of varied results, a layer is also tried on noise of its own. A healthy ReLU layer has 0.2 to 0.5.

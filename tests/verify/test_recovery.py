@@ -8,12 +8,12 @@ import pytest
 
 from pydelegate.compiler.catalogue import CASES
 from pydelegate.compiler.passes import legalise
-from pydelegate.delegate.check import mirror
 from pydelegate.errors import StreamError
 from pydelegate.npu import abi, cbuf
 from pydelegate.npu.description import Convolution, Cube, DpuTask
 from pydelegate.simulator import faults
 from pydelegate.simulator.engines.reference import run_task
+from pydelegate.verify import mirror
 from synthetic.graphs import model_of
 from synthetic.nets import Net
 from tests.support.boards import both_targets
@@ -171,7 +171,7 @@ def test_a_layer_whose_results_are_flat_gets_noise_of_its_own(enough, on_cpu, tm
         run_task(machine.memory, replace(task, source=replace(task.source, stride=(1, 1))))
 
     monkeypatch.setattr(faults, "_spoil", ignore_stride)
-    monkeypatch.setattr("pydelegate.delegate.check.trial.ENOUGH_VARIETY", enough)
+    monkeypatch.setattr("pydelegate.verify.trial.ENOUGH_VARIETY", enough)
     assert start(board_with("rocket", f"wrong:{STRIDE_2}"), behind_a_flat_layer(), tmp_path).on_cpu == on_cpu
 
 

@@ -6,16 +6,16 @@ from dataclasses import dataclass, replace
 
 from pydelegate.compiler.plan import Plan
 from pydelegate.compiler.refusals import Refusal, Rule
-from pydelegate.delegate.check import remedies
-from pydelegate.delegate.check.ration import OutOfHangsError, Ration
-from pydelegate.delegate.check.report import DOCTORS_REPORT, WEIGHTS_WARNING, FaultReport
-from pydelegate.delegate.check.trial import Trial
-from pydelegate.delegate.check.verdicts import MAX_HANGS, Hang, Identity, Remedy, Store, digest, program_digest
-from pydelegate.delegate.devices import open_device
 from pydelegate.driver.base import Dispatch, UnservedJobError
+from pydelegate.driver.device import Device
 from pydelegate.options import Options
 from pydelegate.program import Program
 from pydelegate.simulator.engines import EngineChoice
+from pydelegate.verify import remedies
+from pydelegate.verify.ration import OutOfHangsError, Ration
+from pydelegate.verify.report import DOCTORS_REPORT, WEIGHTS_WARNING, FaultReport
+from pydelegate.verify.trial import Trial
+from pydelegate.verify.verdicts import MAX_HANGS, Hang, Identity, Remedy, Store, digest, program_digest
 
 PASSES_THE_CHECK = Rule(
     "The node passes the check on this board.", "Please send us the report that the notice on stderr names."
@@ -40,8 +40,10 @@ class _NoNpu(Exception):
     """Why every node stays on the CPU."""
 
 
-def prove(compile_plan: Compile, options: Options, machine: Identity) -> Proven:
-    return _Prover(compile_plan, options, Store(options.cache, machine)).prove()
+def prove(
+    compile_plan: Compile, open_device: Callable[[Options], Device], options: Options, machine: Identity
+) -> Proven:
+    return _Prover(compile_plan, open_device, options, Store(options.cache, machine)).prove()
 
 
 def note_hang(options: Options, machine: Identity, program: Program, dispatch: Dispatch) -> None:
@@ -56,7 +58,10 @@ def note_hang(options: Options, machine: Identity, program: Program, dispatch: D
 
 
 class _Prover:
-    def __init__(self, compile_plan: Compile, options: Options, store: Store) -> None:
+    def __init__(
+        self, compile_plan: Compile, open_device: Callable[[Options], Device], options: Options, store: Store
+    ) -> None:
+        self._open_device = open_device
         self._compile, self._options, self._store = compile_plan, options, store
         self._asked: tuple[tuple[int, ...], frozenset[str], Mapping[int, Refusal]] = (options.cores, frozenset(), {})
         self._first = self._plan = compile_plan(*self._asked)
@@ -96,7 +101,7 @@ class _Prover:
 
     def _check(self, ration: Ration) -> None:
         engine = EngineChoice("native", self._options.threads)
-        with closing(open_device(replace(self._options, dump=None))) as device:
+        with closing(self._open_device(replace(self._options, dump=None))) as device:
             for _ in range(MAX_ROUNDS):
                 if not (programs := self._unproven()):
                     return

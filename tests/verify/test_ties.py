@@ -28,7 +28,7 @@ def test_a_tie_that_a_table_widens(tmp_path, monkeypatch, capsys):
     small = sketch.node("MUL", [sketch.value(), factor], sketch.value())
     model = model_of(sketch.graph(sketch.node("TANH", [small], sketch.value())))
     assert start(board, model, tmp_path, fp16=1).state.turned_off == {} and not capsys.readouterr().err
-    monkeypatch.setattr("pydelegate.delegate.check.mirror.rounding", lambda ties: rounding(Ties.EVEN))
+    monkeypatch.setattr("pydelegate.verify.mirror.rounding", lambda ties: rounding(Ties.EVEN))
     assert start(board, model, tmp_path / "other", fp16=1).state.turned_off
 
 

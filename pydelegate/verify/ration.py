@@ -5,10 +5,10 @@ from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
 
-from pydelegate.delegate.check.layers import LayerJob, without_sizes
-from pydelegate.delegate.check.verdicts import MAX_HANGS, Hang, Store, Verdicts
 from pydelegate.driver.base import UnfinishedJobError, UnservedJobError
 from pydelegate.errors import DeviceError
+from pydelegate.verify.layers import LayerJob, without_sizes
+from pydelegate.verify.verdicts import MAX_HANGS, Hang, Store, Verdicts
 
 MAX_UNANSWERED = 2  # the first may be a user who killed the process
 # One mode sets a handful of fields. More suspects than this include what nearly every layer has.

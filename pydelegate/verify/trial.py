@@ -12,21 +12,6 @@ from numpy.typing import NDArray
 from pydelegate.compiler.catalogue import STRATEGIES
 from pydelegate.compiler.lower.basics import COPY
 from pydelegate.compiler.sketch import random_values
-from pydelegate.delegate.check.layers import LayerJob, in_layers
-from pydelegate.delegate.check.mirror import ENOUGH_VARIETY, Difference, Mirror, MirrorRun
-from pydelegate.delegate.check.ration import FearedError, HangError, Ration
-from pydelegate.delegate.check.report import layer_capture
-from pydelegate.delegate.check.values import runs_agree
-from pydelegate.delegate.check.verdicts import (
-    FEARED,
-    HUNG,
-    MAX_HANGS,
-    REFUSED,
-    UNMODELLED,
-    WRONG,
-    Failure,
-    program_digest,
-)
 from pydelegate.driver.base import Dispatch, RefusedJobError
 from pydelegate.driver.device import Device
 from pydelegate.driver.probe import Probe
@@ -39,6 +24,21 @@ from pydelegate.npu.elements import ATOM_BYTES
 from pydelegate.program import Program, Region
 from pydelegate.simulator.engines import EngineChoice
 from pydelegate.streams.capture import Capture
+from pydelegate.verify.layers import LayerJob, in_layers
+from pydelegate.verify.mirror import ENOUGH_VARIETY, Difference, Mirror, MirrorRun
+from pydelegate.verify.ration import FearedError, HangError, Ration
+from pydelegate.verify.report import layer_capture
+from pydelegate.verify.values import runs_agree
+from pydelegate.verify.verdicts import (
+    FEARED,
+    HUNG,
+    MAX_HANGS,
+    REFUSED,
+    UNMODELLED,
+    WRONG,
+    Failure,
+    program_digest,
+)
 
 OPTIONAL_CORE = RKNPU_CORES - 1  # a chip that lacks it refuses its jobs
 _SEED = 1

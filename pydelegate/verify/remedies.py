@@ -4,12 +4,12 @@ from collections.abc import Collection, Sequence
 
 from pydelegate.compiler.catalogue import STRATEGIES
 from pydelegate.compiler.passes.schedule import SEVERAL_CORES
-from pydelegate.delegate.check.verdicts import FEARED, HUNG, REFUSED, UNMODELLED, WRONG, Failure, Remedy
 from pydelegate.driver.base import Dispatch
 from pydelegate.node_lists import spell_nodes
 from pydelegate.npu.abi import RKNPU_CORE_GROUPS, RKNPU_CORES
 from pydelegate.npu.commands import Target
 from pydelegate.program import Program
+from pydelegate.verify.verdicts import FEARED, HUNG, REFUSED, UNMODELLED, WRONG, Failure, Remedy
 
 _VERBS = {
     WRONG: "gave wrong values",

@@ -7,9 +7,6 @@ from pathlib import Path
 import msgspec
 import numpy as np
 
-from pydelegate.delegate.check.layers import LayerJob
-from pydelegate.delegate.check.mirror import Mirror
-from pydelegate.delegate.check.verdicts import Failure, Remedy, Store, Verdicts
 from pydelegate.driver.device import Device
 from pydelegate.driver.dump import allow_ties
 from pydelegate.errors import InputError
@@ -18,6 +15,9 @@ from pydelegate.npu.commands import WORD_BYTES
 from pydelegate.npu.description import Description
 from pydelegate.simulator.recorder import recorded_outputs
 from pydelegate.streams.capture import Capture, CapturedBuffer, CaptureFolder
+from pydelegate.verify.layers import LayerJob
+from pydelegate.verify.mirror import Mirror
+from pydelegate.verify.verdicts import Failure, Remedy, Store, Verdicts
 
 FORMAT = 1
 DOCTORS_REPORT = "doctor"
