@@ -3,13 +3,14 @@
 import argparse
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 from pydelegate.cli import notice
 from pydelegate.errors import InputError
-from pydelegate.npu.commands import Target
+from pydelegate.npu.abi import RKNPU_CORES
 from pydelegate.options import parse_options, resolve_options
 from pydelegate.simulator.board import Board
 from pydelegate.simulator.emulate.launch import emulate
@@ -20,14 +21,13 @@ from pydelegate.simulator.recorder import Recorder
 from pydelegate.streams.capture import CaptureFolder
 
 OPTIONS = ("target", "engine", "threads", "opencl_device", "verbose", "dump", "strict")
-RKNPU_FAULTS: dict[str, dict[str, Any]] = {"broken-cores": {"broken_cores": (1, 2)}, "two-cores": {"two_cores": True}}
 FAULTS: dict[str, dict[str, Any]] = {
     "hang": {"hangs": 1},
     "silent": {"silences": math.inf},
     "enomem": {"allocations_left": 0},
     "eintr": {"interruptions": 3},
     "ties": {"odd_ties": True},
-    **RKNPU_FAULTS,
+    "two-cores": {"two_cores": True},
 }
 
 
@@ -44,7 +44,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "writes wrong values or hangs; hang: the first job hangs; silent: no job writes anything; "
         "enomem: no buffer can be allocated; "
         "eintr: the first three ioctls are interrupted; ties: every tie rounds the other way; "
-        "broken-cores: jobs on cores 1 and 2 time out; "
+        "dead:CORE: that core finishes no job; broken-cores: cores 1 and 2 are dead; "
         "two-cores: the chip lacks core 2. It may be repeated",
     )
     parser.add_argument(
@@ -63,7 +63,7 @@ def run(args: argparse.Namespace) -> int:
     if stray := [key for key in given if key not in OPTIONS]:
         raise InputError(f"emulate has no option {stray[0]!r}; choose from {', '.join(OPTIONS)}")
     options = resolve_options(given)
-    faults = _faults(args.fault, options.target)
+    faults = _faults(args.fault)
     Machine(options.engine_choice).close()  # an engine that cannot start is reported before the command runs
 
     @cache  # a program that runs the same job again would repeat the same line
@@ -78,14 +78,26 @@ def run(args: argparse.Namespace) -> int:
     return emulate(command, Board(options.target, environment), arm64, notice if options.verbose else None)
 
 
-def _faults(names: Sequence[str], target: Target) -> Faults:
-    fields: dict[str, Any] = {}
-    for name in (name for name in names if ":" not in name):
-        if name not in FAULTS:
-            raise InputError(
-                f"unknown fault {name!r}; choose from {', '.join(FAULTS)}, wrong:FIELD=VALUE, hang:FIELD=VALUE"
-            )
-        if name in RKNPU_FAULTS and target != Target.RKNPU:
-            raise InputError(f"--fault {name} needs -o target:rknpu, since only that driver lets programs name a core")
-        fields |= FAULTS[name]
-    return Faults(**fields, tasks=[parse_task_fault(name) for name in names if ":" in name])
+def _faults(names: Sequence[str]) -> Faults:
+    faults = Faults()
+    for name in names:
+        kind, colon, detail = name.partition(":")
+        if kind == "dead":
+            faults.dead_cores = tuple(sorted({*faults.dead_cores, _parse_core(detail)}))
+        elif name == "broken-cores":
+            faults.dead_cores = tuple(sorted({*faults.dead_cores, 1, 2}))
+        elif colon:
+            faults.tasks.append(parse_task_fault(name))
+        elif name in FAULTS:
+            faults = replace(faults, **FAULTS[name])
+        else:
+            choices = [*FAULTS, "broken-cores", "dead:CORE", "wrong:FIELD=VALUE", "hang:FIELD=VALUE"]
+            raise InputError(f"unknown fault {name!r}; choose from {', '.join(choices)}")
+    return faults
+
+
+def _parse_core(text: str) -> int:
+    cores = [str(core) for core in range(RKNPU_CORES)]
+    if text not in cores:
+        raise InputError(f"--fault dead:CORE takes one of the cores {', '.join(cores)}, and was given {text!r}")
+    return int(text)

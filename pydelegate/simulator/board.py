@@ -11,6 +11,7 @@ from pydelegate.simulator.faults import Faults
 from pydelegate.simulator.kernel.base import DrmFile, Environment, fail
 from pydelegate.simulator.kernel.rknpu import CURRENT_RELEASE, RknpuBuild, RknpuFile, RknpuKernel
 from pydelegate.simulator.kernel.rocket import RocketFile
+from pydelegate.simulator.kernel.scheduler import CoreScheduler
 
 _NPU_DEVICES = ["fdab0000.npu", "fdac0000.npu", "fdad0000.npu"]  # rocket has one for each core, rknpu only the first
 
@@ -36,8 +37,10 @@ class Board:
         self._release = rknpu_release
         self._rknpu: RknpuKernel | None = None
         if target == Target.ROCKET:
-            npu, devices = _uevent("rocket", f"{abi.CHIP}-rknn-core", *names), _NPU_DEVICES
-            self._add_node("/dev/accel/accel0", partial(RocketFile, environment), b"MODALIAS=platform:rknn\n")
+            cores = environment.faults.core_count
+            npu, devices = _uevent("rocket", f"{abi.CHIP}-rknn-core", *names), _NPU_DEVICES[:cores]
+            opener = partial(RocketFile, environment, CoreScheduler(cores))
+            self._add_node("/dev/accel/accel0", opener, b"MODALIAS=platform:rknn\n")
         else:
             npu, devices = _uevent("RKNPU", f"{abi.CHIP}-rknpu", *names), _NPU_DEVICES[:1]
             # As on most vendor images, the display driver has taken the first numbers.

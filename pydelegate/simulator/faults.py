@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from pydelegate.errors import InputError, StreamError
+from pydelegate.npu import abi
 from pydelegate.npu.decode import CoreState, TaskRegisters, load_job
 from pydelegate.npu.decode.leniency import Leniency
 from pydelegate.npu.description import Description, output_element
@@ -59,10 +60,14 @@ class Faults:
     stalls: float = 0  # waits on rocket that reach their deadline
     interruptions: float = 0  # ioctls that fail with EINTR
     allocations_left: float = float("inf")  # after these, ENOMEM
-    broken_cores: tuple[int, ...] = ()  # on rknpu, their jobs time out
-    two_cores: bool = False  # on rknpu, core 2 is fused off
+    dead_cores: tuple[int, ...] = ()  # they finish no job
+    two_cores: bool = False  # core 2 is fused off
     tasks: list[TaskFault] = field(default_factory=list)
     odd_ties: bool = False  # no failure: every tie rounds the other way, as boards are reported to do with some
+
+    @property
+    def core_count(self) -> int:
+        return 2 if self.two_cores else abi.RKNPU_CORES
 
     def take(self, name: str) -> bool:
         """Use up one of a kind, if any is left."""

@@ -135,9 +135,9 @@ def test_it_clears_the_verdicts_and_the_hangs(doctor, tmp_path):
     ("fault", "options", "status", "cores"),
     [
         ({}, "", 0, {0: PASSED, 1: PASSED, 2: PASSED}),
-        ({"broken_cores": (1, 2)}, "", 1, {0: PASSED, 1: HUNG, 2: HUNG}),
-        ({"broken_cores": (0,)}, "", 1, {0: HUNG, 1: PASSED, 2: PASSED}),
-        ({"broken_cores": (1, 2)}, "cores:0", 0, {0: PASSED}),
+        ({"dead_cores": (1, 2)}, "", 1, {0: PASSED, 1: HUNG, 2: HUNG}),
+        ({"dead_cores": (0,)}, "", 1, {0: HUNG, 1: PASSED, 2: PASSED}),
+        ({"dead_cores": (1, 2)}, "cores:0", 0, {0: PASSED}),
         ({"two_cores": True}, "", 0, {0: PASSED, 1: PASSED, 2: "absent"}),
         ({"two_cores": True}, "cores:2", 1, {2: "refused"}),
         ({"hangs": math.inf}, "", 1, {0: HUNG, 1: HUNG, 2: HUNG}),
@@ -158,7 +158,7 @@ def test_each_core_is_tested_and_none_is_hung_twice(fault, options, status, core
 
 @pytest.mark.usefixtures("three_cases")
 def test_it_says_which_core_to_use_and_that_a_chip_has_two(doctor):
-    assert "use the option cores:2" in doctor(WatchedBoard(Target.RKNPU, broken_cores=(0, 1)))[1]
+    assert "use the option cores:2" in doctor(WatchedBoard(Target.RKNPU, dead_cores=(0, 1)))[1]
     assert "cores:" not in doctor(WatchedBoard(Target.RKNPU, hangs=math.inf))[1]
     assert "this chip has two cores" in doctor(WatchedBoard(Target.RKNPU, two_cores=True))[1]
 

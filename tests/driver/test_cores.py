@@ -63,7 +63,7 @@ def test_a_core_that_does_not_copy_the_token_is_noticed(core):
 @pytest.mark.parametrize(
     ("fault", "error", "message"),
     [
-        ({"broken_cores": (2,)}, UnfinishedJobError, "a job on cores 0,1,2: it timed out"),
+        ({"dead_cores": (2,)}, UnfinishedJobError, "a job on cores 0,1,2: it timed out"),
         ({"two_cores": True}, RefusedJobError, "a job on cores 0,1,2.*the chip has only cores 0 and 1"),
     ],
 )

@@ -59,9 +59,9 @@ def test_the_option_names_the_core(cores, mask, dump, tmp_path):
 
 def test_a_broken_core_is_named_and_the_others_work():
     program = program_for(Target.RKNPU)
-    assert submits(program, WatchedBoard(Target.RKNPU, broken_cores=(1, 2)), cores=(0,))
+    assert submits(program, WatchedBoard(Target.RKNPU, dead_cores=(1, 2)), cores=(0,))
     with pytest.raises(UnfinishedJobError, match="a job on core 1: it timed out"):
-        submits(program, WatchedBoard(Target.RKNPU, broken_cores=(1, 2)), cores=(1,))
+        submits(program, WatchedBoard(Target.RKNPU, dead_cores=(1, 2)), cores=(1,))
 
 
 def test_a_chip_with_two_cores_is_suspected_when_core_2_is_refused():

@@ -14,12 +14,16 @@ from pydelegate.simulator.kernel.rknpu import CURRENT_RELEASE
 from tests.support.boards import program_for, task_words, with_fields
 
 
-def open_node(target, path, release=CURRENT_RELEASE, **faults):
-    """The file, and the kernel's log."""
+def logging_board(target, release=CURRENT_RELEASE, **faults):
+    """A board, and its kernel's log."""
     log = []
-    return Board(target, Environment(EngineChoice("reference"), Faults(**faults), log=log.append), release).open(
-        path
-    ), log
+    return Board(target, Environment(EngineChoice("reference"), Faults(**faults), log=log.append), release), log
+
+
+def open_node(target, path, release=CURRENT_RELEASE, **faults):
+    """A file of a new board, and the kernel's log."""
+    board, log = logging_board(target, release, **faults)
+    return board.open(path), log
 
 
 def ioctl(file, request, layout, *fields):

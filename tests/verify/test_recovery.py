@@ -231,10 +231,10 @@ def test_a_resize_is_checked_too(target, tmp_path):
 @pytest.mark.parametrize(
     ("fault", "cores", "masks", "left_out"),
     [
-        ({"broken_cores": (1, 2)}, "1", {1}, "core 1"),
-        ({"broken_cores": (0,)}, "auto", {2}, "core 0"),
-        ({"broken_cores": (1, 2)}, "0,1,2", {1}, "core 1"),
-        ({"broken_cores": (2,)}, "0,1,2", {1, 3}, "core 2"),
+        ({"dead_cores": (1, 2)}, "1", {1}, "core 1"),
+        ({"dead_cores": (0,)}, "auto", {2}, "core 0"),
+        ({"dead_cores": (1, 2)}, "0,1,2", {1}, "core 1"),
+        ({"dead_cores": (2,)}, "0,1,2", {1, 3}, "core 2"),
         ({"two_cores": True}, "0,1,2", {1, 3}, "core 2"),
     ],
 )

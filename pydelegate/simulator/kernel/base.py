@@ -7,6 +7,7 @@ import os
 import threading
 import time
 import weakref
+from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
@@ -71,6 +72,7 @@ class Environment:
     watch: Callable[[Machine, Sequence[Streams], Sequence[int]], AbstractContextManager[None]] = _unwatched
     strict: bool = True  # otherwise a register that a job never sets gets its likely value, and `log` a warning
     busy_seconds: float = 0.0
+    jobs_by_core: Counter[int] = field(default_factory=Counter)  # how many each core has been given
 
 
 class AddressSpace:

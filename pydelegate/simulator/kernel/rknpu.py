@@ -176,7 +176,7 @@ class RknpuFile(DrmFile):
     def _submit(self, fields: abi.RknpuSubmit, caller: Caller) -> None:
         flags = fields.flags
         usable = flags & JobFlag.COMMAND_STREAM and not flags & (JobFlag.FENCE_IN | JobFlag.FENCE_OUT)
-        cores = abi.RKNPU_CORES - self.environment.faults.two_cores
+        cores = self.environment.faults.core_count
         if not usable or not fields.task_number or fields.core_mask >> cores or fields.task_base_addr:
             fail(errno.EINVAL)
         if fields.core_mask not in _RANGES:
@@ -238,8 +238,9 @@ class RknpuFile(DrmFile):
         fields.task_counter = fields.task_number
 
     def _run_chain(self, start: Start, chain: Chain, fields: abi.RknpuSubmit) -> None:
-        if start.core in self.environment.faults.broken_cores:
-            raise StreamError(f"core {start.core} is broken (injected)")
+        self.environment.jobs_by_core[start.core] += 1
+        if start.core in self.environment.faults.dead_cores:
+            raise StreamError(f"core {start.core} is dead (injected)")
         self.space.machine.use_core(start.core)
         streams = chain.streams
         job, hangs = self.space.job(streams), self.environment.faults.take("hangs")

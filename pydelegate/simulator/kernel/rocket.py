@@ -29,6 +29,7 @@ from pydelegate.simulator.kernel.base import (
     fail,
 )
 from pydelegate.simulator.kernel.buffers import BufferObject
+from pydelegate.simulator.kernel.scheduler import CoreScheduler
 
 MAX_LIST_BYTES = 1 << 22  # what one kernel allocation holds
 MAX_TASK_WORDS = 1 << 17  # what PC's amount field can count
@@ -41,6 +42,7 @@ _JOB_CYCLES = abi.ROCKET_JOB_SECONDS * abi.ROCKET_CLOCK_HZ
 class _QueuedJob(NamedTuple):
     streams: Streams
     writes: tuple[int, ...]  # handles
+    core: int
 
 
 class _Dropped(Exception):
@@ -67,8 +69,9 @@ def _read_list(caller: Caller, address: int, count: int, stride: int) -> bytes:
 
 
 class RocketFile(DrmFile):
-    def __init__(self, environment: Environment) -> None:
+    def __init__(self, environment: Environment, scheduler: CoreScheduler) -> None:
         super().__init__(environment, "rocket", (0, 0, 0))
+        self._scheduler = scheduler
         self.space = AddressSpace(environment, 0, ADDRESS_SPACE, from_top=False)
         self._queue: deque[list[_QueuedJob]] = deque()  # one entry for each SUBMIT
         self._held_by_cpu: set[int] = set()  # handles between PREP_BO and FINI_BO
@@ -89,6 +92,7 @@ class RocketFile(DrmFile):
                 self.environment.log("the file was closed with jobs that nothing had waited for")
                 self._drain()
             super().close()
+            self._scheduler.remove_file(self)
             self.objects.clear()
             self._last_synced.clear()
             self.space.close()
@@ -199,26 +203,30 @@ class RocketFile(DrmFile):
             raise _Dropped(f"there is no handle {min(unknown)}")
         if held := distinct & self._held_by_cpu:
             self.environment.log(f"a job lists handle {min(held)}, which has had a PREP_BO and no FINI_BO")
-        return _QueuedJob(streams, handles[job.in_bo_handle_count :])
+        return _QueuedJob(streams, handles[job.in_bo_handle_count :], self._scheduler.add_job(self))
 
     def _drain(self) -> None:
         while self._queue:
             self._run_next()
 
     def _run_next(self) -> None:
-        jobs = [job.streams for job in self._queue[0]]
+        jobs = self._queue[0]
         try:
-            with self.environment.watch(self.space.machine, jobs, ()):
-                for streams in jobs:
+            with self.environment.watch(self.space.machine, [job.streams for job in jobs], ()):
+                for job in jobs:
                     try:
-                        self._run(streams)
+                        self._run(job.streams, job.core)
                     except StreamError as error:
                         self.job_failed(str(error))
         finally:
+            self._scheduler.end_jobs(self, len(jobs))
             self._queue.popleft()  # only now, since a poll looks at the queue without the lock
 
-    def _run(self, streams: Streams) -> None:
-        """However a job ends, its fence is signalled and the wait succeeds."""
+    def _run(self, streams: Streams, core: int) -> None:
+        """Run one job. However it ends, its fence is signalled and the wait succeeds."""
+        self.environment.jobs_by_core[core] += 1
+        if core in self.environment.faults.dead_cores:
+            raise StreamError(f"core {core} is dead (injected), so the job timed out and the core was reset")
         if self.environment.faults.take("silences"):
             return
         job = self.space.job(streams)

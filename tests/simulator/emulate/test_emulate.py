@@ -98,6 +98,8 @@ def test_each_distinct_submit_is_recorded_once_and_replays(target, tmp_path):
     [
         ("rocket", "hang", "did not finish job 1", 5),
         ("rknpu", "hang", "timed out", 5),
+        ("rocket", "dead:0", "did not finish job 1", 3),
+        ("rknpu", "dead:0", "timed out", 0),
         ("rocket", "silent", "did not finish job 1", 0),
         ("rknpu", "enomem", "Cannot allocate memory", 0),
         ("rocket", "eintr", "True", 6),
@@ -107,7 +109,8 @@ def test_a_fault_ends_in_a_message_and_leaks_nothing(target, fault, first, good_
     done = emulate("--fault", fault, "-o", f"target:{target};dump:{tmp_path}", "--", sys.executable, "-c", RUNS)
     lines = done.stdout.splitlines()
     assert first in lines[0] and (lines.count("True"), lines[-1]) == (good_runs, "clean"), done.stderr
-    assert sum(bool(load_capture(path).outputs) for path in tmp_path.iterdir()) == good_runs // 2
+    if fault != "dead:0":
+        assert sum(bool(load_capture(path).outputs) for path in tmp_path.iterdir()) == good_runs // 2
 
 
 @pytest.mark.parametrize("arm64", [False, True], ids=["native", "arm64"])
@@ -167,7 +170,7 @@ def test_a_signal_is_passed_on():
         ([], "give a command"),
         (["--", "/no/such/program"], "cannot run /no/such/program"),
         (["-o", "policy:all", "--", "true"], "no option 'policy'"),
-        (["--fault", "two-cores", "--", "true"], "needs -o target:rknpu"),
+        (["--fault", "dead:3", "--", "true"], "one of the cores 0, 1, 2"),
         (["--fault", "smoke", "--", "true"], "choose from hang, silent"),
         (["--fault", "slow:CNA.CONV_CON3.conv_x_stride=2", "--", "true"], "neither wrong:FIELD=VALUE nor hang"),
         (["--fault", "wrong:CONV_CON3.x_stride=2", "--", "true"], "such as CNA.CONV_CON3.conv_x_stride"),

@@ -160,7 +160,7 @@ def test_masks_5_and_6_start_nothing(mask):
 @pytest.mark.parametrize(
     ("fault", "errors"),
     [
-        ({"broken_cores": (1, 2)}, dict.fromkeys((2, 4, 3, 7), errno.ETIMEDOUT)),
+        ({"dead_cores": (1, 2)}, dict.fromkeys((2, 4, 3, 7), errno.ETIMEDOUT)),
         ({"two_cores": True}, dict.fromkeys((4, 7), errno.EINVAL)),
     ],
 )

@@ -14,15 +14,16 @@ from pydelegate.npu.commands import Stream, Target
 from pydelegate.npu.registers import CNA, DPU
 from pydelegate.program import Region
 from tests.support.boards import program_for, with_fields
-from tests.support.raw_ioctls import copy_task, error_of, ioctl, open_node
+from tests.support.raw_ioctls import copy_task, error_of, ioctl, logging_board
 
 VERSION, GEM_CLOSE = 0xC0406400, 0x40086409
 CREATE_BO, SUBMIT, PREP_BO, FINI_BO = 0xC0186440, 0x40186441, 0x40106442, 0x40086443
 
 
 class Rocket:
-    def __init__(self):
-        self.file, self.log = open_node(Target.ROCKET, "/dev/accel/accel0")
+    def __init__(self, beside=None, **faults):
+        self.board, self.log = (beside.board, beside.log) if beside else logging_board(Target.ROCKET, **faults)
+        self.file = self.board.open("/dev/accel/accel0")
         self.first, self.commands, self.source, self.result = (self.create(4096) for _ in range(4))
         self.words = copy_task(self.source[1], self.result[1])
         self.write(self.commands, np.array(self.words, "<u8").view(np.uint8))
@@ -181,6 +182,47 @@ def test_a_job_that_must_take_over_500_ms_times_out(rocket):
     rocket.file.space.job((Stream(4096, len(rocket.words)),)).least_cycles = 100_000_001
     assert rocket.prepare(rocket.result) == STALE
     assert "timed out" in rocket.log[0]
+
+
+def cores_used(*rounds):
+    """Each round's files all submit, and then wait in turn."""
+    cores = []
+    for files in rounds:
+        for file in files:
+            file.submit()
+        for file in files:
+            file.board.environment.jobs_by_core.clear()
+            file.prepare(file.result)
+            cores += file.board.environment.jobs_by_core.elements()
+    return cores
+
+
+def test_a_lone_file_alternates_between_cores_0_and_1_and_queued_jobs_stay_together(rocket):
+    assert cores_used(*[[rocket]] * 4) == [0, 1, 0, 1]
+    assert cores_used([rocket] * 3, [rocket]) == [0, 0, 0, 1]
+
+
+def test_three_busy_files_reach_every_core_and_an_idle_one_keeps_others_off_its_core(rocket):
+    second, third = Rocket(rocket), Rocket(rocket)
+    assert cores_used([rocket, second, third]) == [0, 1, 2]
+    third.file.close()
+    assert cores_used(*[[second]] * 3) == [2, 1, 2]
+
+
+def test_a_chip_with_two_cores_shares_them_among_three_files():
+    first = Rocket(two_cores=True)
+    assert cores_used([first, Rocket(first), Rocket(first)]) == [0, 1, 0]
+
+
+@pytest.mark.parametrize(("core", "results"), [(0, [STALE, COPIED]), (1, [COPIED, STALE]), (2, [COPIED, COPIED])])
+def test_a_dead_core_finishes_no_job_and_the_wait_succeeds(core, results):
+    rocket = Rocket(dead_cores=(core,))
+    for expected in results * 2:
+        rocket.write(rocket.result, STALE)
+        rocket.submit()
+        assert rocket.prepare(rocket.result) == expected
+        ioctl(rocket.file, FINI_BO, "II", rocket.result[0], 0)
+    assert [f"core {core} is dead" in line for line in rocket.log] == [True] * 2 * results.count(STALE)
 
 
 def test_errors(rocket):
