@@ -5,7 +5,6 @@ from pydelegate.compiler.lower import basics, functions, halves, moves, rows
 from pydelegate.compiler.ops import SUPPORTS
 from pydelegate.compiler.passes import allocate, legalise, schedule, tile, widen
 from pydelegate.compiler.rewrites import decompositions, fusion, tables
-from pydelegate.compiler.strategy import Case
 
 _SHARED = (
     modes,
@@ -28,4 +27,3 @@ _ALL += [strategy for support in SUPPORTS for strategy in support.strategies]
 
 # The best proven first, which is the order in which a board should meet them.
 STRATEGIES = {strategy.name: strategy for strategy in sorted(_ALL, key=lambda strategy: strategy.proof)}
-CASES: dict[str, Case] = {case.name: case for strategy in STRATEGIES.values() for case in strategy.cases}

@@ -1,13 +1,8 @@
-"""A strategy is one named way to lower something, with the evidence that silicon runs it, and cases that test that."""
+"""A strategy is one named way to lower something, with the evidence that silicon runs it."""
 
 import enum
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import lru_cache
-from typing import NamedTuple
-
-from pydelegate.compiler.sketch import Sketch
-from pydelegate.graph import Graph, Tensor
 
 
 class Proof(enum.IntEnum):
@@ -19,26 +14,12 @@ class Proof(enum.IntEnum):
     NONE = 3  # it sets a field to a value that no capture or board result shows
 
 
-class Case(NamedTuple):
-    """A small graph that `doctor` runs on a board."""
-
-    name: str
-    dtype: str
-    build: Callable[[Sketch], Tensor]
-    cores: int = 1  # to compile it for, where the kernel can start so many together
-
-    def graph(self) -> Graph:
-        sketch = Sketch(self.dtype)
-        return sketch.graph(self.build(sketch))
-
-
 @dataclass(frozen=True, eq=False)
 class Strategy:
     name: str
     what: str = field(repr=False)
     proof: Proof = field(repr=False)
     evidence: str = field(repr=False)
-    cases: tuple[Case, ...] = field(repr=False)
     otherwise: str = field(default="", repr=False)  # what serves when it is turned off, if not the CPU
 
 

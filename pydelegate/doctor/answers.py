@@ -5,7 +5,6 @@ from dataclasses import dataclass, replace
 from functools import cache, partial
 
 from pydelegate.compiler import compile_nodes
-from pydelegate.compiler.catalogue import CASES
 from pydelegate.compiler.plan import Settings
 from pydelegate.driver.base import Dispatch, RefusedJobError
 from pydelegate.driver.device import Device
@@ -16,6 +15,7 @@ from pydelegate.npu.commands import Target
 from pydelegate.program import Program
 from pydelegate.simulator.engines import EngineChoice
 from pydelegate.verify import verdicts
+from pydelegate.verify.cases import CASES
 from pydelegate.verify.ration import Ration
 from pydelegate.verify.trial import Trial, TrialResult
 

@@ -7,6 +7,7 @@ from pydelegate.compiler.passes.schedule import SEVERAL_CORES
 from pydelegate.doctor.answers import NOT_RUN, PASSED
 from pydelegate.doctor.cores import ABSENT, CoreResult
 from pydelegate.npu.commands import Target
+from pydelegate.verify.cases import CASES_BY_STRATEGY
 from pydelegate.verify.remedies import describe
 from pydelegate.verify.trial import TrialResult
 from pydelegate.verify.verdicts import Failure, Remedy
@@ -47,5 +48,5 @@ def _failed_cores(cores: Sequence[CoreResult]) -> dict[int, str]:
 def _culprits(case: str, failure: Failure, proven: set[str]) -> list[str]:
     """A strategy that has passed elsewhere, and that only the CPU could replace, is left to each program's check."""
     suspects = [STRATEGIES[name] for name in failure.suspects]
-    owners = [strategy for strategy in suspects if any(each.name == case for each in strategy.cases)]
+    owners = [strategy for strategy in suspects if any(each.name == case for each in CASES_BY_STRATEGY[strategy.name])]
     return [strategy.name for strategy in owners if strategy.otherwise or strategy.name not in proven]

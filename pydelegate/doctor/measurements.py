@@ -9,7 +9,6 @@ from functools import partial
 
 import numpy as np
 
-from pydelegate.compiler.sketch import Sketch
 from pydelegate.doctor.answers import compile_graph
 from pydelegate.driver.base import Dispatch
 from pydelegate.driver.device import Device
@@ -20,6 +19,7 @@ from pydelegate.npu.cores import on_cores
 from pydelegate.npu.latency import TABLE_UPLOAD_MS, estimate, uploads_table
 from pydelegate.npu.platforms import PLATFORMS
 from pydelegate.program import Program
+from pydelegate.verify.cases.builder import GraphBuilder
 from pydelegate.verify.layers import in_layers
 from pydelegate.verify.ration import Ration
 
@@ -72,28 +72,28 @@ def measure(device: Device, ration: Ration, dispatch: Dispatch, together: tuple[
 
 
 def _chain_of_sums() -> Graph:
-    sketch = Sketch()
-    value = first = sketch.value(_PIXEL)
+    builder = GraphBuilder()
+    value = first = builder.value(_PIXEL)
     for _ in range(_CHAIN):
-        value = sketch.node("ADD", [value, first], sketch.value(_PIXEL))
-    return sketch.graph(value)
+        value = builder.node("ADD", [value, first], builder.value(_PIXEL))
+    return builder.graph(value)
 
 
 def _chain_of_tables() -> Graph:
     """Each has an input of its own, at another scale, so that no two tables merge or are alike."""
-    sketch = Sketch()
-    inputs = [sketch.value(_PIXEL, 0.01 + index / 1000) for index in range(_CHAIN // 2)]
-    return sketch.graph(*(sketch.node("TANH", [each], sketch.value(_PIXEL, 1 / 128, 0)) for each in inputs))
+    builder = GraphBuilder()
+    inputs = [builder.value(_PIXEL, 0.01 + index / 1000) for index in range(_CHAIN // 2)]
+    return builder.graph(*(builder.node("TANH", [each], builder.value(_PIXEL, 1 / 128, 0)) for each in inputs))
 
 
 def _large_sum() -> Graph:
-    sketch, shape = Sketch(), (1, 128, 128, _LARGE_BYTES // 128**2)
-    return sketch.graph(sketch.node("ADD", [sketch.value(shape), sketch.value(shape)], sketch.value(shape, 0.08)))
+    builder, shape = GraphBuilder(), (1, 128, 128, _LARGE_BYTES // 128**2)
+    return builder.graph(builder.node("ADD", [builder.value(shape), builder.value(shape)], builder.value(shape, 0.08)))
 
 
 def _large_convolution() -> Graph:
-    sketch = Sketch()
-    return sketch.graph(sketch.convolve(sketch.value((1, 28, 28, 128)), 128, 3))
+    builder = GraphBuilder()
+    return builder.graph(builder.convolve(builder.value((1, 28, 28, 128)), 128, 3))
 
 
 def _words(program: Program) -> list[list[list[int]]]:

@@ -11,7 +11,6 @@ from numpy.typing import NDArray
 
 from pydelegate.compiler.catalogue import STRATEGIES
 from pydelegate.compiler.lower.basics import COPY
-from pydelegate.compiler.sketch import random_values
 from pydelegate.driver.base import Dispatch, RefusedJobError
 from pydelegate.driver.device import Device
 from pydelegate.driver.probe import Probe
@@ -24,6 +23,7 @@ from pydelegate.npu.elements import ATOM_BYTES
 from pydelegate.program import Program, Region
 from pydelegate.simulator.engines import EngineChoice
 from pydelegate.streams.capture import Capture
+from pydelegate.verify.cases.builder import random_values
 from pydelegate.verify.layers import LayerJob, in_layers
 from pydelegate.verify.mirror import ENOUGH_VARIETY, Difference, Mirror, MirrorRun
 from pydelegate.verify.ration import FearedError, HangError, Ration

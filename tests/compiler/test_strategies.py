@@ -5,7 +5,7 @@ from functools import cache
 import pytest
 
 from pydelegate.compiler import compile_nodes, plan_graph
-from pydelegate.compiler.catalogue import CASES, STRATEGIES
+from pydelegate.compiler.catalogue import STRATEGIES
 from pydelegate.compiler.refusals import STRATEGY_IS_ON
 from pydelegate.compiler.settings import Settings
 from pydelegate.compiler.strategy import Proof
@@ -13,6 +13,7 @@ from pydelegate.npu.commands import Target
 from pydelegate.npu.decode import load_job
 from pydelegate.streams.capture import load_capture
 from pydelegate.tools.jobs import capture_jobs
+from pydelegate.verify.cases import CASES, CASES_BY_STRATEGY
 from synthetic.graphs import model_of
 from tests.support.running import TARGETS, assert_matches_reference, delegated, registers_of
 from tests.support.shared import SHARED, needs_shared, shared_files
@@ -37,11 +38,10 @@ def run_by_doctor(target):
     return set().union(*(used_by(program_of(case, target)) for case in CASES))
 
 
-@pytest.mark.parametrize("name", STRATEGIES)
+@pytest.mark.parametrize("name", CASES_BY_STRATEGY)
 def test_a_strategy_has_evidence_and_each_of_its_cases_uses_it(name):
-    strategy = STRATEGIES[name]
-    assert strategy.evidence and strategy.cases
-    for case in strategy.cases:
+    assert STRATEGIES[name].evidence and CASES_BY_STRATEGY[name]
+    for case in CASES_BY_STRATEGY[name]:
         assert CASES[case.name] is case, "another case has this name"
         assert any(name in used_by(program_of(case.name, target)) for target in TARGETS), case.name
 
@@ -68,7 +68,7 @@ def test_the_corpus_uses_only_strategies_that_doctor_runs(path, target):
 @pytest.mark.parametrize("name", STRATEGIES)
 def test_without_a_strategy_another_serves_or_the_cpu(name, target):
     strategy = STRATEGIES[name]
-    for case in (case for case in strategy.cases if name in used_by(program_of(case.name, target))):
+    for case in (case for case in CASES_BY_STRATEGY[strategy.name] if name in used_by(program_of(case.name, target))):
         plan = plan_graph(case.graph(), settings_for(case, target, name))
         assert not any(name in used_by(partition.program) for partition in plan.partitions)
         assert {refusal.rule for refusal in plan.refusals.values()} == (

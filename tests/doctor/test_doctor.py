@@ -6,7 +6,6 @@ from functools import partial
 import pytest
 
 from pydelegate.cli import main
-from pydelegate.compiler.catalogue import CASES, STRATEGIES
 from pydelegate.delegate.devices import open_system
 from pydelegate.doctor import measurements
 from pydelegate.doctor.answers import HUNG, NOT_RUN, PASSED, WRONG
@@ -15,6 +14,7 @@ from pydelegate.npu.commands import Target
 from pydelegate.npu.latency import estimate
 from pydelegate.simulator import faults
 from pydelegate.simulator.kernel.base import AddressSpace, fail
+from pydelegate.verify.cases import CASES, CASES_BY_STRATEGY
 from pydelegate.verify.trial import Trial
 from synthetic.graphs import model_of
 from tests.support.boards import WatchedBoard, both_targets, program_for
@@ -81,7 +81,7 @@ def test_it_stops_at_the_first_hang_and_no_model_repeats_that(target, doctor, tm
 
 @pytest.mark.parametrize(("fault", "mask"), [({}, 7), ({"two_cores": True}, 3)])
 def test_cores_share_a_case_for_several(fault, mask, doctor, only):
-    only("convolution 1x1", STRATEGIES["several-cores"].cases[0].name)
+    only("convolution 1x1", CASES_BY_STRATEGY["several-cores"][0].name)
     board = board_with("rknpu", **fault)
     status, output = doctor(board, "--json")
     assert (status, "several-cores" in json.loads(output)["answers"][1]["strategies"]) == (0, True)
@@ -94,7 +94,7 @@ def test_cores_that_hang_only_together_are_not_started_together_again(doctor, on
             fail(errno.ETIMEDOUT)
         proceed()
 
-    case, board = STRATEGIES["several-cores"].cases[0], board_with("rknpu")
+    case, board = CASES_BY_STRATEGY["several-cores"][0], board_with("rknpu")
     only("convolution 1x1", case.name)
     board.intercept = hang_together
     assert list(json.loads(doctor(board, "--json")[1])["turned_off"]) == ["strategy several-cores"]
@@ -109,7 +109,7 @@ def test_a_device_that_accepts_jobs_and_writes_nothing_is_noticed(doctor):
 
 
 def test_a_wrong_strategy_is_turned_off_for_every_model_and_no_other_is(doctor, only, tmp_path):
-    only(*(case.name for name in ("convolution", "pool", "other-pool") for case in STRATEGIES[name].cases))
+    only(*(case.name for name in ("convolution", "pool", "other-pool") for case in CASES_BY_STRATEGY[name]))
     board = board_with("rknpu", f"wrong:{POOL_OF_4}", f"wrong:{STRIDE_2}")
     status, output = doctor(board, "--json")
     report = json.loads(output)

@@ -10,13 +10,13 @@ import pytest
 
 from pydelegate.compiler import compile_nodes
 from pydelegate.compiler.plan import Settings
-from pydelegate.compiler.sketch import Sketch
 from pydelegate.driver.base import RefusedJobError, UnfinishedJobError
 from pydelegate.driver.device import Device
 from pydelegate.npu import abi
 from pydelegate.npu.commands import WORD_BYTES, Target
 from pydelegate.npu.registers import DPU_RDMA
 from pydelegate.simulator.kernel.base import fail
+from pydelegate.verify.cases.builder import GraphBuilder
 from tests.support.boards import WatchedBoard, run, with_fields
 
 ALL = (0, 1, 2)
@@ -25,8 +25,8 @@ ALL = (0, 1, 2)
 @cache
 def program_on(cores):
     """A layer that is shared by kernels, and then a small one."""
-    sketch = Sketch()
-    graph = sketch.graph(sketch.convolve(sketch.convolve(sketch.value((1, 1, 1, 2048)), 1536, 1), 16, 1))
+    builder = GraphBuilder()
+    graph = builder.graph(builder.convolve(builder.convolve(builder.value((1, 1, 1, 2048)), 1536, 1), 16, 1))
     return compile_nodes(graph, range(2), Settings(Target.RKNPU, "all", cores=cores))
 
 

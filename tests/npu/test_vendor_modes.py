@@ -7,7 +7,6 @@ import pytest
 
 from pydelegate.compiler import compile_nodes
 from pydelegate.compiler.plan import Settings
-from pydelegate.compiler.sketch import Sketch
 from pydelegate.errors import StreamError
 from pydelegate.npu.commands import Stream, Target
 from pydelegate.npu.decode import decode_job
@@ -17,6 +16,7 @@ from pydelegate.npu.registers import CNA, DPU, DPU_RDMA, PPU, PPU_RDMA
 from pydelegate.program import Region
 from pydelegate.simulator.engines import EngineChoice
 from pydelegate.simulator.machine import Machine
+from pydelegate.verify.cases.builder import GraphBuilder
 from tests.support.boards import ADDRESSES, program_for, task_words, with_fields
 from tests.support.opencl import needs_opencl
 
@@ -34,7 +34,7 @@ def case(name):
 
 
 def convolution(shape, kernels, size, dtype="int8", **options):
-    builder = Sketch(dtype)
+    builder = GraphBuilder(dtype)
     graph = builder.graph(builder.convolve(builder.value(shape), kernels, size, **options))
     return compile_nodes(graph, [0], Settings(Target.RKNPU, "all", fp16=True))
 

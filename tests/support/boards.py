@@ -10,9 +10,7 @@ import numpy as np
 import pytest
 
 from pydelegate.compiler import compile_nodes
-from pydelegate.compiler.catalogue import CASES
 from pydelegate.compiler.plan import Settings
-from pydelegate.compiler.sketch import Sketch, random_values
 from pydelegate.npu import abi
 from pydelegate.npu.commands import Command, Stream, Target, write
 from pydelegate.program import Region
@@ -22,6 +20,8 @@ from pydelegate.simulator.faults import Faults
 from pydelegate.simulator.kernel.base import Environment
 from pydelegate.simulator.kernel.rknpu import RknpuBuild
 from pydelegate.simulator.machine import Machine
+from pydelegate.verify.cases import CASES
+from pydelegate.verify.cases.builder import GraphBuilder, random_values
 
 both_targets = pytest.mark.parametrize("target", list(Target), ids=str)
 ADDRESSES = {region: index << 24 for index, region in enumerate(Region, 1)}
@@ -72,7 +72,7 @@ def program_for(target, case="convolution 3x3, odd channels", cores=1):
 @cache
 def program_of_several_jobs(target):
     """Four jobs of two layers. The second has a table, and the third writes over its own input."""
-    builder = Sketch()
+    builder = GraphBuilder()
     value = builder.value()
     for layer in range(8):
         if layer == 2:

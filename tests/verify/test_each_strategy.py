@@ -6,6 +6,7 @@ import pytest
 
 from pydelegate.compiler.catalogue import STRATEGIES
 from pydelegate.npu.commands import Target
+from pydelegate.verify.cases import CASES_BY_STRATEGY
 from synthetic.graphs import model_of
 from tests.support.boards import program_for
 from tests.support.checked import board_with, fault_on, start
@@ -15,7 +16,7 @@ from tests.support.running import registers_of
 @cache
 def smallest_use(name, target):
     """A model, and the registers of its last task with the strategy, a bound and options; or None, on this target."""
-    cores = {case: case.cores if target == Target.RKNPU else 1 for case in STRATEGIES[name].cases}
+    cores = {case: case.cores if target == Target.RKNPU else 1 for case in CASES_BY_STRATEGY[name]}
     programs = {case: program_for(target, case.name, count) for case, count in cores.items()}
     for case in sorted(programs, key=lambda case: sum(programs[case].sizes.values())):
         registers = (task for job in registers_of(programs[case]) for task in job)

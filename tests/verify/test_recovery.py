@@ -6,7 +6,6 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from pydelegate.compiler.catalogue import CASES
 from pydelegate.compiler.passes import legalise
 from pydelegate.errors import StreamError
 from pydelegate.npu import abi, cbuf
@@ -14,6 +13,7 @@ from pydelegate.npu.description import Convolution, Cube, DpuTask
 from pydelegate.simulator import faults
 from pydelegate.simulator.engines.reference import run_task
 from pydelegate.verify import mirror
+from pydelegate.verify.cases import CASES
 from synthetic.graphs import model_of
 from synthetic.nets import Net
 from tests.support.boards import both_targets

@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from pydelegate.compiler.sketch import Sketch
 from pydelegate.simulator.engines.reference.numbers import Ties, round_shift, rounding, to_integers
+from pydelegate.verify.cases.builder import GraphBuilder
 from synthetic.graphs import model_of
 from tests.support.checked import board_with, start
 from tests.support.shared import corpus_model, needs_shared
@@ -23,10 +23,10 @@ def test_each_way_to_round(ties, rounded):
 
 def test_a_tie_that_a_table_widens(tmp_path, monkeypatch, capsys):
     """A table's input is a whole number. Where that is small, one more is many of a float's steps."""
-    sketch, board = Sketch("float32"), board_with("rknpu", odd_ties=True)
-    factor = sketch.tensor((1,), "float32", data=np.float32([2**-8]))
-    small = sketch.node("MUL", [sketch.value(), factor], sketch.value())
-    model = model_of(sketch.graph(sketch.node("TANH", [small], sketch.value())))
+    builder, board = GraphBuilder("float32"), board_with("rknpu", odd_ties=True)
+    factor = builder.tensor((1,), "float32", data=np.float32([2**-8]))
+    small = builder.node("MUL", [builder.value(), factor], builder.value())
+    model = model_of(builder.graph(builder.node("TANH", [small], builder.value())))
     assert start(board, model, tmp_path, fp16=1).state.turned_off == {} and not capsys.readouterr().err
     monkeypatch.setattr("pydelegate.verify.mirror.rounding", lambda ties: rounding(Ties.EVEN))
     assert start(board, model, tmp_path / "other", fp16=1).state.turned_off

@@ -6,14 +6,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from pydelegate.compiler import sketch
 from pydelegate.compiler.ir.layers import Affine, Conv, Map, Merge, Post, SecondInput, Weights
 from pydelegate.compiler.ir.values import ACTIVATION_RANGES, FULL_RANGE, Quant
 from pydelegate.compiler.ir.views import Pair, View, like
 from pydelegate.compiler.lower.worklist import Worklist
 from pydelegate.compiler.quantize.floats import linear
 from pydelegate.compiler.quantize.scales import changes_no_byte, scale_pair
-from pydelegate.compiler.strategy import Case, Proof, Strategy
+from pydelegate.compiler.strategy import Proof, Strategy
 from pydelegate.graph import Activation
 from pydelegate.npu.description import Combine
 from pydelegate.npu.elements import INT8, INT16, Element
@@ -30,55 +29,36 @@ COPY = Strategy(
     "The DPU alone copies a window of a tensor.",
     Proof.VENDOR,
     "The vendor's concatenations, pads and slices.",
-    (
-        Case("concatenate rows", "int8", sketch.concatenation(1, 3, 7)),
-        Case("slice", "int8", sketch.inside("SLICE", (4, 5, 16), [0, 1, 2, 16], [1, 4, 5, 16], source=(10, 10, 32))),
-    ),
 )
 RESCALE = Strategy(
     "rescale",
     "The DPU alone moves 8-bit values to another scale and zero point.",
     Proof.VENDOR,
     "The vendor's rescaling ReLU and concatenation.",
-    (
-        Case("quantize", "int8", sketch.unary("QUANTIZE", scale=0.05, zero=9)),
-        Case("ReLU", "int8", sketch.unary("RELU", scale=0.025, zero=-100)),
-    ),
 )
 FILL = Strategy(
     "fill",
     "The DPU multiplies what memory holds by zero, and adds a constant.",
     Proof.VENDOR,
     "The vendor's pads, in 8 bits and in float16.",
-    (Case("pad", "int8", sketch.unary("PAD", (1, 13, 12, 32), [[0, 0], [1, 2], [1, 1], [0, 0]])),),
 )
 CLAMP = Strategy(
     "clamp",
     "The DPU alone applies an activation's bounds.",
     Proof.COMBINED,
     "The vendor's streams have the upper bound, and float16, only after a convolution.",
-    (
-        Case("ReLU6", "int8", sketch.unary("RELU6", scale=0.03, zero=-100)),
-        Case("ReLU from -1 to 1", "int8", sketch.unary("RELU_N1_TO_1")),
-        Case("float16 ReLU", "float32", sketch.unary("RELU")),
-    ),
 )
 SELECT = Strategy(
     "select",
     "A convolution whose weights are zeros and ones picks channels, or every n-th pixel.",
     Proof.VENDOR,
     "The vendor's concatenation of odd channel counts, and its channel shuffle.",
-    (Case("concatenate odd channels", "int8", sketch.concatenation(3, 5, 20)),),
 )
 BROADCAST = Strategy(
     "broadcast",
     "The element-wise stage takes one pixel for every pixel.",
     Proof.VENDOR,
     "The vendor's broadcast additions and multiplications.",
-    (
-        Case("multiply with broadcast", "int8", sketch.binary("MUL", (1, 1, 1, 32), 0.1)),
-        Case("add a constant", "int8", sketch.binary("ADD", (32,), constant=True)),
-    ),
     otherwise="Copies that repeat the pixel",
 )
 MASK = Strategy(
@@ -86,13 +66,6 @@ MASK = Strategy(
     "The DPU multiplies the bytes of an atom's spare lanes by zero, and the others by one.",
     Proof.VENDOR,
     "The vendor's multiplication by a constant for each channel.",
-    (
-        Case(
-            "float16 transpose of odd sizes",
-            "float32",
-            sketch.inside("TRANSPOSE", (2, 13, 11), [0, 1, 3, 2], source=(2, 11, 13)),
-        ),
-    ),
 )
 STRATEGIES = (COPY, RESCALE, FILL, MASK, CLAMP, SELECT, BROADCAST)
 

@@ -11,7 +11,6 @@ from functools import cache
 
 import numpy as np
 
-from pydelegate.compiler import sketch
 from pydelegate.compiler.ir.layers import Affine, Map, Post, SecondInput
 from pydelegate.compiler.ir.values import Floats
 from pydelegate.compiler.ir.views import View, like
@@ -20,7 +19,7 @@ from pydelegate.compiler.lower.halves import betraying_overflow, combined, inver
 from pydelegate.compiler.lower.worklist import Worklist
 from pydelegate.compiler.quantize.floats import linear, look_up, table_entries
 from pydelegate.compiler.quantize.tables import Function
-from pydelegate.compiler.strategy import Case, Proof, Strategy
+from pydelegate.compiler.strategy import Proof, Strategy
 from pydelegate.npu.description import Combine
 from pydelegate.npu.elements import INT16
 from pydelegate.npu.modes import MAX_MINUS_EXP
@@ -36,18 +35,12 @@ HALF_TABLE = Strategy(
     "The DPU alone looks float16 values up in a table whose results cannot spike.",
     Proof.BOARD,
     "Published board results, whose error figures the simulator reproduces.",
-    (
-        Case("float16 logistic", "float32", sketch.unary("LOGISTIC")),
-        Case("float16 tanh", "float32", sketch.unary("TANH")),
-        Case("float16 GELU", "float32", sketch.unary("GELU")),
-    ),
 )
 POWER_OF_TWO = Strategy(
     "power-of-two",
     "An exponential's whole part is made from a float16's bits, taken for an integer, and the rest looked up.",
     Proof.COMBINED,
     "The vendor's layer norm also does integer arithmetic on a float's bits.",
-    (Case("float16 exponential", "float32", sketch.unary("EXP")),),
 )
 STRATEGIES = (HALF_TABLE, POWER_OF_TWO)
 

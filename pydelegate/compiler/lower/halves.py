@@ -8,16 +8,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from pydelegate.compiler import sketch
 from pydelegate.compiler.ir.layers import Affine, Conv, Map, Post, SecondInput, Weights
 from pydelegate.compiler.ir.values import Quant
 from pydelegate.compiler.ir.views import View, like, new_view
 from pydelegate.compiler.lower.basics import FEWEST_COMBINED_PIXELS, fill_spare_lanes
 from pydelegate.compiler.lower.worklist import Worklist
 from pydelegate.compiler.quantize.floats import linear
-from pydelegate.compiler.sketch import Sketch
-from pydelegate.compiler.strategy import Case, Proof, Strategy
-from pydelegate.graph import Tensor
+from pydelegate.compiler.strategy import Proof, Strategy
 from pydelegate.npu.description import Combine
 from pydelegate.npu.elements import BFLOAT16, FLOAT16, INT8, INT16, Element
 
@@ -29,75 +26,41 @@ _NEWTON_STEP = (3.0, 0.5)
 TINY = 2.0**-28  # the least whose inverse root half precision can work with
 
 
-def _conversions_case(s: Sketch) -> Tensor:
-    real = s.node("DEQUANTIZE", [s.node("RELU", [s.value()], s.value())], s.tensor(sketch.IMAGE, "float32"))
-    stored = s.node(
-        "QUANTIZE", [s.node("SQUARE", [real], s.tensor(sketch.IMAGE, "float32"))], s.value(scale=0.1, zero=-128)
-    )
-    return s.node("RELU", [stored], s.value(scale=0.1, zero=-128))
-
-
-_CONVERSIONS = Case("to float16 and back", "int8", _conversions_case)
-
-
-def _sum_case(s: sketch.Sketch) -> Tensor:
-    """A sum alone fills one lane of eight."""
-    x = s.value()
-    return s.node(
-        "ADD", [x, s.node("SUM", [x, s.integers([3])], s.value((*x.shape[:3], 1)), keep_dims=True)], s.value()
-    )
-
-
 WIDENING = Strategy(
     "widening",
     "The DPU alone turns 8-bit integers into float16.",
     Proof.VENDOR,
     "The vendor's streams.",
-    (_CONVERSIONS,),
 )
 NARROWING = Strategy(
     "narrowing",
     "The DPU alone rounds float16 to 8-bit integers.",
     Proof.VENDOR,
     "The vendor's streams.",
-    (_CONVERSIONS,),
 )
 HALF_ARITHMETIC = Strategy(
     "float16-arithmetic",
     "The DPU alone scales and shifts float16 values, and combines them with a second tensor.",
     Proof.BOARD,
     "Published board results for each operation; the vendor's streams for the scaling before it.",
-    (
-        Case("float16 add", "float32", sketch.binary("ADD")),
-        Case("float16 multiply", "float32", sketch.binary("MUL")),
-        Case("float16 maximum", "float32", sketch.binary("MAXIMUM")),
-        Case("float16 minimum", "float32", sketch.binary("MINIMUM")),
-        Case("float16 subtract a constant", "float32", sketch.binary("SUB", (32,), constant=True)),
-    ),
 )
 DIVISION = Strategy(
     "division",
     "The DPU alone divides float16 values.",
     Proof.BOARD,
     "A published board test, within 0.1, and the vendor's softmax.",
-    (Case("float16 divide", "float32", sketch.of_positive("DIV", numerator=True)),),
 )
 MIX = Strategy(
     "mix",
     "A 1x1 convolution sums, spreads or rotates each pixel's channels, and may combine that with a second tensor.",
     Proof.BOARD,
     "Published board results in float16, and the vendor's softmax and layer norm.",
-    (Case("sum of channels", "float32", _sum_case),),
 )
 INVERSE_ROOT = Strategy(
     "inverse-root",
     "A first guess from the bits of a bfloat16, taken for an integer, and then Newton's steps.",
     Proof.VENDOR,
     "The vendor's layer norm.",
-    (
-        Case("float16 inverse root", "float32", sketch.of_positive("RSQRT")),
-        Case("float16 root", "float32", sketch.of_positive("SQRT")),
-    ),
 )
 STRATEGIES = (WIDENING, NARROWING, HALF_ARITHMETIC, DIVISION, MIX, INVERSE_ROOT)
 

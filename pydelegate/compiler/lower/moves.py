@@ -5,12 +5,11 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from pydelegate.compiler import sketch
 from pydelegate.compiler.ir.layers import Flip, Map
 from pydelegate.compiler.ir.views import View, new_view
 from pydelegate.compiler.lower.basics import COPY
 from pydelegate.compiler.lower.worklist import Worklist
-from pydelegate.compiler.strategy import Case, Proof, Strategy
+from pydelegate.compiler.strategy import Proof, Strategy
 from pydelegate.npu.alignment import round_up
 from pydelegate.npu.cbuf import MAX_NOTCH
 from pydelegate.npu.elements import ATOM_BYTES, INT8
@@ -22,7 +21,6 @@ GATHER = Strategy(
     "A copy whose source's surfaces lie closer together than its rows, so that it reorders atoms.",
     Proof.VENDOR,
     "The vendor swaps rows and columns so, with the atoms declared as 16-bit values.",
-    (Case("rows to columns", "int8", sketch.inside("TRANSPOSE", (12, 10, 16), [0, 2, 1, 3], source=(10, 12, 16))),),
     otherwise="More copies, each of less",
 )
 FLIP = Strategy(
@@ -30,10 +28,6 @@ FLIP = Strategy(
     "The DPU transposes squares of 16 by 16 bytes, or of 8 by 8 float16 values.",
     Proof.VENDOR,
     "The vendor's transposes.",
-    (
-        Case("transpose", "int8", sketch.inside("TRANSPOSE", (1, 52, 40), [0, 1, 3, 2], source=(1, 40, 52))),
-        Case("float16 transpose", "float32", sketch.inside("TRANSPOSE", (1, 16, 64), [0, 1, 3, 2], source=(1, 64, 16))),
-    ),
     otherwise="select",
 )
 STRATEGIES = (GATHER, FLIP)

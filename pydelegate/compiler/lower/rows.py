@@ -9,13 +9,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from pydelegate.compiler import sketch
 from pydelegate.compiler.ir.layers import Map, Post, SecondInput
 from pydelegate.compiler.ir.views import View, like, surface_pixels
 from pydelegate.compiler.lower.halves import MIX, mixed, row_sums, spread
 from pydelegate.compiler.lower.worklist import Worklist
 from pydelegate.compiler.quantize.floats import linear
-from pydelegate.compiler.strategy import Case, Proof, Strategy
+from pydelegate.compiler.strategy import Proof, Strategy
 from pydelegate.npu.description import Combine
 from pydelegate.npu.elements import FLOAT16
 
@@ -27,13 +26,6 @@ SHARED_PIXELS = Strategy(
     "Up to eight short rows of a softmax share a pixel.",
     Proof.BOARD,
     "The tasks are ordinary convolutions.",
-    (
-        Case(
-            "softmax of short rows",
-            "int8",
-            sketch.unary("SOFTMAX", (2048, 16), source=(2048, 16), scale=1 / 256, zero=-128, beta=2.0),
-        ),
-    ),
     otherwise="A pixel for each row",
 )
 STRATEGIES = (SHARED_PIXELS,)

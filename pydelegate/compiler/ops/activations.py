@@ -5,7 +5,6 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from pydelegate.compiler import sketch
 from pydelegate.compiler.ir.layers import Affine, Map, Post
 from pydelegate.compiler.ir.layout import Order
 from pydelegate.compiler.ir.network import Node, Operator
@@ -17,17 +16,12 @@ from pydelegate.compiler.ops.common import QUANTISE, scales_are_close
 from pydelegate.compiler.ops.support import Support
 from pydelegate.compiler.quantize.scales import MAX_MULTIPLIER, changes_no_byte, scale_pair
 from pydelegate.compiler.refusals import FIELDS_FIT, rule
-from pydelegate.compiler.sketch import Sketch
-from pydelegate.compiler.strategy import Case, Proof, Strategy
-from pydelegate.graph import Activation, Operation, Tensor
+from pydelegate.compiler.strategy import Proof, Strategy
+from pydelegate.graph import Activation, Operation
 from pydelegate.npu.elements import FLOAT16, INT8
 
 _FRACTION_BITS = 14  # of a slope, as in the vendor's streams
 _STEEPEST_SLOPE = 64  # leaves the gentle slopes beside it 8 bits
-
-
-def _prelu_case(s: Sketch) -> Tensor:
-    return s.node("PRELU", [s.value(), s.constant((1, 1, 32), 0.005)], s.value())
 
 
 SLOPES = Strategy(
@@ -35,11 +29,6 @@ SLOPES = Strategy(
     "The DPU multiplies negative values alone.",
     Proof.VENDOR,
     "The vendor's streams, which show 8-bit slopes for each channel only after a convolution.",
-    (
-        Case("leaky ReLU", "int8", sketch.unary("LEAKY_RELU", alpha=0.1)),
-        Case("PReLU", "int8", _prelu_case),
-        Case("float16 PReLU", "float32", _prelu_case),
-    ),
 )
 
 

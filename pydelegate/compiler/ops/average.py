@@ -7,7 +7,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pydelegate.compiler import sketch
 from pydelegate.compiler.ir.layers import Conv, leading_padding
 from pydelegate.compiler.ir.network import Node, Operator
 from pydelegate.compiler.ir.values import Image, quant_of
@@ -16,7 +15,7 @@ from pydelegate.compiler.lower.basics import clamped, weighted_sum
 from pydelegate.compiler.lower.builder import Builder
 from pydelegate.compiler.ops.support import Support
 from pydelegate.compiler.refusals import FEW_PIECES, MAX_PIECES
-from pydelegate.compiler.strategy import Case, Proof, Strategy
+from pydelegate.compiler.strategy import Proof, Strategy
 from pydelegate.graph import Activation, Operation
 from pydelegate.npu.alignment import ceil_div
 from pydelegate.npu.cbuf import MAX_KERNEL, MAX_STRIDE
@@ -31,28 +30,12 @@ AVERAGE = Strategy(
     "A depthwise convolution of ones, with one task for each count of padded pixels.",
     Proof.BOARD,
     "Depthwise tasks pass Mesa's board tests, and the vendor takes a mean in this way.",
-    (
-        Case(
-            "mean",
-            "int8",
-            sketch.unary("MEAN", (1, 1, 1, 32), [1, 2], source=(1, 7, 7, 32), scale=0.01, keep_dims=True),
-        ),
-        Case("average pool", "int8", sketch.pool("AVERAGE_POOL_2D", 3, 1)),
-        Case("float16 average pool", "float32", sketch.pool("AVERAGE_POOL_2D", 2, 2)),
-    ),
 )
 STAGED_MEAN = Strategy(
     "staged-mean",
     "A window past 15 is averaged in tiles first.",
     Proof.COMBINED,
     "Strided depthwise tasks, each writing a window of one tensor.",
-    (
-        Case(
-            "mean in stages",
-            "int8",
-            sketch.unary("MEAN", (1, 1, 1, 32), [1, 2], source=(1, 20, 20, 32), scale=0.004, keep_dims=True),
-        ),
-    ),
 )
 
 

@@ -9,7 +9,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pydelegate.binding import BLOCK_ROW_BYTES
-from pydelegate.compiler import sketch
 from pydelegate.compiler.ir.layers import kernel_reach, leading_padding
 from pydelegate.compiler.ir.layout import Factor, Layout
 from pydelegate.compiler.ir.network import Node
@@ -20,9 +19,8 @@ from pydelegate.compiler.lower.builder import Builder
 from pydelegate.compiler.ops.support import Support
 from pydelegate.compiler.ops.weighted import PASSES_BY_SCALE, Filter, Geometry, Weighted, weight_rules
 from pydelegate.compiler.refusals import rule
-from pydelegate.compiler.sketch import Sketch
-from pydelegate.compiler.strategy import Case, Proof, Strategy
-from pydelegate.graph import Operation, Tensor
+from pydelegate.compiler.strategy import Proof, Strategy
+from pydelegate.graph import Operation
 from pydelegate.npu.alignment import ceil_div, round_up
 from pydelegate.npu.cbuf import CHANNEL_GROUP, MAX_DILATION, MAX_KERNEL, MAX_STRIDE
 from pydelegate.npu.elements import ATOM_BYTES
@@ -31,32 +29,23 @@ _FEWEST_STACKED = 4  # stacking takes up to three tasks of its own
 _MOST_STACKED_PIXELS = 1024  # copying a larger image takes longer than starting a task for it
 
 
-def _grouped_case(s: Sketch) -> Tensor:
-    weights, bias, scale = s.parameters(x := s.value(), (32, 3, 3, 4))
-    attributes = {"dilation_h_factor": 1, "dilation_w_factor": 1, **sketch.window(1)}
-    return s.node("CONV_2D", [x, weights, bias], s.value(scale=scale), **attributes)
-
-
 DEPTH_MULTIPLIER = Strategy(
     "depth-multiplier",
     "A depthwise layer with several kernels for each channel runs as a dense one, or on repeated channels.",
     Proof.VENDOR,
     "The vendor's streams, for the dense form.",
-    (Case("depth multiplier", "int8", sketch.depthwise(multiplier=2)),),
 )
 GROUPS = Strategy(
     "groups",
     "A grouped convolution is a dense one for each few groups, with zeros outside each kernel's own.",
     Proof.VENDOR,
     "The vendor's streams.",
-    (Case("grouped convolution", "int8", _grouped_case),),
 )
 STACKED_BATCH = Strategy(
     "stacked-batch",
     "A batch of small images is convolved as one tall image.",
     Proof.BOARD,
     "The task is an ordinary convolution.",
-    (Case("convolution of a batch", "int8", sketch.convolution((4, 5, 5, 16), 16)),),
     otherwise="A task for each image",
 )
 

@@ -14,22 +14,11 @@ from pydelegate.compiler.lower.basics import copied
 from pydelegate.compiler.lower.builder import Builder
 from pydelegate.compiler.ops.weighted import Geometry, Weighted
 from pydelegate.compiler.refusals import Rule
-from pydelegate.compiler.sketch import Build, Sketch
-from pydelegate.compiler.strategy import Case, Proof, Strategy
-from pydelegate.graph import Tensor
+from pydelegate.compiler.strategy import Proof, Strategy
 from pydelegate.npu.alignment import round_up
 from pydelegate.npu.cbuf import BANK_BYTES, BANKS, MAX_DEPTH, MAX_KERNEL
 
 _MAX_KERNEL_BYTES = BANKS * BANK_BYTES // 3  # two kernels and their input share the buffer
-
-
-def _case(*shape: int) -> Build:
-    def build(s: Sketch) -> Tensor:
-        x = s.value(shape)
-        weights, bias, scale = s.parameters(x, (40, x.size))
-        return s.node("FULLY_CONNECTED", [x, weights, bias], s.value((1, 40), scale))
-
-    return build
 
 
 DENSE = Strategy(
@@ -37,12 +26,6 @@ DENSE = Strategy(
     "A 1x1 convolution whose pixels are the rows; after a flattening reshape, one whose kernel covers the map.",
     Proof.BOARD,
     "Published matrix products, and Mesa's board tests. The covering kernel is in the vendor's streams.",
-    (
-        Case("fully connected", "int8", _case(1, 96)),
-        Case("fully connected, of a map", "int8", _case(1, 3, 5, 20)),
-        Case("fully connected, of a long row", "int8", _case(1, 1, 37, 20)),
-        Case("float16 fully connected", "float32", _case(1, 96)),
-    ),
 )
 DEPTH_FITS = Rule(
     "A fully connected layer sums at most 65520 values, or 128 KiB from a map of up to 31 by 31.",

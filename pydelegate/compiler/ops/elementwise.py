@@ -5,7 +5,6 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from pydelegate.compiler import sketch
 from pydelegate.compiler.ir.layers import Affine, Map, Post, SecondInput
 from pydelegate.compiler.ir.layout import Order
 from pydelegate.compiler.ir.network import Node, Operator
@@ -19,7 +18,7 @@ from pydelegate.compiler.ops.support import Support, at
 from pydelegate.compiler.quantize.floats import linear
 from pydelegate.compiler.quantize.scales import scale_pair
 from pydelegate.compiler.refusals import Rule
-from pydelegate.compiler.strategy import Case, Proof, Strategy
+from pydelegate.compiler.strategy import Proof, Strategy
 from pydelegate.graph import Activation, Operation
 from pydelegate.npu.description import Combine
 from pydelegate.npu.elements import INT8
@@ -34,27 +33,18 @@ ADD = Strategy(
     "The DPU alone brings two tensors to one scale, and adds them.",
     Proof.VENDOR,
     "The vendor's streams.",
-    (
-        Case("add", "int8", sketch.binary("ADD")),
-        Case("subtract", "int8", sketch.binary("SUB")),
-    ),
 )
 MULTIPLY = Strategy(
     "multiply",
     "The DPU alone multiplies two tensors.",
     Proof.VENDOR,
     "The vendor's streams.",
-    (Case("multiply", "int8", sketch.binary("MUL", scale=0.1)),),
 )
 EXTREME = Strategy(
     "extreme",
     "The DPU alone takes the larger or the smaller of two 8-bit values.",
     Proof.BOARD,
     "Published board results on one row, and the vendor's streams for the maximum.",
-    tuple(
-        Case(op.lower(), "int8", sketch.binary(op, scale=sketch.SCALE, other_scale=sketch.SCALE))
-        for op in ("MAXIMUM", "MINIMUM")
-    ),
 )
 _STRATEGIES = {
     Combine.ADD: ADD,

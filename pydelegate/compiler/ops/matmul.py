@@ -20,40 +20,24 @@ from pydelegate.compiler.ops.support import Support
 from pydelegate.compiler.ops.weighted import Filter, weight_rules
 from pydelegate.compiler.quantize.scales import scale_pair
 from pydelegate.compiler.refusals import Rule, rule
-from pydelegate.compiler.sketch import Build, Sketch
-from pydelegate.compiler.strategy import Case, Proof, Strategy
+from pydelegate.compiler.strategy import Proof, Strategy
 from pydelegate.graph import Activation, Operation, Tensor
 from pydelegate.npu.elements import INT8, INT32
 
 _MAX_DEPTH_BYTES = 8192  # a whole group of kernels must fit the buffer, beside a pixel of the other matrix
 
 
-def _case(first: Shape, second: Shape, adj_y: bool) -> Build:
-    def build(s: Sketch) -> Tensor:
-        result = s.value((*first[:-1], second[-2 if adj_y else -1]), 0.2 * math.sqrt(first[-1]))
-        return s.node("BATCH_MATMUL", [s.value(first), s.value(second, zero=11)], result, adj_x=False, adj_y=adj_y)
-
-    return build
-
-
-_SCORES = Case("product with a transposed matrix", "int8", _case((2, 20, 40), (2, 36, 40), True))
 COMPUTED_WEIGHTS = Strategy(
     "computed-weights",
     "Copies put one matrix in the order of weights, and a convolution in the same job fetches it.",
     Proof.VENDOR,
     "The vendor's attention, which packs with other copies. Published board results for the convolution.",
-    (
-        _SCORES,
-        Case("product of matrices", "int8", _case((2, 20, 36), (2, 36, 32), False)),
-        Case("float16 product of matrices", "float32", _case((2, 20, 21), (2, 21, 12), False)),
-    ),
 )
 COMPUTED_BIAS = Strategy(
     "computed-bias",
     "A convolution with 32-bit results sums each kernel, which the product then takes for its bias.",
     Proof.COMBINED,
     "Published board results for one row of 32-bit sums. The vendor requantises a matrix instead, and loses a bit.",
-    (_SCORES,),
 )
 
 

@@ -4,7 +4,6 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from pydelegate.compiler import sketch
 from pydelegate.compiler.ir.layers import Map, MaxPool, Post, SecondInput, leading_padding
 from pydelegate.compiler.ir.network import Node, Operator
 from pydelegate.compiler.ir.values import INT8_MIN, MAX_HALF, Image
@@ -14,7 +13,7 @@ from pydelegate.compiler.lower.builder import Builder
 from pydelegate.compiler.modes import modes_of
 from pydelegate.compiler.ops.support import Support
 from pydelegate.compiler.refusals import FEW_PIECES
-from pydelegate.compiler.strategy import Case, Proof, Strategy
+from pydelegate.compiler.strategy import Proof, Strategy
 from pydelegate.graph import Activation
 from pydelegate.npu.cbuf import MAX_DPU_SIZE, MAX_POOL_KERNEL, widest_pool
 from pydelegate.npu.description import Combine
@@ -27,11 +26,6 @@ POOL = Strategy(
     "A task of the pooling unit, which only rknpu can wait for.",
     Proof.BOARD,
     "The vendor's streams, and published board results.",
-    (
-        Case("max pool 2x2", "int8", sketch.pool("MAX_POOL_2D", 2, 2)),
-        Case("float16 max pool", "float32", sketch.pool("MAX_POOL_2D", 3, 2)),
-        Case("max pool 3x3, padded", "int8", sketch.pool("MAX_POOL_2D", 3, 1)),
-    ),
     otherwise="shifted-maxima",
 )
 CHAINED_POOLS = Strategy(
@@ -39,7 +33,6 @@ CHAINED_POOLS = Strategy(
     "A window past 8, or one too tall for its rows, is the maximum over maxima of 5x5 or 3x3 windows.",
     Proof.VENDOR,
     "The vendor chains large pools too.",
-    (Case("max pool 9x9", "int8", sketch.pool("MAX_POOL_2D", 9, 1)),),
     otherwise="shifted-maxima",
 )
 SHIFTED_MAXIMA = Strategy(
@@ -47,7 +40,6 @@ SHIFTED_MAXIMA = Strategy(
     "On rocket, and for shapes that the pooling unit is reported to fail on: element-wise maxima of shifted views.",
     Proof.COMBINED,
     "Published board results for the integer maximum, on one row; the vendor's streams for the addressing.",
-    (Case("max pool that skips pixels", "int8", sketch.pool("MAX_POOL_2D", 2, 3)),),
 )
 
 

@@ -13,26 +13,11 @@ from pydelegate.compiler.lower import halves
 from pydelegate.compiler.lower.builder import Builder
 from pydelegate.compiler.ops.support import Support
 from pydelegate.compiler.quantize.floats import linear
-from pydelegate.compiler.sketch import Sketch
-from pydelegate.compiler.strategy import Case, Proof, Strategy
-from pydelegate.graph import Tensor
+from pydelegate.compiler.strategy import Proof, Strategy
 from pydelegate.npu.description import Combine
 from pydelegate.npu.elements import BFLOAT16, FLOAT16
 
 NAME = "layer norm"
-
-
-def _case(s: Sketch) -> Tensor:
-    x, rows, axis = s.value((1, 20, 44)), (1, 20, 1), s.integers([2])
-    mean = s.node("MEAN", [x, axis], s.value(rows, 0.01), keep_dims=True)
-    centred = s.node("SUB", [x, mean], s.value(x.shape, 0.05))
-    variance = s.node(
-        "MEAN",
-        [s.node("MUL", [centred, centred], s.value(x.shape, 0.16, -128)), axis],
-        s.value(rows, 0.06, -128),
-        keep_dims=True,
-    )
-    return s.node("MUL", [centred, s.node("RSQRT", [variance], s.value(rows, 0.002, -128))], s.value(x.shape, 0.03))
 
 
 NORM = Strategy(
@@ -40,7 +25,6 @@ NORM = Strategy(
     "The chain of a layer norm or RMS norm runs as one, in half precision, with the squares in bfloat16.",
     Proof.VENDOR,
     "The vendor's layer norm.",
-    (Case("layer norm", "int8", _case), Case("float16 layer norm", "float32", _case)),
     otherwise="A lowering for each node",
 )
 

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from pydelegate.compiler import sketch
 from pydelegate.compiler.ir.layers import Conv, Map, Post, SecondInput
 from pydelegate.compiler.ir.layout import Order
 from pydelegate.compiler.ir.network import Node, Operator
@@ -20,7 +19,7 @@ from pydelegate.compiler.ops.common import MAX_ROW, scales_are_close
 from pydelegate.compiler.ops.support import Support
 from pydelegate.compiler.quantize.floats import linear
 from pydelegate.compiler.refusals import rule
-from pydelegate.compiler.strategy import Case, Proof, Strategy
+from pydelegate.compiler.strategy import Proof, Strategy
 from pydelegate.graph import Operation
 from pydelegate.npu.description import Combine
 from pydelegate.npu.elements import FLOAT16
@@ -32,7 +31,6 @@ HALVING = Strategy(
     "The maximum of a tensor's two halves, again and again.",
     Proof.VENDOR,
     "The vendor's element-wise maximum, and published board results for it in float16.",
-    (Case("maximum over rows", "int8", sketch.unary("REDUCE_MAX", (1, 10, 32), [1], source=(1, 3, 10, 32))),),
 )
 
 

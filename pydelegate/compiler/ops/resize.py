@@ -3,12 +3,10 @@
 import itertools
 import math
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from pydelegate.compiler import sketch
 from pydelegate.compiler.ir.layers import Conv, Unpool
 from pydelegate.compiler.ir.layout import Order
 from pydelegate.compiler.ir.network import Node, Operator
@@ -20,8 +18,7 @@ from pydelegate.compiler.lower.builder import Builder
 from pydelegate.compiler.ops.support import Support
 from pydelegate.compiler.quantize.floats import linear
 from pydelegate.compiler.refusals import FEW_PIECES, MAX_PIECES, NoChangeNeeded, rule
-from pydelegate.compiler.sketch import Build
-from pydelegate.compiler.strategy import Case, Proof, Strategy
+from pydelegate.compiler.strategy import Proof, Strategy
 from pydelegate.graph import Operation
 from pydelegate.npu.cbuf import MAX_DPU_SIZE, MAX_NOTCH, MAX_TASK_ATOMS
 from pydelegate.npu.elements import INT8
@@ -34,16 +31,11 @@ _HALF_PIXEL_TAPS = ((0, [1, 3]), (1, [3, 1]))
 _CORNER_TAPS = ((0, [4]), (0, [2, 2]))
 
 
-def _case(op: str, side: int, **attributes: Any) -> Build:
-    return sketch.unary(op, (1, side, side, 32), [side, side], **attributes)
-
-
 UNPOOL = Strategy(
     "unpool",
     "The DPU's fetch repeats each pixel twice along both axes.",
     Proof.VENDOR,
     "The vendor's nearest resize.",
-    (Case("nearest resize by 2", "int8", _case("RESIZE_NEAREST_NEIGHBOR", 20)),),
     otherwise="repeating-copies",
 )
 REPEATING_COPIES = Strategy(
@@ -51,14 +43,12 @@ REPEATING_COPIES = Strategy(
     "One strided copy for each place in the pattern of a nearest resize.",
     Proof.VENDOR,
     "The vendor's copies with read and write notches.",
-    (Case("nearest resize by 4", "int8", _case("RESIZE_NEAREST_NEIGHBOR", 40)),),
 )
 INTERLEAVED = Strategy(
     "interleaved-pixels",
     "Depthwise tasks each write every n-th pixel of a bilinear resize.",
     Proof.VENDOR,
     "The vendor's bilinear resize by 2.",
-    (Case("bilinear resize", "int8", _case("RESIZE_BILINEAR", 20, half_pixel_centers=True)),),
     otherwise="resize-by-matrices",
 )
 BY_MATRICES = Strategy(
@@ -66,7 +56,6 @@ BY_MATRICES = Strategy(
     "Any other bilinear resize is a product with a constant matrix for each axis, in half precision.",
     Proof.COMBINED,
     "Published board results for the products, and the vendor's transposes.",
-    (Case("bilinear resize by 3", "int8", _case("RESIZE_BILINEAR", 30, half_pixel_centers=True)),),
 )
 
 

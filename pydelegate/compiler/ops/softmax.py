@@ -4,7 +4,6 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from pydelegate.compiler import sketch
 from pydelegate.compiler.ir.layers import SecondInput
 from pydelegate.compiler.ir.network import Node, Operator
 from pydelegate.compiler.ir.views import surface_pixels
@@ -17,7 +16,7 @@ from pydelegate.compiler.ops.common import MAX_ROW
 from pydelegate.compiler.ops.support import Support
 from pydelegate.compiler.quantize.floats import linear
 from pydelegate.compiler.refusals import NoChangeNeeded, rule
-from pydelegate.compiler.strategy import Case, Proof, Strategy
+from pydelegate.compiler.strategy import Proof, Strategy
 from pydelegate.graph import Operation
 from pydelegate.npu.description import Combine
 
@@ -32,12 +31,6 @@ SOFTMAX = Strategy(
     "Maxima of halves and of rotated lanes, a table of exponentials, a sum and a product with its reciprocal.",
     Proof.COMBINED,
     "Each step has published board results. The vendor's softmax differs in how it finds the maximum.",
-    (
-        Case("softmax", "int8", sketch.unary("SOFTMAX", (20, 21), source=(20, 21), scale=1 / 256, zero=-128, beta=2.0)),
-        Case(
-            "float16 softmax of one long row", "float32", sketch.unary("SOFTMAX", (1, 200), source=(1, 200), beta=3.0)
-        ),
-    ),
 )
 
 

@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pydelegate.compiler import sketch
 from pydelegate.compiler.ir.layers import Map
 from pydelegate.compiler.ir.network import Node, Operator
 from pydelegate.compiler.ir.values import Floats, is_float, quant_of
@@ -17,7 +16,7 @@ from pydelegate.compiler.lower.halves import combined, inverse_root, mapped
 from pydelegate.compiler.ops.support import Support
 from pydelegate.compiler.quantize.floats import linear
 from pydelegate.compiler.quantize.tables import Curve, Function, TableUse
-from pydelegate.compiler.strategy import Case, Proof, Strategy
+from pydelegate.compiler.strategy import Proof, Strategy
 from pydelegate.graph import Operation
 from pydelegate.npu.description import Combine
 
@@ -26,10 +25,6 @@ TABLE = Strategy(
     "The DPU alone looks 8-bit values up in a table over their whole range.",
     Proof.VENDOR,
     "The vendor's streams. Published board results confirm the interpolation in float16.",
-    (
-        Case("logistic", "int8", sketch.unary("LOGISTIC", scale=1 / 256, zero=-128)),
-        Case("tanh", "int8", sketch.unary("TANH", scale=1 / 128, zero=0)),
-    ),
 )
 
 

@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from pydelegate.compiler import sketch
 from pydelegate.compiler.ir.layers import Affine, Conv, Map, Post, SecondInput, Weights
 from pydelegate.compiler.ir.layout import Layout
 from pydelegate.compiler.ir.network import Node, Operator
@@ -31,28 +30,16 @@ from pydelegate.compiler.ops.common import QUANTISE
 from pydelegate.compiler.quantize.epilogue import Epilogue, rescaled
 from pydelegate.compiler.quantize.scales import ERROR_BUDGET, Sums
 from pydelegate.compiler.refusals import FIELDS_FIT, WINDOW_FITS, Rule, rule
-from pydelegate.compiler.sketch import Sketch
-from pydelegate.compiler.strategy import Case, Proof, Strategy
+from pydelegate.compiler.strategy import Proof, Strategy
 from pydelegate.graph import Activation, Operation, Tensor
 from pydelegate.npu.description import Combine
 from pydelegate.npu.elements import INT8
-
-
-def _far_scales_case(s: Sketch) -> Tensor:
-    """The first kernel is all but a step function, and the others are ordinary."""
-    x = s.value((1, 6, 6, 64))
-    weights, bias, scale = s.parameters(x, (32, 3, 3, 64), spread=2)
-    weights.scales[0] *= 2000
-    bias.scales[0] *= 2000
-    return s.node("CONV_2D", [x, weights, bias], s.value((1, 6, 6, 32), scale), **sketch.window(1))
-
 
 PASSES_BY_SCALE = Strategy(
     "passes-by-scale",
     "Where per-channel scales lie too far apart for one shift, the faint kernels get a pass of their own.",
     Proof.COMBINED,
     "The vendor's per-channel convolutions and its additions.",
-    (Case("convolution in passes by scale", "int8", _far_scales_case),),
 )
 
 

@@ -16,9 +16,7 @@ from pydelegate.compiler.ir.access import reads, writes
 from pydelegate.compiler.ir.layers import Layer, Map, Merge, Turn, Work
 from pydelegate.compiler.ir.views import Storage, View
 from pydelegate.compiler.settings import Settings
-from pydelegate.compiler.sketch import Sketch
-from pydelegate.compiler.strategy import Case, Proof, Strategy, joined
-from pydelegate.graph import Tensor
+from pydelegate.compiler.strategy import Proof, Strategy, joined
 from pydelegate.npu.alignment import round_up
 from pydelegate.program import Region
 
@@ -28,19 +26,11 @@ Lifetimes = dict[Storage, list[int]]  # the indices of the first and last task t
 Placed = tuple[dict[Storage, int], int]  # each one's offset, and the bytes that all take
 
 
-def _case(s: Sketch) -> Tensor:
-    x = s.value()
-    parts = [s.convolve(x, kernels, 1) for kernels in (32, 16)]
-    whole = s.node("CONCATENATION", parts, s.value((1, 10, 10, 48), float(parts[0].scales[0])), axis=3)
-    return s.convolve(whole, 16, 1)
-
-
 IN_PLACE = Strategy(
     "in-place-concatenation",
     "A task writes its result straight into the concatenation that it is a part of.",
     Proof.COMBINED,
     "Ordinary tasks. It relies on a convolution writing no further than its last group of surfaces.",
-    (Case("concatenate in place", "int8", _case),),
     otherwise="copy",
 )
 STRATEGIES = (IN_PLACE,)

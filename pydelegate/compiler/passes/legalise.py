@@ -6,7 +6,6 @@ from typing import TypeVar
 
 import numpy as np
 
-from pydelegate.compiler import sketch
 from pydelegate.compiler.ir.layers import Conv, Layer, Map, SecondInput, Weights, Work
 from pydelegate.compiler.ir.views import View, new_view
 from pydelegate.compiler.lower.basics import fill, pad_into, select
@@ -15,7 +14,7 @@ from pydelegate.compiler.modes import LONG_PAD, MAX_SHOWN_PAD, TRANSPOSED
 from pydelegate.compiler.passes.splits import fits_buffer
 from pydelegate.compiler.refusals import Blame
 from pydelegate.compiler.settings import Settings
-from pydelegate.compiler.strategy import Case, Proof, Strategy
+from pydelegate.compiler.strategy import Proof, Strategy
 from pydelegate.npu import cbuf
 from pydelegate.npu.alignment import ceil_div
 
@@ -30,35 +29,30 @@ SPREAD_BY_COPY = Strategy(
     "A copy spreads the input of a transposed convolution out, where the hardware would get that wrong.",
     Proof.VENDOR,
     "The vendor's fills and copies, and an ordinary convolution.",
-    (Case("transpose convolution by 3", "int8", sketch.transposed(3, 3)),),
 )
 PAD_BY_COPY = Strategy(
     "pad-by-copy",
     "A copy pads the input of a convolution whose pad is past its field.",
     Proof.VENDOR,
     "The vendor's pads.",
-    (Case("convolution padded by 16", "int8", sketch.convolution((1, 18, 18, 16), dilation=16)),),
 )
 ROWS_AS_CHANNELS = Strategy(
     "rows-as-channels",
     "The rows under a large kernel are copied side by side, as more channels, which keeps clear of hazard 11.",
     Proof.VENDOR,
     "The vendor's pads, and a convolution of one row.",
-    (Case("convolution 7x7, deep", "int8", sketch.convolution((1, 7, 7, 224), 16, 7)),),
 )
 INTERLACED = Strategy(
     "interlaced-rows",
     "Every n-th row of a widely dilated convolution is made from every n-th row of its input.",
     Proof.COMBINED,
     "The vendor's column tiles, which also read and write rows with gaps.",
-    (Case("convolution in interlaced rows", "int8", sketch.convolution((1, 30, 32, 256), 16, dilation=12)),),
 )
 FEW_KERNELS = Strategy(
     "few-kernels",
     "Kernels too deep for the buffer to hold 16 go a few at a time, and a selection closes the gaps.",
     Proof.COMBINED,
     "Mesa's board tests have as few kernels, and the vendor's streams the selection.",
-    (Case("convolution a few kernels at a time", "int8", sketch.convolution((1, 5, 5, 1024), 21, 5)),),
 )
 STRATEGIES = (SPREAD_BY_COPY, PAD_BY_COPY, ROWS_AS_CHANNELS, INTERLACED, FEW_KERNELS)
 

@@ -3,14 +3,13 @@
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import replace
 
-from pydelegate.compiler import sketch
 from pydelegate.compiler.ir.layers import Conv, Layer, Map, Post, Work
 from pydelegate.compiler.lower.worklist import require
 from pydelegate.compiler.modes import MAX_SHOWN_STEP, modes_of
 from pydelegate.compiler.passes.splits import MAX_TASK_CHANNELS, Split, best_splits, shape_key
 from pydelegate.compiler.refusals import FEW_PIECES, MAX_PIECES, Blame, check_task_count
 from pydelegate.compiler.settings import Settings
-from pydelegate.compiler.strategy import Case, Proof, Strategy, joined
+from pydelegate.compiler.strategy import Proof, Strategy, joined
 from pydelegate.npu import cbuf
 from pydelegate.npu.alignment import ceil_div
 
@@ -19,14 +18,12 @@ ROW_TILES = Strategy(
     "Each task of a convolution takes some of its rows.",
     Proof.BOARD,
     "Mesa's board tests.",
-    (Case("convolution split by rows", "uint8", sketch.convolution((1, 120, 120, 32), 16)),),
 )
 KEPT_WEIGHTS = Strategy(
     "kept-weights",
     "A row tile uses the weights that the one before left in the buffer.",
     Proof.BOARD,
     "Mesa's board tests.",
-    ROW_TILES.cases,
     otherwise="Fetching them again",
 )
 STREAMED_WEIGHTS = Strategy(
@@ -34,7 +31,6 @@ STREAMED_WEIGHTS = Strategy(
     "Weights that exceed their banks stream through them.",
     Proof.BOARD,
     "Mesa's board tests.",
-    (Case("convolution with streamed weights", "uint8", sketch.convolution((1, 7, 7, 160), 320)),),
     otherwise="kernel-tiles",
 )
 COLUMN_TILES = Strategy(
@@ -42,14 +38,12 @@ COLUMN_TILES = Strategy(
     "Each task of a convolution takes some of its columns.",
     Proof.VENDOR,
     "The vendor's streams.",
-    (Case("convolution split by columns", "int8", sketch.convolution((1, 3, 2100, 64), 16)),),
 )
 KERNEL_TILES = Strategy(
     "kernel-tiles",
     "Each task of a convolution takes some of its kernels.",
     Proof.VENDOR,
     "The vendor's streams.",
-    (Case("convolution split by kernels", "int8", sketch.convolution((1, 4, 4, 1408))),),
 )
 STRATEGIES = (ROW_TILES, KEPT_WEIGHTS, STREAMED_WEIGHTS, COLUMN_TILES, KERNEL_TILES)
 

@@ -6,11 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from pydelegate.compiler import sketch
 from pydelegate.compiler.ir.layers import Affine, Conv, Weights, Work
 from pydelegate.compiler.ir.views import View
 from pydelegate.compiler.settings import Settings
-from pydelegate.compiler.strategy import Case, Proof, Strategy, joined
+from pydelegate.compiler.strategy import Proof, Strategy, joined
 from pydelegate.npu.elements import ATOM_BYTES
 
 _FEWEST_PIXELS = 4096
@@ -22,7 +21,6 @@ TWO_HALVES = Strategy(
     "A 1x1 convolution with up to 16 kernels takes the two halves of its image as two sets of channels.",
     Proof.BOARD,
     "The task is an ordinary convolution.",
-    (Case("convolution 1x1 in two halves", "uint8", sketch.convolution((1, 64, 64, 16), 16, size=1)),),
     otherwise="convolution",
 )
 STRATEGIES = (TWO_HALVES,)

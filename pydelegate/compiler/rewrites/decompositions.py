@@ -3,7 +3,6 @@
 import math
 from dataclasses import replace
 
-from pydelegate.compiler import sketch
 from pydelegate.compiler.ir.network import Network, Node, Operator
 from pydelegate.compiler.ir.values import Image, Shape
 from pydelegate.compiler.modes import MAX_SHOWN_STEP
@@ -12,14 +11,13 @@ from pydelegate.compiler.ops.dense import Dense
 from pydelegate.compiler.ops.movement import Slice, Transpose
 from pydelegate.compiler.ops.padding import Pad
 from pydelegate.compiler.settings import Settings
-from pydelegate.compiler.strategy import Case, Proof, Strategy
+from pydelegate.compiler.strategy import Proof, Strategy
 
 PATCHES = Strategy(
     "patches",
     "A convolution whose kernel is as large as its stride, past 2, is a fully connected layer on each patch.",
     Proof.BOARD,
     "The task is an ordinary 1x1 convolution.",
-    (Case("patches of 14x14", "int8", sketch.convolution((1, 28, 42, 3), size=14, stride=14)),),
 )
 STRATEGIES = (PATCHES,)
 

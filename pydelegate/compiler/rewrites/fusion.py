@@ -20,34 +20,13 @@ from pydelegate.compiler.quantize.epilogue import then_add, then_table
 from pydelegate.compiler.quantize.tables import Curve, Function
 from pydelegate.compiler.refusals import CompileError
 from pydelegate.compiler.settings import Settings
-from pydelegate.compiler.sketch import Sketch, scale_of
-from pydelegate.compiler.strategy import Case, Proof, Strategy
-from pydelegate.graph import Activation, Tensor
+from pydelegate.compiler.strategy import Proof, Strategy
+from pydelegate.graph import Activation
 from pydelegate.npu import cbuf
 from pydelegate.npu.alignment import ceil_div
 from pydelegate.npu.description import Combine
 
 FUSED_BOUND = 2
-
-
-def _add_case(s: Sketch) -> Tensor:
-    y = s.convolve(s.value(), 32, 1)
-    return s.node("ADD", [y, s.value(scale=scale_of(y))], s.value(scale=1.6 * scale_of(y)))
-
-
-def _table_case(s: Sketch) -> Tensor:
-    y = s.convolve(s.value(scale=0.01), 32, 1)
-    return s.node("HARD_SWISH", [y], s.value(scale=1.3 * scale_of(y)))
-
-
-def _silu_case(s: Sketch) -> Tensor:
-    x = s.value()
-    return s.node("MUL", [x, s.node("LOGISTIC", [x], s.value(scale=1 / 256, zero=-128))], s.value())
-
-
-def _pad_case(s: Sketch) -> Tensor:
-    padded = s.node("PAD", [s.value(), s.integers([[0, 0], [1, 0], [0, 1], [0, 0]])], s.value((1, 11, 11, 32)))
-    return s.convolve(padded, stride=2, same_padding=False)
 
 
 _APART = "A task for each node"
@@ -56,7 +35,6 @@ FUSED_ADD = Strategy(
     "A convolution's task adds a second tensor to its result.",
     Proof.COMBINED,
     "Mesa's and the vendor's streams. Neither rounds and clamps before it adds, as we do.",
-    (Case("convolution with fused add", "uint8", _add_case),),
     _APART,
 )
 FUSED_TABLE = Strategy(
@@ -64,7 +42,6 @@ FUSED_TABLE = Strategy(
     "A convolution's task looks its result up in a table.",
     Proof.VENDOR,
     "The vendor's streams, after a dense convolution but not after a depthwise one.",
-    (Case("convolution with fused hard-swish", "int8", _table_case),),
     _APART,
 )
 SILU = Strategy(
@@ -72,7 +49,6 @@ SILU = Strategy(
     "LOGISTIC, and the product of its result and its input, are one function.",
     Proof.VENDOR,
     "The vendor's streams.",
-    (Case("SiLU", "int8", _silu_case),),
     _APART,
 )
 FOLDED_PAD = Strategy(
@@ -80,7 +56,6 @@ FOLDED_PAD = Strategy(
     "A convolution pads its own input, by any amount on each side, in place of the PAD before it.",
     Proof.COMBINED,
     "Mesa's board tests, which have only the amounts of SAME padding.",
-    (Case("convolution with folded pad", "int8", _pad_case),),
     _APART,
 )
 STRATEGIES = (FUSED_ADD, FUSED_TABLE, SILU, FOLDED_PAD)

@@ -9,9 +9,7 @@ from pydelegate.compiler.ops.tables import Lookup
 from pydelegate.compiler.ops.weighted import Weighted
 from pydelegate.compiler.quantize.tables import SharedTable, TableUse
 from pydelegate.compiler.settings import Settings
-from pydelegate.compiler.sketch import Sketch, scale_of
-from pydelegate.compiler.strategy import Case, Proof, Strategy
-from pydelegate.graph import Tensor
+from pydelegate.compiler.strategy import Proof, Strategy
 
 # Spans are powers of two, so that a function's corners at whole numbers fall on entries. Calibrated networks stay
 # within 512. Most activations are flat below -12, so those ranges spend their entries above it.
@@ -21,18 +19,11 @@ _RANGES = (
 )
 
 
-def _case(s: Sketch) -> Tensor:
-    x = s.node("HARD_SWISH", [s.value(scale=0.05, zero=0)], s.value(scale=0.026, zero=-113))
-    y = s.convolve(x, 32, 1)
-    return s.node("HARD_SWISH", [y], s.value(scale=scale_of(y)))
-
-
 SHARED_TABLE = Strategy(
     "shared-table",
     "Layers with one function look up in one table, which is loaded once, each with its own scales.",
     Proof.COMBINED,
     "The vendor's attention loads one table for all its heads. Its streams clamp with BN, but not before a table.",
-    (Case("two layers with one table", "int8", _case),),
     otherwise="A table for each layer",
 )
 STRATEGIES = (SHARED_TABLE,)

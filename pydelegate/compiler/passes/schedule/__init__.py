@@ -5,7 +5,6 @@ docs/cores.md describes it. Each layer's arithmetic stays as it is, so the resul
 
 from collections.abc import Iterator, Sequence
 
-from pydelegate.compiler import sketch
 from pydelegate.compiler.ir.layers import Map, Turn, Work
 from pydelegate.compiler.ir.views import Storage, View
 from pydelegate.compiler.lower.basics import COPY
@@ -14,32 +13,14 @@ from pydelegate.compiler.passes.schedule.search import find_stages
 from pydelegate.compiler.passes.schedule.stages import Stage
 from pydelegate.compiler.passes.schedule.storages import Written, written_storages
 from pydelegate.compiler.settings import Settings
-from pydelegate.compiler.strategy import Case, Proof, Strategy, joined
-from pydelegate.graph import Tensor
-from pydelegate.npu.abi import RKNPU_CORES
+from pydelegate.compiler.strategy import Proof, Strategy, joined
 from pydelegate.npu.elements import ATOM_BYTES, INT8
-
-
-def _bands(s: sketch.Sketch) -> Tensor:
-    """Just large enough to repay the cores, each of which loads the table."""
-    x = s.value((1, 96, 96, 16))
-    return s.convolve(s.node("TANH", [x], s.value(x.shape, 1 / 128, 0)), 16, 5, depthwise=True)
-
-
-def _barrier(s: sketch.Sketch) -> Tensor:
-    """After the first layer, each core reads what all have written."""
-    return s.convolve(s.convolve(s.value((1, 2, 2, 384)), 384), 384)
-
 
 SEVERAL_CORES = Strategy(
     "several-cores",
     "Cores that start together each take a band of rows, some of the kernels, or a branch.",
     Proof.COMBINED,
     "Published board results for element-wise tasks and a matrix product on three cores. All tasks are ordinary.",
-    (
-        Case("bands of rows on several cores", "int8", _bands, RKNPU_CORES),
-        Case("kernels on several cores, with a barrier", "uint8", _barrier, RKNPU_CORES),
-    ),
     otherwise="One core",
 )
 STRATEGIES = (SEVERAL_CORES,)

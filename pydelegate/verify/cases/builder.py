@@ -1,7 +1,7 @@
-"""Builds the small graphs that test strategies on a board."""
+"""Builds small graphs with random weights, for the strategies' test cases and for doctor's measurements."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -16,7 +16,7 @@ _WEIGHT_SCALE = 0.004
 _SUM_SPREAD = 110  # makes a sum of products of random bytes spread over about 50 steps either way
 
 
-class Sketch:
+class GraphBuilder:
     """Adds nodes with random weights, and scales that spread each result over most of its range."""
 
     def __init__(self, dtype: str = "int8") -> None:
@@ -86,9 +86,6 @@ class Sketch:
         return self.node(op, [x, weights, bias], output, **window(stride, same_padding), **attributes)
 
 
-Build = Callable[[Sketch], Tensor]
-
-
 def scale_of(tensor: Tensor) -> float:
     return float(tensor.scales[0]) if tensor.scales.size else 1.0
 
@@ -101,79 +98,3 @@ def random_values(random: np.random.Generator, shape: Shape, dtype: str) -> NDAr
 
 def window(stride: int, same_padding: bool = True) -> dict[str, Any]:
     return {"stride_h": stride, "stride_w": stride, "same_padding": same_padding}
-
-
-def convolution(shape: Shape = IMAGE, kernels: int = 32, size: int = 3, **options: Any) -> Build:
-    return lambda s: s.convolve(s.value(shape), kernels, size, **options)
-
-
-def depthwise(shape: Shape = IMAGE, multiplier: int = 1, **options: Any) -> Build:
-    return convolution(shape, shape[3] * multiplier, depthwise=True, **options)
-
-
-def transposed(stride: int, size: int) -> Build:
-    def build(s: Sketch) -> Tensor:
-        x, shape = s.value(), (1, 10 * stride, 10 * stride, 16)
-        weights, bias, scale = s.parameters(x, (16, size, size, 32))
-        return s.node(
-            "TRANSPOSE_CONV", [s.integers(shape), weights, x, bias], s.value(shape, scale / stride), **window(stride)
-        )
-
-    return build
-
-
-def unary(
-    op: str,
-    output: Shape = IMAGE,
-    *parameters: Any,
-    source: Shape = IMAGE,
-    scale: float = SCALE,
-    zero: int = ZERO,
-    **attributes: Any,
-) -> Build:
-    """Of one tensor and some lists of integers."""
-    return lambda s: s.node(
-        op, [s.value(source), *map(s.integers, parameters)], s.value(output, scale, zero), **attributes
-    )
-
-
-def binary(
-    op: str, other: Shape = IMAGE, scale: float = 0.06, constant: bool = False, other_scale: float = 0.03
-) -> Build:
-    def build(s: Sketch) -> Tensor:
-        return s.node(
-            op, [s.value(), s.constant(other) if constant else s.value(other, other_scale)], s.value(scale=scale)
-        )
-
-    return build
-
-
-def pool(op: str, size: int, stride: int) -> Build:
-    side = math.ceil(10 / stride)
-    return unary(op, (1, side, side, 32), filter_height=size, filter_width=size, **window(stride))
-
-
-def concatenation(axis: int, *sizes: int) -> Build:
-    def shape(size: int) -> Shape:
-        return (*IMAGE[:axis], size, *IMAGE[axis + 1 :])
-
-    return lambda s: s.node("CONCATENATION", [s.value(shape(n)) for n in sizes], s.value(shape(sum(sizes))), axis=axis)
-
-
-def inside(op: str, output: Shape, *parameters: Any, source: Shape) -> Build:
-    """Between two convolutions. At a partition's edge the host would do the work."""
-
-    def build(s: Sketch) -> Tensor:
-        x = s.convolve(s.value((1, *source[:-1], 16)), source[-1], 1)
-        return s.convolve(s.node(op, [x, *map(s.integers, parameters)], s.value((1, *output), scale_of(x))), 16, 1)
-
-    return build
-
-
-def of_positive(op: str, numerator: bool = False) -> Build:
-    def build(s: Sketch) -> Tensor:
-        one = s.tensor((), "float32", data=np.array(1.25, np.float32))
-        positive = s.node("ADD", [s.node("ABS", [s.value()], s.value()), one], s.value())
-        return s.node(op, [s.value(), positive] if numerator else [positive], s.value())
-
-    return build

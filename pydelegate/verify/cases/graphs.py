@@ -1,0 +1,199 @@
+"""The graphs that the test cases are made of. Each adds its nodes to a builder, and returns its output."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from pydelegate.graph import Tensor
+from pydelegate.verify.cases.builder import IMAGE, SCALE, ZERO, GraphBuilder, Shape, scale_of, window
+
+Build = Callable[[GraphBuilder], Tensor]
+
+
+def convolution(shape: Shape = IMAGE, kernels: int = 32, size: int = 3, **options: Any) -> Build:
+    return lambda b: b.convolve(b.value(shape), kernels, size, **options)
+
+
+def depthwise(shape: Shape = IMAGE, multiplier: int = 1, **options: Any) -> Build:
+    return convolution(shape, shape[3] * multiplier, depthwise=True, **options)
+
+
+def transposed(stride: int, size: int) -> Build:
+    def build(b: GraphBuilder) -> Tensor:
+        x, shape = b.value(), (1, 10 * stride, 10 * stride, 16)
+        weights, bias, scale = b.parameters(x, (16, size, size, 32))
+        return b.node(
+            "TRANSPOSE_CONV", [b.integers(shape), weights, x, bias], b.value(shape, scale / stride), **window(stride)
+        )
+
+    return build
+
+
+def unary(
+    op: str,
+    output: Shape = IMAGE,
+    *parameters: Any,
+    source: Shape = IMAGE,
+    scale: float = SCALE,
+    zero: int = ZERO,
+    **attributes: Any,
+) -> Build:
+    """Of one tensor and some lists of integers."""
+    return lambda b: b.node(
+        op, [b.value(source), *map(b.integers, parameters)], b.value(output, scale, zero), **attributes
+    )
+
+
+def binary(
+    op: str, other: Shape = IMAGE, scale: float = 0.06, constant: bool = False, other_scale: float = 0.03
+) -> Build:
+    def build(b: GraphBuilder) -> Tensor:
+        return b.node(
+            op, [b.value(), b.constant(other) if constant else b.value(other, other_scale)], b.value(scale=scale)
+        )
+
+    return build
+
+
+def pool(op: str, size: int, stride: int) -> Build:
+    side = math.ceil(10 / stride)
+    return unary(op, (1, side, side, 32), filter_height=size, filter_width=size, **window(stride))
+
+
+def concatenation(axis: int, *sizes: int) -> Build:
+    def shape(size: int) -> Shape:
+        return (*IMAGE[:axis], size, *IMAGE[axis + 1 :])
+
+    return lambda b: b.node("CONCATENATION", [b.value(shape(n)) for n in sizes], b.value(shape(sum(sizes))), axis=axis)
+
+
+def inside(op: str, output: Shape, *parameters: Any, source: Shape) -> Build:
+    """Between two convolutions. At a partition's edge the host would do the work."""
+
+    def build(b: GraphBuilder) -> Tensor:
+        x = b.convolve(b.value((1, *source[:-1], 16)), source[-1], 1)
+        return b.convolve(b.node(op, [x, *map(b.integers, parameters)], b.value((1, *output), scale_of(x))), 16, 1)
+
+    return build
+
+
+def of_positive(op: str, numerator: bool = False) -> Build:
+    def build(b: GraphBuilder) -> Tensor:
+        one = b.tensor((), "float32", data=np.array(1.25, np.float32))
+        positive = b.node("ADD", [b.node("ABS", [b.value()], b.value()), one], b.value())
+        return b.node(op, [b.value(), positive] if numerator else [positive], b.value())
+
+    return build
+
+
+def to_float16_and_back(b: GraphBuilder) -> Tensor:
+    real = b.node("DEQUANTIZE", [b.node("RELU", [b.value()], b.value())], b.tensor(IMAGE, "float32"))
+    stored = b.node("QUANTIZE", [b.node("SQUARE", [real], b.tensor(IMAGE, "float32"))], b.value(scale=0.1, zero=-128))
+    return b.node("RELU", [stored], b.value(scale=0.1, zero=-128))
+
+
+def sum_of_channels(b: GraphBuilder) -> Tensor:
+    """A sum alone fills one lane of eight."""
+    x = b.value()
+    return b.node(
+        "ADD", [x, b.node("SUM", [x, b.integers([3])], b.value((*x.shape[:3], 1)), keep_dims=True)], b.value()
+    )
+
+
+def prelu(b: GraphBuilder) -> Tensor:
+    return b.node("PRELU", [b.value(), b.constant((1, 1, 32), 0.005)], b.value())
+
+
+def grouped_convolution(b: GraphBuilder) -> Tensor:
+    weights, bias, scale = b.parameters(x := b.value(), (32, 3, 3, 4))
+    attributes = {"dilation_h_factor": 1, "dilation_w_factor": 1, **window(1)}
+    return b.node("CONV_2D", [x, weights, bias], b.value(scale=scale), **attributes)
+
+
+def fully_connected(*shape: int) -> Build:
+    def build(b: GraphBuilder) -> Tensor:
+        x = b.value(shape)
+        weights, bias, scale = b.parameters(x, (40, x.size))
+        return b.node("FULLY_CONNECTED", [x, weights, bias], b.value((1, 40), scale))
+
+    return build
+
+
+def matrix_product(first: Shape, second: Shape, adj_y: bool) -> Build:
+    def build(b: GraphBuilder) -> Tensor:
+        result = b.value((*first[:-1], second[-2 if adj_y else -1]), 0.2 * math.sqrt(first[-1]))
+        return b.node("BATCH_MATMUL", [b.value(first), b.value(second, zero=11)], result, adj_x=False, adj_y=adj_y)
+
+    return build
+
+
+def layer_norm(b: GraphBuilder) -> Tensor:
+    x, rows, axis = b.value((1, 20, 44)), (1, 20, 1), b.integers([2])
+    mean = b.node("MEAN", [x, axis], b.value(rows, 0.01), keep_dims=True)
+    centred = b.node("SUB", [x, mean], b.value(x.shape, 0.05))
+    variance = b.node(
+        "MEAN",
+        [b.node("MUL", [centred, centred], b.value(x.shape, 0.16, -128)), axis],
+        b.value(rows, 0.06, -128),
+        keep_dims=True,
+    )
+    return b.node("MUL", [centred, b.node("RSQRT", [variance], b.value(rows, 0.002, -128))], b.value(x.shape, 0.03))
+
+
+def resize(op: str, side: int, **attributes: Any) -> Build:
+    return unary(op, (1, side, side, 32), [side, side], **attributes)
+
+
+def scales_far_apart(b: GraphBuilder) -> Tensor:
+    """The first kernel is all but a step function, and the others are ordinary."""
+    x = b.value((1, 6, 6, 64))
+    weights, bias, scale = b.parameters(x, (32, 3, 3, 64), spread=2)
+    weights.scales[0] *= 2000
+    bias.scales[0] *= 2000
+    return b.node("CONV_2D", [x, weights, bias], b.value((1, 6, 6, 32), scale), **window(1))
+
+
+def concatenation_in_place(b: GraphBuilder) -> Tensor:
+    x = b.value()
+    parts = [b.convolve(x, kernels, 1) for kernels in (32, 16)]
+    whole = b.node("CONCATENATION", parts, b.value((1, 10, 10, 48), float(parts[0].scales[0])), axis=3)
+    return b.convolve(whole, 16, 1)
+
+
+def bands_of_rows(b: GraphBuilder) -> Tensor:
+    """Just large enough to repay the cores, each of which loads the table."""
+    x = b.value((1, 96, 96, 16))
+    return b.convolve(b.node("TANH", [x], b.value(x.shape, 1 / 128, 0)), 16, 5, depthwise=True)
+
+
+def layers_with_a_barrier(b: GraphBuilder) -> Tensor:
+    """After the first layer, each core reads what all have written."""
+    return b.convolve(b.convolve(b.value((1, 2, 2, 384)), 384), 384)
+
+
+def convolution_and_add(b: GraphBuilder) -> Tensor:
+    y = b.convolve(b.value(), 32, 1)
+    return b.node("ADD", [y, b.value(scale=scale_of(y))], b.value(scale=1.6 * scale_of(y)))
+
+
+def convolution_and_hard_swish(b: GraphBuilder) -> Tensor:
+    y = b.convolve(b.value(scale=0.01), 32, 1)
+    return b.node("HARD_SWISH", [y], b.value(scale=1.3 * scale_of(y)))
+
+
+def silu(b: GraphBuilder) -> Tensor:
+    x = b.value()
+    return b.node("MUL", [x, b.node("LOGISTIC", [x], b.value(scale=1 / 256, zero=-128))], b.value())
+
+
+def pad_and_convolution(b: GraphBuilder) -> Tensor:
+    padded = b.node("PAD", [b.value(), b.integers([[0, 0], [1, 0], [0, 1], [0, 0]])], b.value((1, 11, 11, 32)))
+    return b.convolve(padded, stride=2, same_padding=False)
+
+
+def two_layers_with_one_table(b: GraphBuilder) -> Tensor:
+    x = b.node("HARD_SWISH", [b.value(scale=0.05, zero=0)], b.value(scale=0.026, zero=-113))
+    y = b.convolve(x, 32, 1)
+    return b.node("HARD_SWISH", [y], b.value(scale=scale_of(y)))
