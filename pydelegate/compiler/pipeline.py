@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from pydelegate.compiler.emit import emit
 from pydelegate.compiler.emit.link import link
+from pydelegate.compiler.emit.races import check_races
 from pydelegate.compiler.ir.layers import Work
 from pydelegate.compiler.ir.network import Network
 from pydelegate.compiler.passes.allocate import allocate
@@ -52,7 +53,9 @@ def finish(prepared: Prepared, settings: Settings) -> Program:
     failure = ""
     try:
         if shared := schedule(prepared.layers, settings):
-            return _assemble(shared, prepared.lowered, settings)
+            program = _assemble(shared, prepared.lowered, settings)
+            check_races(program)
+            return program
     except Exception as error:  # whatever it is, one core is better than the CPU
         failure = refusal_for(error).value
     return replace(_assemble(prepared.layers, prepared.lowered, settings), sharing_failure=failure)

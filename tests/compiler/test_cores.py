@@ -216,20 +216,50 @@ def test_a_node_that_fails_only_in_emission_stays_on_the_cpu_on_any_number_of_co
     assert (list(three.refusals), programs(three)[0].job_cores) == ([1], (0, 1, 2))
 
 
-def test_a_dropped_barrier_is_refused_as_a_race(monkeypatch):
+def drop_barriers(monkeypatch):
     def without_barriers(work, settings):
         pieces = sorted(schedule.schedule(work, settings), key=lambda piece: piece.turn.core)
         return [piece._replace(turn=Turn(0, piece.turn.core)) for piece in pieces]
 
     monkeypatch.setattr(pipeline, "schedule", without_barriers)
-    with pytest.raises(RuntimeError, match=r"a race: task 0 of core 0 writes .* task 1 of core 1 reads"):
-        output_bytes(on("0,1,2", KERNELS)[0])
+    return KERNELS
 
 
-def test_memory_reused_across_cores_is_refused_as_a_race(monkeypatch):
+def reuse_memory_across_cores(monkeypatch):
     monkeypatch.setattr(allocate, "_place_scratch", lambda _, *rest: allocate._first_fit(*rest))
-    with pytest.raises(RuntimeError, match="a race"):
-        output_bytes(on("0,1,2", BANDS)[0])
+    return BANDS
+
+
+@pytest.mark.parametrize("plant", [drop_barriers, reuse_memory_across_cores])
+def test_a_program_with_a_race_is_never_loaded(plant, monkeypatch, capfd):
+    _, three = assert_same_bytes(plant(monkeypatch), ["0,1,2"], runs=1)
+    assert len(programs(three)[0].jobs) == 1
+    assert "races with task" in capfd.readouterr().err
+
+
+@pytest.mark.parametrize("plant", [drop_barriers, reuse_memory_across_cores])
+def test_the_simulator_refuses_a_race_too(plant, monkeypatch):
+    monkeypatch.setattr(pipeline, "check_races", lambda _: None)
+    with pytest.raises(RuntimeError, match=r"a race: task \d+ of core \d writes "):
+        output_bytes(on("0,1,2", plant(monkeypatch))[0])
+
+
+def test_a_layer_too_deep_for_a_whole_group_of_kernels_is_shared_without_a_race():
+    net = Net(0, "float32")
+    _, three = assert_same_bytes(net.build(net.conv(net.input((1, 7, 7, 2048)), 96)), ["0,1,2"], runs=1)
+    assert len(set(programs(three)[0].job_cores)) > 1
+
+
+@pytest.mark.parametrize("seed", SEEDS[: len(SEEDS) // 8])
+def test_random_graphs_of_very_deep_layers_give_the_same_bytes(seed):
+    net = Net(seed, "float32" if seed % 3 else "int8")
+    size = net.pick(1, 3, 5)
+    inputs_to_a_kernel = net.between(9_000, 24_000) * (1 if net.dtype == "float32" else 2)
+    x = net.input((1, net.between(2, 6), net.between(2, 6), min(inputs_to_a_kernel // size**2, 8000)))
+    deep = net.conv(x, net.between(17, 100), (size, size))
+    result = net.pick(deep, net.binary("ADD", deep, net.conv(x, deep.shape[3], (1, 1))))
+    _, shared = assert_same_bytes(net.build(net.conv(result)), [GROUPS[seed % 2]], runs=1)
+    assert [program.sharing_failure for program in programs(shared)] == [""]
 
 
 def test_random_networks_of_real_sizes_are_never_slower():

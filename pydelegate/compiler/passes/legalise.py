@@ -12,6 +12,7 @@ from pydelegate.compiler.lower.basics import fill, pad_into, select
 from pydelegate.compiler.lower.worklist import Worklist
 from pydelegate.compiler.modes import LONG_PAD, MAX_SHOWN_PAD, TRANSPOSED
 from pydelegate.compiler.passes.splits import fits_buffer
+from pydelegate.compiler.passes.tile import KERNEL_TILES
 from pydelegate.compiler.refusals import Blame
 from pydelegate.compiler.settings import Settings
 from pydelegate.compiler.strategy import Proof, Strategy
@@ -214,8 +215,19 @@ def _few_kernels(layers: Worklist, conv: Conv) -> bool:
             first_channel=conv.first_channel + first,
         )
 
+    if isinstance(conv.weights.source, View):
+        return False
+    if fits_buffer(few(0, output.lanes, output)):
+        # In rising order, so that each layer overwrites the spare surface of the one before.
+        with layers.using(KERNEL_TILES):
+            for first in range(0, output.channels, output.lanes):
+                layer = few(first, output.lanes, output.channel_range(first, output.lanes))
+                if second := conv.post.second:
+                    second = replace(second, view=second.view.channel_range(first, layer.output.channels))
+                layers.add(replace(layer, post=replace(conv.post, second=second)))
+        return True
     count = next((count for count in (8, 4, 2) if fits_buffer(few(0, count, output))), None)
-    if count is None or conv.post.second or isinstance(conv.weights.source, View):
+    if count is None or conv.post.second:
         return False
     groups, lanes = np.divmod(np.arange(output.channels), count)
     spread = new_view(output.height, output.width, ceil_div(output.channels, count) * output.lanes, output.element)

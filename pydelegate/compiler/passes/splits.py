@@ -111,7 +111,19 @@ def _channel_counts(conv: Conv) -> list[int]:
     else:
         # Computed weights lie in whole groups.
         counts = [total, 16 * lanes, 4 * lanes, 2 * lanes, *([] if isinstance(conv.weights.source, View) else [lanes])]
-    return list(dict.fromkeys(min(count, total) for count in counts))
+    return [count for count in dict.fromkeys(min(count, total) for count in counts) if not _spills(conv, count)]
+
+
+def _spills(conv: Conv, channels: int) -> bool:
+    """Whether tasks of so many channels would write past the layer's own spare surfaces.
+
+    Each task writes whole groups of surfaces. Scheduling goes by what layers write, so it would miss those writes.
+    """
+    lanes = conv.output.lanes
+    group = (cbuf.DEPTHWISE_GROUP_ATOMS if conv.depthwise else cbuf.DENSE_GROUP_ATOMS) * lanes
+    starts = range(0, conv.output.channels, channels)[-2:]
+    end = max(start + round_up(min(channels, conv.output.channels - start), group) for start in starts)
+    return end > conv.written_atoms * lanes
 
 
 def _weight_banks(conv: Conv, channels: int) -> list[int]:
