@@ -29,8 +29,8 @@ lint: .venv/tools
 	$(BIN)/lint-imports
 
 docs: .venv/built
-	$(BIN)/python -m pydelegate.compiler.page > docs/operations.md
-	$(BIN)/python -m pydelegate.npu.hazards.page docs/hazards.md
+	$(BIN)/python -m pydelegate.compiler.page docs
+	$(BIN)/python -m pydelegate.npu.hazards.page docs/internals/hazards.md
 
 bench: .venv/tools
 	$(BIN)/python -m benchmarks

@@ -12,7 +12,7 @@ def opening(name: str) -> str:
 
 def write_block(name: str, text: str) -> bool:
     """False if no page has that block."""
-    for page in sorted(DOCS.glob("*.md")):
+    for page in sorted(DOCS.rglob("*.md")):
         before, found, rest = page.read_text().partition(opening(name))
         if found:
             page.write_text(f"{before}{found}\n{text}\n{rest[rest.index(CLOSING) :]}")

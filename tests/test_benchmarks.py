@@ -62,7 +62,7 @@ def test_a_table_replaces_only_its_own_block(tmp_path, monkeypatch):
 
 
 def test_each_table_has_one_place_in_the_docs():
-    text = "".join(page.read_text() for page in pages.DOCS.glob("*.md"))
+    text = "".join(page.read_text() for page in pages.DOCS.rglob("*.md"))
     names = [*goals.module_names(), "machine", "kernels"]
     assert {name: text.count(pages.opening(name)) for name in names} == dict.fromkeys(names, 1)
 

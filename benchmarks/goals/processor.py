@@ -1,4 +1,4 @@
-"""The model of a Cortex-A76 against published times. docs/latency.md gives their sources."""
+"""The model of a Cortex-A76 against published times. docs/internals/cost.md gives their sources."""
 
 from collections.abc import Iterator
 from dataclasses import replace

@@ -1,6 +1,8 @@
-"""Writes docs/operations.md from the rules and the strategies, for `make docs`."""
+"""Writes the manual's pages of operations and of strategies into the given folder, for `make docs`."""
 
+import sys
 from collections.abc import Iterable, Iterator
+from pathlib import Path
 
 from pydelegate.compiler.catalogue import STRATEGIES
 from pydelegate.compiler.frontend.reading import COMMON_RULES
@@ -24,7 +26,7 @@ to within one step, and the function's bound then holds for that rounded value. 
 result is promised bit for bit on silicon.
 
 Every operation takes uint8 and int8, and with `fp16:1` float32, which runs in half precision. So do hybrid layers,
-whose weights are int8 or int4. [accuracy.md](accuracy.md) says what a step of a float is.
+whose weights are int8 or int4. [Accuracy](accuracy.md) says what a step of a float is.
 """
 
 _CHAINS = """
@@ -39,8 +41,10 @@ _CHAINS = """
 
 Reports give a chain's time and error at its last node. Where the operation breaks a rule, each node is judged alone."""
 
-_STRATEGIES = """
-## Strategies
+_STRATEGIES = """\
+# Strategies
+
+This page is generated from the compiler's strategies by `make docs`.
 
 A strategy is one way to lower something. Each task knows the strategies that made it, and `pydelegate doctor` runs
 cases for each. When one is turned off, the last column serves in its place. We have run none on a board: the evidence
@@ -48,7 +52,7 @@ says why we expect it to work. "The vendor's streams" are the output of Rockchip
 reproduces.
 
 Evidence is for modes, and not for every number. Multipliers, shifts, offsets, addresses and sizes take any value that
-their fields and [hazards.md](hazards.md) allow."""
+their fields and the [hazards](hazards.md) allow."""
 
 _PROOFS = {
     Proof.BOARD: "Run on boards by others",
@@ -73,7 +77,7 @@ def _section(support: Support) -> Iterator[str]:
 
 
 def _strategies(proof: Proof) -> Iterator[str]:
-    yield f"\n### {_PROOFS[proof]}\n\n| Strategy | What it does | Evidence | Otherwise |\n|---|---|---|---|"
+    yield f"\n## {_PROOFS[proof]}\n\n| Strategy | What it does | Evidence | Otherwise |\n|---|---|---|---|"
     for each in (strategy for strategy in STRATEGIES.values() if strategy.proof == proof):
         otherwise = f"`{each.otherwise}`" if each.otherwise in STRATEGIES else each.otherwise or "The CPU"
         yield f"| `{each.name}` | {each.what} | {each.evidence} | {otherwise} |"
@@ -83,9 +87,17 @@ def operations_page() -> str:
     lines = [_INTRODUCTION, "| Operation | Bound |", "|---|---|", *map(_summary_row, SUPPORTS), _CHAINS]
     lines += ["\n## Rules for every operation\n", *_listed(COMMON_RULES + PARTITION_RULES), "\n## Each operation"]
     lines += [line for support in SUPPORTS for line in _section(support)]
-    lines += [_STRATEGIES, *(line for proof in Proof for line in _strategies(proof))]
     return "\n".join(lines) + "\n"
 
 
+def strategies_page() -> str:
+    lines = [_STRATEGIES, *(line for proof in Proof for line in _strategies(proof))]
+    return "\n".join(lines) + "\n"
+
+
+PAGES = {"reference/operations.md": operations_page, "internals/strategies.md": strategies_page}
+
+
 if __name__ == "__main__":
-    print(operations_page(), end="")
+    for name, page in PAGES.items():
+        Path(sys.argv[1], name).write_text(page())

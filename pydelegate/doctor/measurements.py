@@ -1,4 +1,4 @@
-"""Times what the latency model assumes. docs/board.md says what each figure means."""
+"""Times what the latency model assumes. docs/reference/commands.md says what each figure means."""
 
 import statistics
 import time

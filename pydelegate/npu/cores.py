@@ -1,4 +1,4 @@
-"""Jobs that start together on several cores, and how long they take. docs/cores.md gives the fit and its error.
+"""Jobs that start together on several cores, and how long they take. docs/internals/cost.md gives the fit.
 
 A list of jobs says which start together by a core number for each. A job on core 0 opens a submit, and those after it
 on cores 1 and 2 join it. The end of the submit is the only barrier.

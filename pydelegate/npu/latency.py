@@ -1,6 +1,6 @@
 """Estimates how long register streams take on one core. Nothing here was measured by us on a board.
 
-docs/latency.md gives the published figures behind the constants, and the error against them.
+docs/internals/cost.md gives the published figures behind the constants, and the error against them.
 """
 
 import math

@@ -1,4 +1,4 @@
-"""What the chip and each kernel driver offer. docs/latency.md gives the sources of the times."""
+"""What the chip and each kernel driver offer. docs/internals/cost.md gives the sources of the times."""
 
 from dataclasses import dataclass
 

@@ -1,6 +1,6 @@
 """Captures: the NPU's memory before a run, the jobs that were submitted, and the outputs to expect.
 
-docs/emulate.md gives the format. A capture is untrusted: every size is checked before anything is unpacked.
+docs/reference/captures.md gives the format. A capture is untrusted: every size is checked before anything is unpacked.
 """
 
 import bisect

@@ -1,4 +1,4 @@
-"""A capture's manifest, as docs/emulate.md gives it. Keys that are not named here are ignored."""
+"""A capture's manifest, as docs/reference/captures.md gives it. Keys that are not named here are ignored."""
 
 import json
 import math

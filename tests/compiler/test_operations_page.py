@@ -1,6 +1,9 @@
-from pydelegate.compiler.page import operations_page
+import pytest
+
+from pydelegate.compiler.page import PAGES
 from tests.support.shared import ROOT
 
 
-def test_the_page_is_not_stale():
-    assert (ROOT / "docs/operations.md").read_text() == operations_page(), "run `make docs`"
+@pytest.mark.parametrize("name", PAGES)
+def test_the_page_is_not_stale(name):
+    assert (ROOT / "docs" / name).read_text() == PAGES[name](), "run `make docs`"

@@ -295,7 +295,7 @@ def test_hazard_32_a_kernel_that_runs_only_the_first_task_is_noticed():
 
 
 def test_the_page_lists_every_hazard_and_claims_only_those_that_are_tested():
-    page = (ROOT / "docs/hazards.md").read_text()
+    page = (ROOT / "docs/internals/hazards.md").read_text()
     assert page == with_table(page), "run `make docs`"
     checked = {number for number, report in REPORTS.items() if report.check != Check.NONE}
     assert checked == {number for number, _, _ in TRIPS + TOLERATED} | TESTED_BELOW

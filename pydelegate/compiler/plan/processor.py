@@ -1,6 +1,6 @@
 """Estimates what one of the RK3588's Cortex-A76 cores takes: for TFLite's nodes, and for handing a program its tensors.
 
-docs/latency.md gives the published figures behind the constants, and the error against them.
+docs/internals/cost.md gives the published figures behind the constants, and the error against them.
 """
 
 import math

@@ -1,4 +1,4 @@
-"""Writes the table of docs/hazards.md, for `make docs`."""
+"""Writes the table of docs/internals/hazards.md, for `make docs`."""
 
 import re
 import sys

@@ -46,7 +46,7 @@ def test_the_kernels_take_every_task_but_the_rarest(path):
 
 
 def is_rare(task):
-    """As docs/simulator.md lists them."""
+    """As docs/internals/simulator.md lists them."""
     if not is_order_free(task):
         return True
     if not isinstance(task, DpuTask):

@@ -1,6 +1,7 @@
 """Scheduling: shares the layers among the cores, with a barrier wherever one needs what another has made.
 
-docs/cores.md describes it. Each layer's arithmetic stays as it is, so the results are the same on any number of cores.
+Each layer's arithmetic stays as it is, so the results are the same on any number of cores.
+See docs/internals/scheduler.md.
 """
 
 from collections.abc import Iterator, Sequence
