@@ -69,7 +69,7 @@ PACKED = Strategy(
 BLOCKS = Strategy(
     "image-blocks",
     "The host puts each 2x2 pixels of an image in one atom, for a first layer of stride 2.",
-    Proof.BOARD,
+    Proof.COMBINED,
     "The task is an ordinary convolution.",
     otherwise="packed-image",
 )

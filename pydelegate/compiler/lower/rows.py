@@ -24,7 +24,7 @@ _FEWEST_SHARED_PIXELS = 256  # below it, the three more tasks cost more than the
 SHARED_PIXELS = Strategy(
     "rows-side-by-side",
     "Up to eight short rows of a softmax share a pixel.",
-    Proof.BOARD,
+    Proof.COMBINED,
     "The tasks are ordinary convolutions.",
     otherwise="A pixel for each row",
 )

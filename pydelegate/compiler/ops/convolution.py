@@ -44,7 +44,7 @@ GROUPS = Strategy(
 STACKED_BATCH = Strategy(
     "stacked-batch",
     "A batch of small images is convolved as one tall image.",
-    Proof.BOARD,
+    Proof.COMBINED,
     "The task is an ordinary convolution.",
     otherwise="A task for each image",
 )

@@ -19,7 +19,7 @@ _MOST_INPUT_ATOMS = 6  # past this the sums, not the DPU, set the pace
 TWO_HALVES = Strategy(
     "two-halves",
     "A 1x1 convolution with up to 16 kernels takes the two halves of its image as two sets of channels.",
-    Proof.BOARD,
+    Proof.COMBINED,
     "The task is an ordinary convolution.",
     otherwise="convolution",
 )

@@ -16,7 +16,7 @@ from pydelegate.compiler.strategy import Proof, Strategy
 PATCHES = Strategy(
     "patches",
     "A convolution whose kernel is as large as its stride, past 2, is a fully connected layer on each patch.",
-    Proof.BOARD,
+    Proof.COMBINED,
     "The task is an ordinary 1x1 convolution.",
 )
 STRATEGIES = (PATCHES,)
