@@ -8,7 +8,7 @@ from pathlib import Path
 
 from PIL import Image
 
-from pydelegate.cli import path_argument, running
+from pydelegate.cli import notice, path_argument, running
 from pydelegate.cli.camera import run_frames
 from pydelegate.errors import InputError
 from pydelegate.vision.detector import Detections, Detector
@@ -31,6 +31,8 @@ def run(args: argparse.Namespace) -> int:
     if not 0 <= args.threshold <= 1:
         raise InputError(f"--threshold is a score from 0 to 1, such as 0.5, not {args.threshold:g}")
     detector = Detector(running.inspect_model(args), args.label_file, args.top, args.threshold)
+    if detector.warning:
+        notice(detector.warning)
     if args.frames is not None:
         draw = _Drawings(args.draw, args.image).add if args.draw else None
         run_frames(args, detector, lambda result: "; ".join(_lines(result)), draw)

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pydelegate.errors import InputError
+from pydelegate.vision.heads import Head
 from pydelegate.vision.labels import label_of, packed_labels, read_labels
 from pydelegate.vision.model import ImageModel, Runner
 from pydelegate.vision.preprocessing import Placement
@@ -30,9 +31,9 @@ class Classification:
 class Classifier:
     def __init__(self, model: ImageModel, labels: str | os.PathLike[str] | None, top: int) -> None:
         path, shapes = model.path, model.output_shapes
-        if model.head:
+        if isinstance(model.head, Head):
             raise InputError(f"{path} gives boxes, as a detector does; use `pydelegate detect`")
-        others = "`pydelegate detect` knows TFLite's and Ultralytics' detectors"
+        others = "`pydelegate detect` knows TFLite's detectors and YOLOs"
         if len(shapes) != 1:
             raise InputError(f"{path} has {len(shapes)} outputs, as a detector does, not one of scores; {others}")
         self.classes = math.prod(shapes[0]) // model.input.shape.whole[0]

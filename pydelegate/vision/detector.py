@@ -8,12 +8,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pydelegate.errors import InputError
-from pydelegate.vision.heads import Boxes
+from pydelegate.vision.heads import Boxes, UnknownHeadError
 from pydelegate.vision.labels import label_of, packed_labels, read_labels
 from pydelegate.vision.model import ImageModel, Runner
 from pydelegate.vision.preprocessing import Placement
 
 SAME_OBJECT = 0.45  # the overlap past which YOLOv5 suppresses a box
+# Steps between neighbouring scores. At the first, a score is off by up to 0.025; at the second, 0.25 rounds to 0.
+_COARSE_STEP, _USELESS_STEP = 0.05, 0.5
 
 
 @dataclass(frozen=True)
@@ -32,16 +34,20 @@ class Detections:
 
 class Detector:
     def __init__(self, model: ImageModel, labels: str | os.PathLike[str] | None, top: int, threshold: float) -> None:
-        if model.head is None:
-            raise InputError(_unknown_head(model))
+        if isinstance(model.head, UnknownHeadError):
+            raise _unknown_head(model, model.head)
+        self.warning = _check_score_step(model, model.head.score_step)
         self.model, self.head, self._top, self._threshold = model, model.head, top, threshold
         classes = model.head.classes
         self.labels = read_labels(labels, classes) if labels else packed_labels(model.metadata, classes)
 
     def __call__(self, runner: Runner, tensor: NDArray[Any], placement: Placement) -> Detections:
         outputs, time_ms = runner.run(tensor)
-        with np.errstate(invalid="ignore"):  # what is not finite is dropped below
-            boxes = self.head.decode(outputs, self.model.input.shape, self._threshold)
+        try:
+            with np.errstate(invalid="ignore", over="ignore"):  # what is not finite is dropped below
+                boxes = self.head.decode(outputs, self.model.input.shape, self._threshold)
+        except UnknownHeadError as cause:
+            raise _unknown_head(self.model, cause) from None
         boxes = boxes.pick(np.isfinite(np.column_stack(boxes)).all(axis=1))
         # A box that lies wholly in the padding shows nothing of the photo.
         boxes = boxes.pick(areas(placement.in_photo(boxes.corners)) > 0)
@@ -57,15 +63,19 @@ class Detector:
         )
 
 
-def _unknown_head(model: ImageModel) -> str:
-    shapes, task = model.output_shapes, model.metadata.ultralytics.get("task", "detect")
-    if len(shapes) == 1 and sum(size != 1 for size in shapes[0][1:]) == 1:
-        advice = "for a classifier, use `pydelegate classify`"
-    elif task != "detect":
-        advice = f"it is Ultralytics' model for the task {task!r}"
-    else:
-        advice = "it knows TFLite's detection post-processing, and YOLOv5, v8, 11 and 26"
-    return f"{model.path} gives {', '.join(map(str, shapes))}, which is no head that `detect` knows; {advice}"
+def _unknown_head(model: ImageModel, cause: UnknownHeadError) -> InputError:
+    shapes = ", ".join(map(str, model.output_shapes))
+    return InputError(f"{model.path} gives {shapes}, which is no head that `detect` knows; {cause}")
+
+
+def _check_score_step(model: ImageModel, step: float) -> str | None:
+    """Refuse a model that is quantised too coarsely to hold a score. Returns a warning if its scores are just rough."""
+    advice = "boxes or class numbers share their scale, so export the model in float, or with its boxes in fractions"
+    if step >= _USELESS_STEP:
+        raise InputError(
+            f"{model.path} has an output with a step of {step:.3g}, too coarse to hold a score of 0 to 1; {advice}"
+        )
+    return f"the model's scores are coarse, with a step of {step:.3g}; {advice}" if step > _COARSE_STEP else None
 
 
 def areas(corners: NDArray[Any]) -> NDArray[Any]:

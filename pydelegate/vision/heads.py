@@ -1,24 +1,27 @@
-"""Recognises a detector's outputs, and decodes them into boxes."""
+"""The kinds of detector head, each of which decodes a model's outputs into boxes."""
 
-import math
-from collections.abc import Mapping, Sequence
+import enum
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from pydelegate.vision.metadata import Metadata
 from pydelegate.vision.preprocessing import ImageShape
 
 Outputs = Sequence[NDArray[Any]]  # in the model's order, dequantised, for one photo
 
-_CORNERS = 4
-_RANKED_COLUMNS = _CORNERS + 2  # with a score and a class
-_MOST_RANKED = 300  # Ultralytics' default `max_det`
-_PYRAMIDS = ((8, 16, 32), (8, 16, 32, 64), (4, 8, 16, 32), (16, 32))  # strides: the usual, P6, P2 and tiny models
-_V5_ANCHORS = 3  # in each cell
+BOX_VALUES = 4
 _LARGEST_FRACTION = 2  # a box's centre past this is in pixels
+_LARGEST_SCORE = 1.05  # with room for rounding
+_ROUNDING = 1e-3
+LIKELY_SCORE = 0.25  # a score that means something
+_MOST_LIKELY_CLASSES = 5  # for one box; a pose has dozens of keypoint values that are as high
+
+
+class UnknownHeadError(Exception):
+    """The outputs cannot be decoded with certainty. The message is the cause."""
 
 
 class Boxes(NamedTuple):
@@ -30,63 +33,117 @@ class Boxes(NamedTuple):
         return Boxes(*(field[rows] for field in self))
 
 
-@dataclass(frozen=True)
-class PostProcessHead:
-    """TFLite's detection post-processing, which has suppressed overlaps already."""
+class BoxFormat(enum.Enum):
+    CENTRE_AND_SIZE = enum.auto()
+    CORNERS = enum.auto()
+    CELL_OFFSETS = enum.auto()  # YOLOX's raw form: an offset from the cell's corner and the log of the size, in cells
 
-    order: tuple[int, ...]  # where the boxes, classes, scores and count are among the outputs
-    classes: int | None
+
+@dataclass(frozen=True, kw_only=True)
+class Head:
+    classes: int | None  # a few heads do not tell
+    score_step: float  # the difference between neighbouring scores in a quantised model, or 0
+    certain: bool  # if not, each result is checked against what the head should give
+
     needs_suppression = False
 
     def decode(self, outputs: Outputs, image: ImageShape, threshold: float) -> Boxes:
+        """Return the boxes that score at least `threshold`, or raise UnknownHeadError if the values do not fit."""
+        raise NotImplementedError
+
+
+@dataclass(frozen=True, kw_only=True)
+class PostProcessHead(Head):
+    """TFLite's detection post-processing, which has suppressed overlaps already."""
+
+    order: tuple[int, ...]  # where the boxes, classes, scores and count are among the outputs
+
+    def decode(self, outputs: Outputs, image: ImageShape, threshold: float) -> Boxes:
         boxes, classes, scores, count = (outputs[position] for position in self.order)
-        corners = _from_fractions(boxes[:, [1, 0, 3, 2]], image)
-        filled = np.arange(len(scores)) < np.rint(count)
-        return Boxes(corners, scores, classes).pick(filled & (scores >= threshold))
+        found = Boxes(boxes[:, [1, 0, 3, 2]], scores, classes).pick(np.arange(len(scores)) < np.rint(count))
+        if not self.certain:
+            _check_final_boxes(found, self.score_step)
+            if are_in_pixels(_centres(found.corners)):
+                raise UnknownHeadError("its boxes are not in fractions of the input, as TFLite's are")
+        return found._replace(corners=_from_fractions(found.corners, image)).pick(found.scores >= threshold)
 
 
-@dataclass(frozen=True)
-class GridHead:
-    """A YOLO's box for each anchor: its centre and size, perhaps an objectness, and a score for each class."""
+@dataclass(frozen=True, kw_only=True)
+class RankedHead(Head):
+    """The best boxes as corners, a score and a class: YOLOv10, YOLO26, or any YOLO exported with `nms=True`."""
 
-    classes: int
+    boxes_last: bool
+
+    def decode(self, outputs: Outputs, image: ImageShape, threshold: float) -> Boxes:
+        rows = outputs[0].T if self.boxes_last else outputs[0]
+        found = Boxes(rows[:, :BOX_VALUES], rows[:, BOX_VALUES], rows[:, BOX_VALUES + 1])
+        if not self.certain:
+            _check_final_boxes(found.pick(found.scores != 0), self.score_step)
+        found = found.pick(found.scores >= threshold)
+        return found._replace(corners=_in_pixels(found.corners, image))
+
+
+@dataclass(frozen=True, kw_only=True)
+class GridHead(Head):
+    """A YOLO's row for each anchor: a box, perhaps an objectness, and a score for each class."""
+
     anchors_last: bool
     objectness: bool
+    box_format: BoxFormat
+    is_yolox: bool  # which takes its photos in a way of its own
+    levels: tuple[tuple[int, int], ...] = ()  # for CELL_OFFSETS: the height and width of each grid, in cells
+
     needs_suppression = True
 
     def decode(self, outputs: Outputs, image: ImageShape, threshold: float) -> Boxes:
         rows = outputs[0].T if self.anchors_last else outputs[0]
-        scores = rows[:, -self.classes :].max(axis=1) * (rows[:, _CORNERS] if self.objectness else 1)
-        rows, scores = rows[scores >= threshold], scores[scores >= threshold]
-        centres, halves = rows[:, :2], rows[:, 2:_CORNERS] / 2
-        corners = _in_pixels(np.hstack([centres - halves, centres + halves]), image)
-        return Boxes(corners, scores, rows[:, -self.classes :].argmax(axis=1))
+        if not self.certain:
+            _check_class_scores(rows[:, BOX_VALUES:])
+        class_scores = rows[:, BOX_VALUES + self.objectness :]
+        scores = class_scores.max(axis=1) * (rows[:, BOX_VALUES] if self.objectness else 1)
+        kept = np.flatnonzero(scores >= threshold)
+        boxes = rows[kept, :BOX_VALUES]
+        if self.box_format is BoxFormat.CELL_OFFSETS:
+            cells, strides = _locate_cells(kept, self.levels, image)
+            corners = _corners((cells + boxes[:, :2]) * strides, np.exp(boxes[:, 2:]) * strides)
+        elif self.box_format is BoxFormat.CENTRE_AND_SIZE:
+            corners = _in_pixels(_corners(boxes[:, :2], boxes[:, 2:]), image)
+        else:
+            corners = _in_pixels(boxes, image)
+        return Boxes(corners, scores[kept], class_scores[kept].argmax(axis=1))
 
 
-@dataclass(frozen=True)
-class RankedHead:
-    """The best boxes as corners, a score and a class: YOLO26, or any YOLO exported with `nms=True`."""
+def _locate_cells(
+    anchors: NDArray[Any], levels: Sequence[tuple[int, int]], image: ImageShape
+) -> tuple[NDArray[Any], NDArray[Any]]:
+    """Return each anchor's x and y in its grid, and a column with that grid's stride."""
+    heights, widths = np.array(levels).T
+    starts = np.cumsum([0, *(heights * widths)])
+    level = np.searchsorted(starts, anchors, side="right") - 1
+    y, x = np.divmod(anchors - starts[level], widths[level])
+    # A stride is a power of two, and need not divide the input's size.
+    strides = 2 ** np.rint(np.log2(image.width / widths[level]))
+    return np.column_stack([x, y]), strides[:, None]
 
-    classes: int | None
-    boxes_last: bool
-    needs_suppression = False
 
-    def decode(self, outputs: Outputs, image: ImageShape, threshold: float) -> Boxes:
-        rows = outputs[0].T if self.boxes_last else outputs[0]
-        rows = rows[rows[:, _CORNERS] >= threshold]
-        return Boxes(_in_pixels(rows[:, :_CORNERS], image), rows[:, _CORNERS], rows[:, _CORNERS + 1])
+def _corners(centres: NDArray[Any], sizes: NDArray[Any]) -> NDArray[Any]:
+    return np.hstack([centres - sizes / 2, centres + sizes / 2])
 
 
-Head = PostProcessHead | GridHead | RankedHead
+def _centres(corners: NDArray[Any]) -> NDArray[Any]:
+    centres: NDArray[Any] = (corners[:, :2] + corners[:, 2:]) / 2
+    return centres
+
+
+def are_in_pixels(centres: NDArray[Any]) -> bool:
+    """Tell boxes in pixels from boxes in fractions of the input's size. Exports give either, and no file says which."""
+    furthest = centres.max(axis=1)
+    furthest = furthest[np.isfinite(furthest) & (furthest != 0)]  # unused rows are zeros
+    return bool(furthest.size and np.median(furthest) > _LARGEST_FRACTION)
 
 
 def _in_pixels(corners: NDArray[Any], image: ImageShape) -> NDArray[Any]:
-    """Some exports give fractions of the input's size and some give pixels, and no file says which."""
-    centres = ((corners[:, :2] + corners[:, 2:]) / 2).max(axis=1)
-    centres = centres[np.isfinite(centres) & (centres != 0)]  # unused rows are zeros
-    if centres.size and np.median(centres) > _LARGEST_FRACTION:
-        return corners
-    return _from_fractions(corners, image)
+    return corners if are_in_pixels(_centres(corners)) else _from_fractions(corners, image)
 
 
 def _from_fractions(corners: NDArray[Any], image: ImageShape) -> NDArray[Any]:
@@ -94,40 +151,22 @@ def _from_fractions(corners: NDArray[Any], image: ImageShape) -> NDArray[Any]:
     return pixels
 
 
-def recognise(outputs: Sequence[Mapping[str, Any]], image: ImageShape, metadata: Metadata) -> Head | None:
-    """`outputs` is from `get_output_details()`, after allocation."""
-    shapes = [tuple(output["shape"].tolist()) for output in outputs]
-    if len(shapes) == 1 and len(shapes[0]) == 3:
-        return _yolo_head(*shapes[0][1:], image, metadata.ultralytics)
-    indices, node = [output["index"] for output in outputs], metadata.post_process
-    if node and set(node.outputs) <= set(indices):
-        return PostProcessHead(tuple(map(indices.index, node.outputs)), node.classes)
-    # Other nodes follow it, or stand in for it. TensorFlow 1 and 2 each have their order.
-    for order in ((0, 1, 2, 3), (1, 3, 0, 2)):
-        if len(shapes) == len(order):
-            boxes, classes, scores, count = (shapes[position] for position in order)
-            if len(scores) == 2 and (boxes, classes, count) == ((*scores, _CORNERS), scores, scores[:1]):
-                return PostProcessHead(order, node.classes if node else None)
-    return None
+def _check_class_scores(scores: NDArray[Any]) -> None:
+    if (np.abs(scores) > _LARGEST_SCORE).any():
+        raise UnknownHeadError(
+            f"the values after each box run from {np.nanmin(scores):.3g} to {np.nanmax(scores):.3g}, so they are not "
+            "all scores; they may be logits, keypoints or mask coefficients"
+        )
+    likely = (scores >= LIKELY_SCORE).sum(axis=1).max()
+    if likely > max(_MOST_LIKELY_CLASSES, scores.shape[1] / 2):
+        raise UnknownHeadError(f"one box would be of {likely} classes at once, so those values may be keypoints")
 
 
-def _yolo_head(rows: int, columns: int, image: ImageShape, record: Mapping[str, Any]) -> Head | None:
-    # Masks, keypoints, angles and RT-DETR's boxes have shapes like these, and other meanings.
-    if record.get("task", "detect") != "detect" or record.get("head") == "RTDETRDecoder":
-        return None
-    names, arguments = record.get("names"), record.get("args")
-    named = len(names) if isinstance(names, dict | list) and names else None
-    ranked = record.get("end2end") or (isinstance(arguments, dict) and arguments.get("nms"))
-    if ranked and _RANKED_COLUMNS in (rows, columns):
-        return RankedHead(named, boxes_last=columns != _RANKED_COLUMNS)
-    cells = {sum(math.ceil(image.height / s) * math.ceil(image.width / s) for s in strides) for strides in _PYRAMIDS}
-    anchors = {_V5_ANCHORS * count for count in cells}
-    looks_ranked = columns == _RANKED_COLUMNS and rows not in anchors and (rows <= _MOST_RANKED or rows not in cells)
-    if looks_ranked and "end2end" not in record:  # older exporters do not say
-        return RankedHead(named, boxes_last=False)
-    for count, values, anchors_last in ((columns, rows, True), (rows, columns, False)):
-        for objectness in (False, True):
-            classes = values - _CORNERS - objectness
-            if classes > 0 and (classes == named if named else count in (anchors if objectness else cells)):
-                return GridHead(classes, anchors_last, objectness)
-    return None
+def _check_final_boxes(boxes: Boxes, step: float) -> None:
+    if (np.abs(boxes.scores) > _LARGEST_SCORE).any():
+        raise UnknownHeadError("where the scores belong, it has values that are not from 0 to 1")
+    if (np.abs(boxes.classes - np.rint(boxes.classes)) > step / 2 + _ROUNDING).any():
+        raise UnknownHeadError("where the classes belong, it has values that are not whole numbers")
+    # A head without a clamp gives a weak box a negative size now and then.
+    if (boxes.corners[:, 2:] < boxes.corners[:, :2]).any(axis=1).sum() > len(boxes.corners) / 4:
+        raise UnknownHeadError("its boxes are not pairs of corners")

@@ -10,13 +10,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pydelegate.errors import InputError
-from pydelegate.host.model import check_model, open_model, tflite_errors
-from pydelegate.vision.heads import GridHead, Head, RankedHead, recognise
+from pydelegate.host.model import check_model, open_model, read_model, tflite_errors
+from pydelegate.vision.heads import GridHead, Head, RankedHead, UnknownHeadError
 from pydelegate.vision.metadata import Metadata
 from pydelegate.vision.preprocessing import ImageInput, ImageShape, Preprocessing, Training
+from pydelegate.vision.recognition import has_a_row_for_each_anchor, recognise
 from pydelegate.vision.scaling import Normalization
+from pydelegate.vision.tracing import Tracer
 
 _ULTRALYTICS = Normalization((0.0,), (255.0,), "Ultralytics' own")
+_YOLOX = Normalization((0.0,), (1.0,), "YOLOX's own")
 
 
 @dataclass(frozen=True)
@@ -26,7 +29,7 @@ class ImageModel:
     path: Path
     input: ImageInput
     output_shapes: list[list[int]]
-    head: Head | None  # of a detector that we know
+    head: Head | UnknownHeadError  # of a detector that we know, or why it is none
     metadata: Metadata
 
     @classmethod
@@ -35,17 +38,33 @@ class ImageModel:
         inputs, outputs = interpreter.get_input_details(), interpreter.get_output_details()
         if len(inputs) != 1:
             raise InputError(f"{path} takes {len(inputs)} inputs, not one image")
-        metadata = Metadata.read(path)
-        head = recognise(outputs, ImageShape.of(inputs[0]), metadata)
-        image = ImageInput.from_details(inputs[0], asked, _training(metadata, head))
-        return cls(Path(path), image, [output["shape"].tolist() for output in outputs], head, metadata)
+        metadata, shape = Metadata.read(path), ImageShape.of(inputs[0])
+        output_shapes = [output["shape"].tolist() for output in outputs]
+
+        def run_on_zeros() -> NDArray[np.float64]:
+            with tflite_errors(path):
+                interpreter.set_tensor(inputs[0]["index"], np.zeros(shape.whole, inputs[0]["dtype"]))
+                interpreter.invoke()
+            return _real_values(interpreter, outputs[0], shape.whole[0])
+
+        head: Head | UnknownHeadError
+        try:
+            tracer = Tracer(read_model(path), interpreter)
+            head = recognise(tracer, [output["index"] for output in outputs], shape, metadata, run_on_zeros)
+        except UnknownHeadError as error:
+            head = error.with_traceback(None)  # whose frames would keep the interpreter alive
+        is_yolo = isinstance(head, GridHead | RankedHead) or has_a_row_for_each_anchor(output_shapes, shape)
+        image = ImageInput.from_details(inputs[0], asked, _training(metadata, head, is_yolo))
+        return cls(Path(path), image, output_shapes, head, metadata)
 
 
-def _training(metadata: Metadata, head: Head | None) -> Training:
+def _training(metadata: Metadata, head: Head | UnknownHeadError, is_yolo: bool) -> Training:
     stated = Normalization(*metadata.normalization, "from the model's metadata") if metadata.normalization else None
     if metadata.ultralytics.get("task") == "classify":
         return Training(stated or _ULTRALYTICS, crop=1.0)
-    if metadata.ultralytics or isinstance(head, GridHead | RankedHead):
+    if isinstance(head, GridHead) and head.is_yolox:
+        return Training(stated or _YOLOX, letterbox=True, bgr=True)
+    if metadata.ultralytics or is_yolo:
         return Training(stated or _ULTRALYTICS, letterbox=True)
     return Training(stated)
 
@@ -65,12 +84,14 @@ class Runner:
             start = time.perf_counter()
             self._interpreter.invoke()
             time_ms = (time.perf_counter() - start) * 1e3
-        return [self._real(output, len(tensor)) for output in self._outputs], time_ms
+        return [_real_values(self._interpreter, output, len(tensor)) for output in self._outputs], time_ms
 
-    def _real(self, output: dict[str, Any], batch: int) -> NDArray[np.float64]:
-        stored = self._interpreter.get_tensor(output["index"])
-        with np.errstate(invalid="ignore"):  # the rows that detection post-processing does not fill hold any bits
-            values = (stored[0] if stored.shape[:1] == (batch,) else stored.reshape(batch, -1)[0]).astype(np.float64)
-        scale, zero_point = output["quantization"]
-        real: NDArray[np.float64] = (values - zero_point) * scale if scale else values
-        return real
+
+def _real_values(interpreter: Any, output: dict[str, Any], batch: int) -> NDArray[np.float64]:
+    """Return an output's dequantised values for the batch's first photo."""
+    stored = interpreter.get_tensor(output["index"])
+    with np.errstate(invalid="ignore"):  # the rows that detection post-processing does not fill hold any bits
+        values = (stored[0] if stored.shape[:1] == (batch,) else stored.reshape(batch, -1)[0]).astype(np.float64)
+    scale, zero_point = output["quantization"]
+    real: NDArray[np.float64] = (values - zero_point) * scale if scale else values
+    return real

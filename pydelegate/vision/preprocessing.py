@@ -16,6 +16,7 @@ from pydelegate.vision.scaling import InputType, Normalization, Scaling, choose_
 
 LETTERBOX_GREY = 114  # what Ultralytics pads with in training
 _COLOURS = (1, 3)
+_PLAIN_PIXELS_SPAN = 200  # of 255, since calibration may trim either end
 _PYTORCH_HINT = "a PyTorch model usually needs --input_mean 123.675,116.28,103.53 --input_std 58.395,57.12,57.375"
 
 
@@ -46,6 +47,7 @@ class Training:
     normalization: Normalization | None = None
     crop: float | None = None
     letterbox: bool = False
+    bgr: bool = False  # holds only while the model gets plain pixels of 0 to 255
 
 
 class Window(NamedTuple):
@@ -115,18 +117,23 @@ class ImageInput:
     scaling: Scaling
     crop: float | None
     letterbox: bool
+    bgr: bool
 
     @classmethod
     def from_details(cls, details: Mapping[str, Any], asked: Preprocessing, training: Training) -> "ImageInput":
         shape, (scale, zero_point) = ImageShape.of(details), details["quantization"]
         kind = InputType(np.dtype(details["dtype"]), scale, zero_point, shape.channels)
         scaling = choose_scaling(kind, _numbers(asked.mean), _numbers(asked.std), training.normalization)
-        return cls(details["index"], shape, scaling, asked.crop or training.crop, training.letterbox)
+        # YOLOX takes plain pixels as BGR. Its first release, and the ports that scale their pixels, take RGB.
+        span = np.ptp(scaling.table.astype(float)) * (scale or 1)
+        bgr = training.bgr and shape.channels == 3 and bool(span > _PLAIN_PIXELS_SPAN)
+        return cls(details["index"], shape, scaling, asked.crop or training.crop, training.letterbox, bgr)
 
     def __str__(self) -> str:
         shape = self.shape
         fit = f"the central {100 * self.crop:g}%" if self.crop else "letterboxed" if self.letterbox else "stretched"
-        layout = f"{shape.width}x{shape.height} {'RGB' if shape.channels == 3 else 'grey'}"
+        colours = "grey" if shape.channels == 1 else "BGR" if self.bgr else "RGB"
+        layout = f"{shape.width}x{shape.height} {colours}"
         hint = shape.channels_first and shape.channels == 3 and self.scaling.guessed
         parts = [layout, *["channels first"] * shape.channels_first, fit]
         return f"input: {', '.join(parts)}; {self.scaling.description}" + f"; {_PYTORCH_HINT}" * hint
@@ -156,5 +163,7 @@ class ImageInput:
             padded = np.tile(self.scaling.table[:, LETTERBOX_GREY], (shape.height, shape.width, 1))
             padded[target.top : target.bottom, target.left : target.right] = values
             values = padded
+        if self.bgr:
+            values = values[..., ::-1]
         ordered = values.transpose(2, 0, 1) if shape.channels_first else values
         return np.broadcast_to(np.ascontiguousarray(ordered).reshape(shape.whole[1:]), shape.whole)

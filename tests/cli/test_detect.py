@@ -15,8 +15,7 @@ from tests.support.shared import ROOT
 from tests.support.tools import command
 
 MOBILEDET = ["-m", ROOT / "models/ssdlite_mobiledet_coco_qat_postprocess.tflite", "-l", ROOT / "models/coco_labels.txt"]
-# The boxes of the scene's three coloured cells, in its own pixels.
-RED_LEFT, RED_RIGHT, BLUE = [64, 0, 160, 96], [96, 0, 192, 96], [256, 32, 352, 128]
+(RED_LEFT, RED_RIGHT), BLUE = models.RED_BOXES, models.BLUE_BOX
 TENSORFLOW_1, TENSORFLOW_2 = (0, 1, 2, 3), (2, 0, 3, 1)
 
 

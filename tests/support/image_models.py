@@ -12,6 +12,8 @@ from synthetic.schema import tables
 
 HEIGHT, WIDTH, STRIDES = 64, 96, (8, 16, 32)
 NAMES = ["red", "blue"]
+# The boxes of the scene's three coloured cells, in its own pixels.
+RED_BOXES, BLUE_BOX = ([64, 0, 160, 96], [96, 0, 192, 96]), [256, 32, 352, 128]
 
 
 def normalization_metadata(mean, std):
@@ -62,7 +64,7 @@ def scene():
     return photo
 
 
-class _Yolo(ModelBuilder):
+class YoloBuilder(ModelBuilder):
     """Each cell scores how much redder, and bluer, it is than green. Its box is three cells wide and high."""
 
     def floats(self, name, inputs, shape, **options):
@@ -101,21 +103,21 @@ class _Yolo(ModelBuilder):
 
 
 def yolov8(channels_first=False, in_pixels=False, anchors_last=True):
-    model = _Yolo()
+    model = YoloBuilder()
     rows = model.join([model.boxes(False, in_pixels), model.scores(channels_first)], 2)
     return model.build([model.transpose(rows, 0, 2, 1) if anchors_last else rows])
 
 
 def yolov5():
     """Of each cell's three anchors, only the second has any objectness."""
-    model = _Yolo()
+    model = YoloBuilder()
     boxes, scores = model.boxes(False, False), model.scores(False)
     objectness = [model.constant(np.full((1, boxes.shape[1], 1), value, np.float32)) for value in (0, 0.9, 0)]
     return model.build([model.join([model.join([boxes, each, scores], 2) for each in objectness], 1)])
 
 
 def yolo26(channels_first=False, in_pixels=False, most=20):
-    model = _Yolo()
+    model = YoloBuilder()
     scores = model.scores(channels_first)
     cells, last_axis = scores.shape[1], model.integers([2])
     best = model.floats("REDUCE_MAX", [scores, last_axis], (1, cells))
@@ -129,7 +131,7 @@ def yolo26(channels_first=False, in_pixels=False, most=20):
 
 def ssd(order, copied=False):
     """TFLite's detection node with two anchors, which score the photo's mean red and its mean blue, of -1 to 1."""
-    model = _Yolo()
+    model = YoloBuilder()
     means = model.floats("MEAN", [model.input((1, HEIGHT, WIDTH, 3), "float32"), model.integers([1, 2])], (1, 3))
     picks = np.zeros((6, 3), np.float32)  # for each anchor: the background, red and blue
     picks[1, 0] = picks[5, 2] = 1
