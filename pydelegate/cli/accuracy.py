@@ -22,7 +22,7 @@ def run(args: argparse.Namespace, classifier: Classifier) -> int:
     for path in photos:
         path.stat()  # a mistyped path is the cause to name, not the rows that then have no photo
     truth = read_truth(args.truth, photos, classifier.classes)
-    shifts = possible_shifts(truth, classifier.classes, args.truth)
+    shifts = possible_shifts(truth, classifier.classes)
     runner, where = running.start(args, classifier)
     if truth.unmatched:
         notice(f"left out, as there is no such photo: {some_names(truth.unmatched)}")

@@ -1,8 +1,8 @@
 """Runs an image classifier."""
 
 import math
-import os
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -29,7 +29,7 @@ class Classification:
 
 
 class Classifier:
-    def __init__(self, model: ImageModel, labels: str | os.PathLike[str] | None, top: int) -> None:
+    def __init__(self, model: ImageModel, labels: Path | None, top: int) -> None:
         path, shapes = model.path, model.output_shapes
         if isinstance(model.head, Head):
             raise InputError(f"{path} gives boxes, as a detector does; use `pydelegate detect`")

@@ -1,7 +1,7 @@
 """Runs an object detector."""
 
-import os
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -33,7 +33,7 @@ class Detections:
 
 
 class Detector:
-    def __init__(self, model: ImageModel, labels: str | os.PathLike[str] | None, top: int, threshold: float) -> None:
+    def __init__(self, model: ImageModel, labels: Path | None, top: int, threshold: float) -> None:
         if isinstance(model.head, UnknownHeadError):
             raise _unknown_head(model, model.head)
         self.warning = _check_score_step(model, model.head.score_step)

@@ -1,34 +1,29 @@
-"""Class names, from a file or from the model, fitted to the model's classes."""
+"""Reads class names from a file or from the model, and fits them to the model's classes."""
 
-import os
-from collections.abc import Iterable, Sequence
+import re
+from collections.abc import Sequence
 from contextlib import suppress
+from pathlib import Path
+from typing import Any
 
 from pydelegate.errors import InputError
-from pydelegate.vision import label_text
-from pydelegate.vision.label_text import Numbered
-from pydelegate.vision.metadata import Metadata
-from pydelegate.vision.tables import decoded, text_of
+from pydelegate.vision.metadata import Metadata, parse_literal, parse_yaml
+from pydelegate.vision.tables import MAX_BYTES, columns_of, decoded, splittings, text_of, whole_number
 
-IMAGENET_CLASSES = 1000
-BACKGROUND_NAMES = ("background", "dummy", "???")
 # COCO numbered 91 categories from 1, and labelled 80. YOLOs count those 80; TensorFlow's detectors keep the gaps.
 _COCO_USED = [index for index in range(90) if index + 1 not in (12, 26, 29, 30, 45, 66, 68, 69, 71, 83)]
-_MOST_CLASSES = 1 << 20  # where the model does not say how many it has
+_NAME_HEADINGS = ("display.?name", "(class.?|label.?)?name", "label", "class", "category")  # the best first
+_JSON_OR_YAML = re.compile(r"""^names *:|\A(?:(?:#|//|---).*\n)*\s*(?:- \w|[\[{]\s*(?:["']|\d+ *:))""", re.M)
 
 
-def read_labels(path: str | os.PathLike[str], classes: int | None) -> list[str]:
-    """One name for each of the model's classes, whose number a few detectors do not tell."""
-    with text_of(path, "labels", "label file") as text:
+def read_labels(path: Path, classes: int | None) -> list[str]:
+    """Return a name for each of the model's classes. A few detectors do not tell how many those are."""
+    with text_of(path, "labels") as text:
         return _parse(text, classes)
 
 
 def packed_labels(metadata: Metadata, classes: int | None) -> list[str] | None:
-    """Ultralytics' names, or the first text file in the model that names its classes."""
-    if metadata.ultralytics:
-        with suppress(InputError, TypeError):
-            return _fit_numbers(label_text.from_value(metadata.ultralytics["names"]), classes)
-        return None
+    """Return the names in the first file inside the model that names its classes, such as Ultralytics' record."""
     for content in metadata.texts.values():
         with suppress(InputError):
             return _parse(decoded(content), classes)
@@ -39,83 +34,88 @@ def label_of(labels: Sequence[str] | None, index: int) -> str:
     return (labels[index] if labels and 0 <= index < len(labels) else "") or str(index)
 
 
-def is_background(name: str) -> bool:
-    return name.strip("_").lower() in BACKGROUND_NAMES
-
-
 def _parse(text: str, classes: int | None) -> list[str]:
-    if literal := label_text.from_literal(text):
-        return _fit_numbers(literal, classes)
-    lines = label_text.lines(text)
-    filled = [number for number, line in enumerate(lines) if line]
-    if not filled:
-        raise InputError("is empty")
-    names = [lines[number] for number in filled]
-    numberings = sorted(label_text.numberings(text), key=lambda each: -len(each[0]))
-    if numberings and _are_indices(*numberings[0], len(names), classes):
-        return _fit_numbers(numberings[0][0], classes)
-
-    label_text.check_none_lost_its_number(text)
-    if found := _first_fit(label_text.name_columns(text), classes):
-        return found
-
-    # A blank line between names is either a class without a name, or nothing.
-    spaced = lines[filled[0] : filled[-1] + 1]
-    uncommented = [name for name in names if not name.startswith("#")]
-    readings = [fitted for reading in (names, spaced) if (fitted := _fit(reading, classes))]
-    if readings and readings[0] != readings[-1]:
-        raise InputError(f"has a blank line {lines.index('', filled[0]) + 1} that may be a class; name it or remove it")
-    others = uncommented, label_text.quoted_cells(text), *label_text.one_row(text)
-    if found := _first_fit((*readings, *others), classes):
-        return found
-    raise InputError(_wrong_count(names, classes))
+    if (value := parse_literal(text)) or _JSON_OR_YAML.search(text):
+        return _fit_numbered(_from_value(value or parse_yaml(text)), classes)
+    tables = [list(rows.values()) for rows in splittings(text, spaced=r"(\d+)(?: *[:=] *|[.)]? +)(.+)")]
+    for table in tables:
+        if numbered := _from_table(table, may_be_plain=table is tables[-1] and len(table) == classes):
+            return _fit_numbered(numbered, classes)
+    # A spreadsheet adds quotes and empty cells. Alone among names, a comma is a class of a model that reads letters.
+    lines = [re.sub(r"(?<=.)[,;\s]+$", "", line.strip()) for line in text.rstrip(",; \n").lstrip().split("\n")]
+    lines = [re.sub(r"""^(["'])(.+)\1$""", r"\2", line).replace('""', '"') for line in lines]
+    names = list(filter(None, lines))
+    if _fit(names, classes) and _fit(lines, classes) not in (None, _fit(names, classes)):
+        raise InputError(f"has a blank line {lines.index('') + 1} that may be a class; name it or remove it")
+    on_one_line = [list(filter(None, table[0])) for table in tables if len(table) == 1]
+    for reading in (names, lines, *(names[n + 1 :] for n in _name_columns(names[:6])), *on_one_line):
+        if fitted := _fit(reading, classes):
+            return fitted
+    advice = f"; if {names[0][:40]!r} is a heading, remove it" if 0 < len(names) - (classes or 0) <= 3 else ""
+    raise InputError(f"has {len(names)} names, but the model has {classes} classes{advice}")
 
 
-def _first_fit(readings: Iterable[list[str]], classes: int | None) -> list[str] | None:
-    return next(filter(None, (_fit(names, classes) for names in readings if any(names))), None)
+def _from_value(value: Any) -> dict[int, str]:
+    """Number the names in a list or a mapping, which may stand under Ultralytics' or Hugging Face's key."""
+    if isinstance(value, dict):
+        value = next((value[key] for key in ("names", "id2label", "labels", "classes") if key in value), value)
+    entries = dict(enumerate(value)) if isinstance(value, list) else value
+    if not (entries and isinstance(entries, dict)):
+        raise InputError("has no list of names")
+    for key, name in entries.items():
+        if not (str(key).isdecimal() and isinstance(name, str | int)):
+            raise InputError(f"has the entry {key!r}, which is not one class's number with its name")
+    return {int(key): str(name).strip() for key, name in entries.items()}
 
 
-def _are_indices(numbered: Numbered, framed: bool, lines: int, classes: int | None) -> bool:
-    """Or else the numbers belong to the names, as in "1 euro", "2 euro" and "5 euro"."""
-    if framed:  # by headings, which a plain list of the right length does not have
-        return 2 * len(numbered) > lines != classes or (len(numbered) == classes and lines != classes)
-    has_gaps = max(numbered) - min(numbered) >= len(numbered)
-    return not (has_gaps and len(numbered) == classes) or numbered[min(numbered)].lower() == "person"
+def _name_columns(cells: list[str]) -> list[int]:
+    return [n for heading in _NAME_HEADINGS for n, cell in enumerate(cells) if re.fullmatch(heading, cell, re.I)]
 
 
-def _fit_numbers(numbered: Numbered, classes: int | None) -> list[str]:
+def _from_table(table: list[list[str]], may_be_plain: bool) -> dict[int, str] | None:
+    """Number the names in a table that has a heading such as "name", or a column of numbers from 0 or 1."""
+    headed = [n for n, cells in enumerate(table[:6]) if _name_columns(cells) and any(cells[1:])]
+    headed = [n for n in headed if not any(map(str.isdecimal, table[n]))]
+    body = table[headed[-1] + 1 :] if headed else table
+    columns = columns_of(body)
+    names = columns[_name_columns(table[headed[-1]])[0] :][:1] if headed else []
+    for column in columns:
+        numbers = [whole_number(cell) for cell in column]
+        given = [number for number in numbers if number is not None]
+        others = names or [other for other in columns if other is not column and any(other)]
+        if 2 * len(given) <= len(body) or min(given) > 1 or not others:
+            continue
+        # As in "1 euro", "2 euro" and "5 euro". COCO's numbers have gaps too.
+        if may_be_plain and max(given) - min(given) + 1 != len(body) and others[0][0].lower() != "person":
+            return None
+        if len(set(given)) != len(body) - numbers.index(given[0]):
+            raise InputError("numbers its names, but a line below the first has no number, or the same as another")
+        return {n: ", ".join(filter(None, cells)) for n, *cells in zip(numbers, *others, strict=True) if n is not None}
+    if len(body) > 2 and len(columns) == 2 and len(set(columns[1][1:])) == 1 and all(columns[1]) and not may_be_plain:
+        names = names or columns[:1]  # beside a column that says the same of each
+    return dict(enumerate(names[0])) if names else None
+
+
+def _fit_numbered(numbered: dict[int, str], classes: int | None) -> list[str]:
     first, last = min(numbered), max(numbered)
-    if last > _MOST_CLASSES:
-        raise InputError(f"numbers a class {last}")
-    if classes is None and first:
-        raise InputError(f"numbers its names from {first}; the model does not tell its classes, so number them from 0")
-    if first <= 1 and (fitted := _fit([numbered.get(index, "") for index in range(first, last + 1)], classes)):
+    names = [numbered.get(index, "") for index in range(first, min(last + 1, MAX_BYTES))]
+    if any(names) and first <= (1 if classes else 0) and (fitted := _fit(names, classes)):
         return fitted
-    advice = "number each name as the model does, from 0"
-    if first == 1 and last + 1 == classes:
-        advice = "add a line for class 0, such as '0 background', or the missing last name"
-    raise InputError(f"numbers {len(numbered)} names from {first} to {last}, but {_model_has(classes)}; {advice}")
+    known = f"has {classes} classes" if classes else "does not tell its classes"
+    raise InputError(f"numbers its names from {first} to {last}, but the model {known}; number them from 0, as it does")
 
 
 def _fit(names: list[str], classes: int | None) -> list[str] | None:
-    """Lists come with and without a background class in front, and COCO's with and without its gaps."""
-    if classes is None or len(names) == classes:
-        return names
-    if is_background(names[0]):
-        return _fit(names[1:], classes) if len(names) > 1 and not is_background(names[1]) else None
-    if (len(names), classes) == (IMAGENET_CLASSES, IMAGENET_CLASSES + 1):
-        return ["background", *names]
-    if names[0].lower() == "person" and {len(names), classes} <= {len(_COCO_USED), 90, 91} and classes != 91:
-        by_index = dict(zip(_COCO_USED if len(names) == len(_COCO_USED) else range(91), names, strict=False))
-        if by_index[_COCO_USED[-1]].lower() == "toothbrush":
-            return [by_index.get(index, "") for index in (range(90) if classes == 90 else _COCO_USED)]
+    """Add or drop a background class in front, or COCO's gaps, so that there is a name for each class."""
+    if not names or classes is None or len(names) == classes:
+        return names or None
+    if names[0].strip("_").lower() in ("background", "dummy", "???"):
+        return names[1:] if len(names) == classes + 1 else _fit_coco(names[1:], classes)
+    return ["background", *names] if (len(names), classes) == (1000, 1001) else _fit_coco(names, classes)
+
+
+def _fit_coco(names: list[str], classes: int) -> list[str] | None:
+    by_index = dict(zip(_COCO_USED if len(names) == 80 else range(91), names, strict=False))
+    if classes in (80, 90) and (by_index.get(0, "").lower(), by_index.get(89, "").lower()) == ("person", "toothbrush"):
+        return [by_index.get(index, "") for index in (range(90) if classes == 90 else _COCO_USED)]
     return None
-
-
-def _model_has(classes: int | None) -> str:
-    return f"the model has {classes} class{'es' * (classes != 1)}"
-
-
-def _wrong_count(names: Sequence[str], classes: int | None) -> str:
-    problem = f"has {len(names)} name{'s' * (len(names) != 1)}, but {_model_has(classes)}"
-    return problem + f"; if {names[0][:40]!r} is a heading, remove it" * (0 < len(names) - (classes or 0) <= 3)

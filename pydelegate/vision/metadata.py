@@ -16,6 +16,7 @@ from flatbuffers import flexbuffers, number_types
 from flatbuffers.table import Table
 from tflite.Model import Model
 
+from pydelegate.errors import InputError
 from pydelegate.host.model import read_model
 
 MAX_PACKED_BYTES = 16 << 20  # ImageNet-21k's names take 0.5 MB
@@ -54,12 +55,22 @@ class Metadata:
 
 
 def parse_literal(text: str) -> Any:
-    """A list or dictionary, in JSON or as Python prints it. None for any other text."""
+    """Parse a list or dictionary, in JSON or as Python prints it. Returns None for any other text."""
     if text.lstrip()[:1] in ("[", "{"):
         for parse in (json.loads, ast.literal_eval):
             with suppress(SyntaxError, TypeError, ValueError, RecursionError, MemoryError):
                 return parse(text.strip())
     return None
+
+
+def parse_yaml(text: str) -> Any:
+    """Parse YAML with every value as text, since a class may be called `no` or `007`."""
+    import yaml  # which takes longer to import than most label files take to read
+
+    try:
+        return yaml.load(text, yaml.BaseLoader)
+    except (yaml.YAMLError, RecursionError) as error:
+        raise InputError(f"is not valid JSON or YAML: {' '.join(str(error).split())}") from None
 
 
 def _packed_texts(path: str | os.PathLike[str]) -> dict[str, bytes]:

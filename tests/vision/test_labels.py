@@ -45,10 +45,13 @@ def read(tmp_path):
         "name\ncat\ncrème brûlée\n7 up\n",
         "Pets\n\ncode;Name\nc;cat\nb;crème brûlée\nu;7 up\n",
         "cat,Remarks\ncrème brûlée,checked\n7 up,checked\n",
-        'cat\n"crème\nbrûlée"\n7 up\n',
+        'id,name\n0,cat\n1,"crème\nbrûlée"\n2,7 up\n',
         "sep=;\nname;id\ncat;0.0\ncrème brûlée;1.0\n7 up;2.0\n",
         "index,mid,display_name\n0,/m/1,cat\n1,/m/2,crème brûlée\n2,/m/3,7 up\n",
-        "```\n# pets\ncat\ncre\u0300me\u00a0brûlée\n7 up\n```\n",
+        "```\ncat\ncre\u0300me\u00a0brûlée\n7 up\n```\n",
+        "names:\n- cat\n- crème brûlée\n- 7 up\n",
+        "# pets\n- cat\n- 'crème brûlée'\n- 7 up\n",
+        "---\nnames: [cat, crème brûlée, 7 up]\n",
         "background\ncat\ncrème brûlée\n7 up\n",
         '["cat", "crème brûlée", "7 up"]',
         "{0: 'cat',\n 1: 'crème brûlée',\n 2: '7 up'}",
@@ -71,6 +74,10 @@ def test_numbers_that_are_names_stay(read, names):
 )
 def test_punctuation_that_is_a_name_stays(read, names):
     assert read("\n".join(names)) == names
+
+
+def test_yaml_does_not_turn_names_into_numbers_or_booleans(read):
+    assert read("names: [no, 007, null]") == ["no", "007", "null"]
 
 
 def test_coco_with_and_without_its_gaps(read):
@@ -103,11 +110,11 @@ def test_imagenet_with_and_without_its_background_class(read):
         (b"", "is empty"),
         (b"cat\ndog\n", "has 2 names, but the model has 3 classes"),
         (b"Pets\ncat\ndog\nbird\n", "has 4 names, but the model has 3 classes; if 'Pets' is a heading"),
-        (b"1 cat\n2 dog\n", "numbers 2 names from 1 to 2, but the model has 3 classes; add a line for class 0"),
-        (b"2,bird\nn/a,cat\n1,dog\n", "numbers its names, but line 2, 'n/a,cat', is not"),
-        (b'["cat",\n"dog",\n"bi', "starts as JSON, but is cut short"),
+        (b"1 cat\n2 dog\n", "numbers its names from 1 to 2, but the model has 3 classes"),
+        (b"2,bird\nn/a,cat\n1,dog\n", "numbers its names, but a line"),
+        (b'["cat",\n"dog",\n"bi', "is not valid JSON or YAML"),
         (b'{"0": "cat", "1": null, "2": "bird"}', "has the entry '1'"),
-        (b"PK\x03\x04", "is a workbook"),
+        (b"PK\x03\x04\x14\x00", "a workbook"),
         ("\n".join(PETS).encode("utf-16"), "is not UTF-8"),
         ("\n".join(PETS).encode("cp1252"), "is not UTF-8"),
         (b"\n" * (MAX_BYTES + 1), "larger than 16 MiB"),

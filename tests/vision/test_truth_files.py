@@ -44,16 +44,16 @@ def test_files_as_people_save_them(read, content):
     ("content", "message"),
     [
         ("", "is empty"),
-        ("file,label\n", "has no row with one of the photos' names and a class number, such as '1.jpg,7'"),
+        ("file,label\n", "has no row with one of the photos' names and a class, such as '1.jpg,7'"),
         ("file,label\n1.jpg,7\nc.png,#N/A\n", "has '#N/A' for c.png in line 3"),
-        ("1.jpg,7\nc.png,\n", "has nothing for c.png in line 2"),
+        ("1.jpg,7\nc.png,\n", "has '' for c.png in line 2"),
         ("1.jpg,7\nc.png,-1\n", "has '-1' for c.png"),
         ("1.jpg,7\nc.png,2.5\n", "has '2.5' for c.png"),
         ("file,label\n1.jpg,cat\n", "has 'cat' for 1.jpg in line 2, where a class number belongs"),
-        ("1.jpg,7,640\nc.png,3,480\n", "has numbers in the columns 2, 3"),
+        ("1.jpg,7,640\nc.png,3,480\n", "has 2 columns that may hold the classes"),
         ("1.jpg,7\nc.png,3\n1.jpg,8\n", "has two classes for 1.jpg, in lines 1 and 3"),
         ("1.jpg,7\n".encode("utf-16"), "is not UTF-8"),
-        (b"PK\x03\x04", "is a workbook"),
+        (b"PK\x03\x04\x14\x00", "is not UTF-8 text; save it as that, or a workbook as CSV"),
     ],
 )
 def test_a_refusal_names_its_cause(read, content, message):
