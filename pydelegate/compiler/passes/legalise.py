@@ -201,11 +201,7 @@ def _in_other_rows(layer: _PixelByPixel, widths: Iterable[int]) -> _PixelByPixel
 def _few_kernels(layers: Worklist, conv: Conv) -> bool:
     """Sums cannot carry from one task to the next. Each few kernels go into a surface of their own."""
     output, (_, rows, columns, channels) = conv.output, conv.weights.shape
-    if (
-        conv.depthwise
-        or rows * columns * channels * conv.source.element.bytes < _SURELY_FITS_BYTES
-        or fits_buffer(conv)
-    ):
+    if conv.depthwise or rows * columns * channels * conv.source.element.bytes < _SURELY_FITS_BYTES:
         return False
 
     def few(first: int, count: int, surface: View) -> Conv:
@@ -215,7 +211,7 @@ def _few_kernels(layers: Worklist, conv: Conv) -> bool:
             first_channel=conv.first_channel + first,
         )
 
-    if isinstance(conv.weights.source, View):
+    if isinstance(conv.weights.source, View) or fits_buffer(few(0, 2 * output.lanes, output)):
         return False
     if fits_buffer(few(0, output.lanes, output)):
         # In rising order, so that each layer overwrites the spare surface of the one before.
