@@ -53,6 +53,9 @@ class Net:
         tensor.data = np.asarray(values).astype(self.dtype)
         return tensor
 
+    def scalar(self, value):
+        return self.model.constant(np.float32([value]))
+
     def input_like(self, x, shape=None):
         self.model.inputs.append(self.same_as(x, x.shape if shape is None else shape))
         return self.model.inputs[-1]

@@ -32,6 +32,7 @@ class CompileError(Exception):
     def __init__(self, refusal: Refusal) -> None:
         super().__init__(str(refusal))
         self.refusal = refusal
+        self.culprits: tuple[int, ...] = ()  # earlier nodes that are to blame in its place
 
 
 class PartitionError(CompileError):
@@ -80,6 +81,10 @@ FEW_PIECES = Rule(
     "An irregular resize, a padded average or a stride past 7 takes at most 1024 pieces.",
     "Use a whole-number factor, a smaller stride or VALID padding.",
 )
+RELAYOUT_PAYS = Rule(
+    "Moving a tensor into the order that its reader needs takes at most 16 MiB of weights, and 16 times its own size.",
+    "Transpose before flattening and not after it, or use a multiple of 16 channels.",
+)
 STRATEGY_IS_ON = Rule(
     "No strategy that the node needs is turned off.", "Run `pydelegate doctor`, and send us its report."
 )
@@ -119,7 +124,8 @@ class Blame:
     def __exit__(self, kind: object, error: BaseException | None, trace: TracebackType | None) -> bool:
         if not isinstance(error, Exception) or isinstance(error, PartitionError) or not self._nodes:
             return False
-        for node in self._nodes:
+        culprits = error.culprits if isinstance(error, CompileError) else ()
+        for node in culprits[:1] or self._nodes:
             self.refusals.setdefault(node, refusal_for(error))
         return True
 

@@ -190,3 +190,10 @@ def select(
         matrix = np.ones((len(picks), 1), np.int8) if depthwise else picks[:, None] == np.arange(source.channels)
         weights, post = weighted_sum(matrix[:, None, None, :], 1.0, (zero, zero), source.element)
         layers.add(Conv(source, output, weights, post, depthwise, stride=stride, pad_value=zero), SELECT)
+
+
+def selection_bytes(picks: NDArray[Any], element: Element) -> int:
+    """Return about how many bytes of weights `select` makes for these picks."""
+    pieces = np.split(picks, range(_SELECT_CHANNELS, len(picks), _SELECT_CHANNELS))
+    spans = (len(piece) * (np.ptp(piece[piece >= 0]) + 1) for piece in pieces if piece.max() >= 0)
+    return int(sum(spans)) * element.bytes

@@ -12,6 +12,7 @@ from pydelegate.compiler.ir.values import Image, Shape, Value
 from pydelegate.compiler.ir.views import Storage, View, constant_view, new_view
 from pydelegate.compiler.lower.relayout import Grid, Placed, relayout
 from pydelegate.compiler.lower.worklist import Worklist
+from pydelegate.compiler.refusals import RELAYOUT_PAYS, CompileError
 from pydelegate.compiler.settings import Settings
 from pydelegate.npu.alignment import round_up
 from pydelegate.npu.elements import ATOM_BYTES, Element
@@ -35,6 +36,7 @@ class Builder(Worklist):
         self.inputs: dict[Value, View] = {}
         self._images = images
         self._places: dict[Value, Placed] = {}
+        self._placed_by: dict[Value, tuple[int, ...]] = {}
         self._moved: dict[tuple[Placed, Layout], View] = {}
 
     def placed(self, value: Value) -> Placed:
@@ -44,6 +46,7 @@ class Builder(Worklist):
 
     def place(self, value: Value, placed: Placed) -> None:
         self._places[value] = placed
+        self._placed_by[value] = self.nodes
 
     def assign(self, value: Value, view: View, order: Order | None = None, shape: Shape | None = None) -> None:
         """The view holds the value in that order, which may be one of another shape. By default, channels are last."""
@@ -76,7 +79,13 @@ class Builder(Worklist):
         if placed.view.packed or placed.view.blocks:
             return placed.view
         if (placed, layout) not in self._moved:
-            self._moved[placed, layout] = relayout(self, placed, layout, grid)
+            try:
+                self._moved[placed, layout] = relayout(self, placed, layout, grid)
+            except CompileError as error:
+                # With the transpose on the CPU, its reader can stay.
+                if error.refusal.rule == RELAYOUT_PAYS.text:
+                    error.culprits = self._placed_by[value]
+                raise
         return self._moved[placed, layout].reshaped(*grid[:2])
 
     def in_rows(self, value: Value, depth: int) -> tuple[View, list[Factor]]:

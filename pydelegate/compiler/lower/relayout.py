@@ -3,8 +3,12 @@
 Whole atoms are moved by copies. Where values must also change lanes, a selecting convolution first lines them up in
 atoms, and another afterwards closes the gaps between those atoms. Each step is left out when it would do nothing.
 Where nothing at all stays in the lanes, the DPU's transposing mode takes the convolutions' place.
+
+A selection among many channels has as many weights as the square of their count. Such a value takes a detour through
+layouts with fewer channels, which `detours.py` chooses.
 """
 
+import itertools
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -13,14 +17,20 @@ import numpy as np
 
 from pydelegate.compiler.ir.layout import Factor, Layout, extent, paired, positions
 from pydelegate.compiler.ir.views import View, new_view, surface_pixels
-from pydelegate.compiler.lower.basics import mask_lanes, select
+from pydelegate.compiler.lower.basics import mask_lanes, select, selection_bytes
+from pydelegate.compiler.lower.detours import detours, packed_strides
 from pydelegate.compiler.lower.moves import FLIP, Loop, flipped, move_atoms
 from pydelegate.compiler.lower.worklist import Worklist
+from pydelegate.compiler.refusals import RELAYOUT_PAYS
 from pydelegate.npu.alignment import ceil_div, round_up
 from pydelegate.npu.elements import ATOM_BYTES
 
 Grid = tuple[int, int, int]  # rows, columns, channels
 Pairs = Sequence[tuple[Factor, Factor]]  # of the source and of the target
+
+# For one selection: so many bytes, and so many times the value's own. A detour costs a few more tasks, so it is taken
+# only past the first budget. Past the second, fetching the weights alone takes longer than the CPU's transpose.
+_WEIGHT_BUDGETS = ((2 << 20, 4), (16 << 20, 16))
 
 
 class Placed(NamedTuple):
@@ -30,33 +40,62 @@ class Placed(NamedTuple):
     layout: Layout
 
 
+class _OverBudgetError(Exception):
+    """A selection would need more weights than this attempt allows."""
+
+
 def relayout(layers: Worklist, placed: Placed, target: Layout, grid: Grid) -> View:
-    """A view of `grid` that holds the value as `target` says."""
+    """Return a view of `grid` that holds the value as `target` says, by the shortest route with few weights."""
+    if placed.layout == target:
+        return _at(placed, grid, placed.view.surface)
+    if paired(placed.layout, target) is None:
+        placed = _by_common_factor(layers, placed, target)
+    value_bytes = math.prod(factor.size for factor in target.factors) * placed.view.element.bytes
+    routes = [[], *detours(placed.layout, target, placed.view.lanes)]
+    start = len(layers.work)
+    for (fixed, share), route in itertools.product(_WEIGHT_BUDGETS, routes):
+        budget, reached = fixed + share * value_bytes, placed
+        try:
+            for stop in route:
+                reached = Placed(_directly(layers, reached, stop, _grid_of(stop), budget), stop)
+            return _directly(layers, reached, target, grid, budget)
+        except _OverBudgetError:
+            del layers.work[start:]
+    raise RELAYOUT_PAYS.error(f"rearranging its {value_bytes} bytes takes over {budget >> 20} MiB of weights")
+
+
+def _grid_of(layout: Layout) -> Grid:
+    pixels = extent(factor for factor in layout.factors if not factor.in_lanes)
+    return 1, pixels, extent(factor for factor in layout.factors if factor.in_lanes)
+
+
+def _directly(layers: Worklist, placed: Placed, target: Layout, grid: Grid, budget: int) -> View:
+    """Move a value between two layouts that share their factors. No selection takes more weights than `budget`."""
     view, lanes = placed.view, placed.view.lanes
     if placed.layout == target:
         return _at(placed, grid, view.surface)
     pairs = paired(placed.layout, target)
-    if pairs is None:
-        return relayout(layers, _by_common_factor(layers, placed, target), target, grid)
+    assert pairs is not None
 
     kept = sorted(((one, other) for one, other in pairs if one.in_lanes and other.in_lanes), key=_target_order)
     arriving = [other for one, other in pairs if other.in_lanes and not one.in_lanes]
     leaving = [one for one, other in pairs if one.in_lanes and not other.in_lanes]
     if not kept and any(factor.stride % lanes for factor in arriving + leaving) and layers.allows(FLIP):
-        return relayout(layers, _transposed(layers, placed, pairs), target, grid)
+        return _directly(layers, _transposed(layers, placed, pairs, budget), target, grid, budget)
     if any(factor.stride % lanes for factor in arriving):
         # The values that join the lanes do so as whole atoms first.
         strides = _with_whole_atoms(arriving, [other for _, other in kept], lanes)
         wide = Layout.of(other._replace(stride=strides.get(other, other.stride)) for _, other in pairs)
         channels = extent(factor for factor in wide.factors if factor.in_lanes)
-        source, output = relayout(layers, placed, wide, (*grid[:2], channels)), new_view(*grid, view.element)
-        _select_lanes(layers, source, output, [(f._replace(stride=strides[f]), f) for f in strides], 0)
+        source = _directly(layers, placed, wide, (*grid[:2], channels), budget)
+        output = new_view(*grid, view.element)
+        _select_lanes(layers, source, output, [(f._replace(stride=strides[f]), f) for f in strides], 0, budget)
         return output
 
     inner = [(one, other) for one, other in kept if one.stride % lanes or other.stride % lanes]
     lined_up = all(one.stride == other.stride for one, other in inner) and placed.layout.first_channel % lanes == 0
     if not lined_up or any(factor.stride % lanes for factor in leaving):
-        return relayout(layers, _lined_up(layers, placed, pairs, grid), target, grid)
+        return _directly(layers, _lined_up(layers, placed, pairs, grid, budget), target, grid, budget)
 
     surfaces = ceil_div(extent(other for _, other in inner), lanes)
     pixel_loops = [_loop(view, one, other.stride) for one, other in pairs if not other.in_lanes]
@@ -95,26 +134,20 @@ def _at(placed: Placed, grid: Grid, surface: int) -> View:
     return View(view.storage, offset, *grid, grid[1], surface, view.element)
 
 
-def _packed_strides(factors: Sequence[Factor], stride: int = 1) -> dict[Factor, int]:
-    """Strides that lay the factors out in their order, without gaps."""
-    strides = {}
-    for factor in reversed(factors):
-        strides[factor], stride = stride, stride * factor.size
-    return strides
-
-
 def _with_whole_atoms(outer: Sequence[Factor], inner: Sequence[Factor], lanes: int) -> dict[Factor, int]:
     room = round_up(math.prod(factor.size for factor in inner), lanes)
-    return _packed_strides(inner) | _packed_strides(sorted(outer, key=lambda factor: -factor.stride), room)
+    return packed_strides(inner) | packed_strides(sorted(outer, key=lambda factor: -factor.stride), room)
 
 
-def _select_lanes(layers: Worklist, source: View, output: View, pairs: Pairs, first: int) -> None:
+def _select_lanes(layers: Worklist, source: View, output: View, pairs: Pairs, first: int, budget: int) -> None:
     picks = np.full(output.channels, -1)
     picks[positions(other for _, other in pairs)] = positions((one for one, _ in pairs), first)
+    if selection_bytes(picks, source.element) > budget:
+        raise _OverBudgetError
     select(layers, source, output, picks)
 
 
-def _lined_up(layers: Worklist, placed: Placed, pairs: Pairs, grid: Grid) -> Placed:
+def _lined_up(layers: Worklist, placed: Placed, pairs: Pairs, grid: Grid, budget: int) -> Placed:
     """The same pixels, with the values that stay in the lanes where the target has them, and the others atoms apart."""
     view, layout = placed
     lanes, first = view.lanes, layout.first_channel % view.lanes
@@ -122,34 +155,34 @@ def _lined_up(layers: Worklist, placed: Placed, pairs: Pairs, grid: Grid) -> Pla
     strides = {one: other.stride for one, other in in_lanes if other.in_lanes}
     room = round_up(extent(other for _, other in in_lanes if other.in_lanes), lanes)
     leaving = sorted((pair for pair in in_lanes if not pair[1].in_lanes), key=_target_order)
-    strides |= _packed_strides([one for one, _ in leaving], room)
+    strides |= packed_strides([one for one, _ in leaving], room)
     moved = [(one, one._replace(stride=strides[one])) for one, _ in in_lanes]
 
     pixels = sorted((one for one, _ in pairs if not one.in_lanes), key=lambda factor: -factor.stride)
     count, read = math.prod(factor.size for factor in pixels), first + extent(one for one, _ in in_lanes)
     width = grid[1] if count % grid[1] == 0 else pixels[-1].size if pixels else 1
-    source, strides = _at(placed, (count // width, width, read), view.surface), strides | _packed_strides(pixels)
+    source, strides = _at(placed, (count // width, width, read), view.surface), strides | packed_strides(pixels)
     if extent(pixels) > count:
         dense = new_view(source.height, width, read, view.element)
         loops = [Loop(factor.size, factor.stride, strides[factor]) for factor in pixels]
         move_atoms(layers, source, dense, [*loops, Loop(source.atoms, view.surface, dense.surface)])
         source = dense
     output = new_view(source.height, width, extent(other for _, other in moved), view.element)
-    _select_lanes(layers, source, output, moved, first)
+    _select_lanes(layers, source, output, moved, first, budget)
     return Placed(output, Layout.of(one._replace(stride=strides[one]) for one, _ in pairs))
 
 
-def _transposed(layers: Worklist, placed: Placed, pairs: Pairs) -> Placed:
+def _transposed(layers: Worklist, placed: Placed, pairs: Pairs, budget: int) -> Placed:
     """With what the target has in the lanes there, and the pixels that stay pixels whole atoms apart."""
     lanes = placed.view.lanes
     leaving = sorted((one for one, _ in pairs if one.in_lanes), key=lambda factor: -factor.stride)
     arriving = [one for one, _ in sorted((pair for pair in pairs if pair[1].in_lanes), key=_target_order)]
     staying = [one for one, other in pairs if not (one.in_lanes or other.in_lanes)]
-    strides = _packed_strides(leaving) | _with_whole_atoms(staying, arriving, lanes)
+    strides = packed_strides(leaving) | _with_whole_atoms(staying, arriving, lanes)
     ready = Layout.of(one._replace(stride=strides[one]) for one, _ in pairs)
     real, runs = math.prod(factor.size for factor in arriving), math.prod(factor.size for factor in staying)
     grid = (runs, round_up(real, lanes) if staying else real, math.prod(factor.size for factor in leaving))
-    output = flipped(layers, relayout(layers, placed, ready, grid))
+    output = flipped(layers, _directly(layers, placed, ready, grid, budget))
     if output.element.is_float and real % lanes:
         last = output.channel_range(real // lanes * lanes, runs * lanes)
         mask_lanes(layers, last._replace(surface=ceil_div(real, lanes) * output.surface), real % lanes)
