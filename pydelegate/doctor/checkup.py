@@ -15,7 +15,7 @@ from pydelegate.doctor.examination import Examination, examine
 from pydelegate.doctor.measurements import Measurement
 from pydelegate.driver.chip import is_rk3588, npu_names, read_compatible
 from pydelegate.driver.device import Device
-from pydelegate.driver.discovery import Node, NoNpuError, list_nodes
+from pydelegate.driver.discovery import DeviceNode, NoNpuError, list_nodes
 from pydelegate.driver.system import System
 from pydelegate.errors import PydelegateError
 from pydelegate.host.opencl import list_devices
@@ -42,7 +42,7 @@ class Checkup:
     kernel: str
     architecture: str
     compatible: list[str]
-    nodes: list[Node]
+    nodes: list[DeviceNode]
     findings: list[Finding]
     target: Target | None  # of the device that gave the answers, if any did
     simulated: bool
@@ -147,7 +147,7 @@ def _verdicts(found: Examination) -> list[Finding]:
     return [kept, Finding("times", PROBLEM, found.unmeasured)] if found.unmeasured else [kept]
 
 
-def _node(node: Node) -> Finding:
+def _node(node: DeviceNode) -> Finding:
     driver = f"driver {node.driver or 'unknown'} {node.version}".strip()
     usable = node.driver in list(Target) and not node.problem
     return Finding("node", OK if usable else NOTE, f"{node.path}: {driver}, {node.problem or 'may be opened'}")

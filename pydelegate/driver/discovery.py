@@ -21,7 +21,7 @@ class NoNpuError(DeviceError):
 
 
 @dataclass(frozen=True)
-class Node:
+class DeviceNode:
     path: str
     driver: str  # empty where it cannot be told
     version: str = ""
@@ -31,14 +31,14 @@ class Node:
 
 @dataclass(frozen=True)
 class Npu:
-    node: Node
+    node: DeviceNode
     target: Target
     driver: Driver
     simulated: bool
     chip: tuple[str, ...]  # the device tree's names for the NPU, or else for the board
 
 
-def list_nodes(system: System) -> list[Node]:
+def list_nodes(system: System) -> list[DeviceNode]:
     nodes = []
     for path in system.nodes():
         node, file = _probe(system, path)
@@ -71,39 +71,39 @@ def find_npu(system: System) -> Npu:
     raise _why_none(system, passed_over, compatible)
 
 
-def _put_back(node: Node, file: DeviceFile) -> None:
+def _put_back(node: DeviceNode, file: DeviceFile) -> None:
     if node.driver == Target.ROCKET:
         file.retire()  # it may be one that ran jobs before
     else:
         file.close()
 
 
-def _driver(node: Node, file: DeviceFile) -> Driver:
+def _driver(node: DeviceNode, file: DeviceFile) -> Driver:
     if node.driver == Target.ROCKET:
         return RocketDriver(file)
     return RknpuHeapDriver(file) if node.path == abi.RKNPU_HEAP_NODE else RknpuDriver(file)
 
 
-def _probe(system: System, path: str) -> tuple[Node, DeviceFile | None]:
+def _probe(system: System, path: str) -> tuple[DeviceNode, DeviceFile | None]:
     try:
         file = system.open(path)
     except OSError as error:
         denied = isinstance(error, PermissionError)
-        return Node(path, listed_driver(system, path), problem=str(error.strerror), denied=denied), None
+        return DeviceNode(path, listed_driver(system, path), problem=str(error.strerror), denied=denied), None
     if path == abi.RKNPU_HEAP_NODE:  # not a DRM node, so it has no VERSION call
-        return Node(path, Target.RKNPU.value), file
+        return DeviceNode(path, Target.RKNPU.value), file
     name = ctypes.create_string_buffer(_NAME_BYTES)
     version = abi.Version(name_len=_NAME_BYTES - 1, name=ctypes.addressof(name))
     try:
         call(file, abi.Drm.VERSION, version)
     except DeviceError as error:
         file.close()
-        return Node(path, listed_driver(system, path), problem=str(error)), None
+        return DeviceNode(path, listed_driver(system, path), problem=str(error)), None
     number = f"{version.version_major}.{version.version_minor}.{version.version_patchlevel}"
-    return Node(path, name.value.decode(errors="replace"), number), file
+    return DeviceNode(path, name.value.decode(errors="replace"), number), file
 
 
-def _check_chip(node: Node, compatible: list[str], names: list[str]) -> None:
+def _check_chip(node: DeviceNode, compatible: list[str], names: list[str]) -> None:
     """Either the board's names or the NPU's own will do, but neither may be another chip's."""
     if not compatible and not names:
         raise DeviceError(
@@ -117,7 +117,7 @@ def _check_chip(node: Node, compatible: list[str], names: list[str]) -> None:
             )
 
 
-def _why_none(system: System, nodes: list[Node], compatible: list[str]) -> DeviceError:
+def _why_none(system: System, nodes: list[DeviceNode], compatible: list[str]) -> DeviceError:
     bound = [target for target in Target if is_rk3588(npu_names(system, target))]
     on_chip = is_rk3588(compatible) or bool(bound)
     suspects = [node for node in nodes if node.driver in _TARGETS]

@@ -15,7 +15,7 @@ from pydelegate.npu.decode.leniency import Leniency
 from pydelegate.npu.description import Description, output_element
 from pydelegate.npu.fields import FieldOverflowError, Register
 from pydelegate.npu.registers import BY_ADDRESS, PC
-from pydelegate.simulator.engines.base import Runner, run_in_turn
+from pydelegate.simulator.engines.base import JobRunner, run_in_turn
 from pydelegate.simulator.engines.reference.numbers import Ties, narrow, rounding, widen
 from pydelegate.simulator.jobs import DecodedJob
 from pydelegate.simulator.machine import Machine
@@ -113,7 +113,7 @@ def _parse_setting(text: str) -> Setting:
     return Setting(register, name, value)
 
 
-def _step(machine: Machine, odd_ties: bool, index: int, task: Description, faults: Sequence[TaskFault]) -> Runner:
+def _step(machine: Machine, odd_ties: bool, index: int, task: Description, faults: Sequence[TaskFault]) -> JobRunner:
     if hanging := next((fault for fault in faults if fault.hangs), None):
         return partial(_hang, f"task {index}: the core hung on {', '.join(map(str, hanging.settings))} (injected)")
     run = partial(_run_with_odd_ties, machine, task) if odd_ties else machine.engine.prepare([task])

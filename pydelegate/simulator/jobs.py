@@ -11,7 +11,7 @@ from pydelegate.npu.access import ByteSet, constants_read, cubes_read, cubes_wri
 from pydelegate.npu.commands import WORD_BYTES, Stream
 from pydelegate.npu.decode.leniency import Tables
 from pydelegate.npu.description import Cube, Description, DpuTask, PoolTask
-from pydelegate.simulator.engines.base import Runner
+from pydelegate.simulator.engines.base import JobRunner
 from pydelegate.simulator.limits import MAX_CACHED_JOBS, check_work, multiplications
 from pydelegate.simulator.memory import Buffer, Memory
 
@@ -33,7 +33,7 @@ class DecodedJob:
     buffers: set[Buffer]
     fixed: dict[Buffer, ByteSet]  # its commands, and the constants that an engine may keep a copy of
     written: dict[Buffer, ByteSet]
-    runner: Runner | None = None
+    runner: JobRunner | None = None
     runs: int = 0  # to the end
     tables: Tables = (None, None)  # those that it leaves loaded
     races_with_none: "weakref.WeakSet[DecodedJob]" = field(default_factory=weakref.WeakSet)  # of these, on other cores

@@ -18,7 +18,7 @@ _MESSAGE = struct.Struct("=3Q")
 _PACKET_BYTES = 1 << 15  # well inside a socket's buffer
 
 
-class _Kind(enum.IntEnum):
+class _MessageKind(enum.IntEnum):
     CALL_IOCTL = 0
     CALL_MMAP = 1
     COPY_FROM_CALLER = 2
@@ -35,17 +35,17 @@ class _Channel:
     def read(self, address: int, size: int) -> bytes:
         data = bytearray()
         while missing := min(size - len(data), _PACKET_BYTES):
-            self._send(_MESSAGE.pack(_Kind.COPY_FROM_CALLER, (address + len(data)) % (1 << 64), missing))
+            self._send(_MESSAGE.pack(_MessageKind.COPY_FROM_CALLER, (address + len(data)) % (1 << 64), missing))
             data += self._connection.recv(missing) or fail(errno.EFAULT)
         return bytes(data)
 
     def write(self, address: int, data: bytes) -> None:
-        self._send(_MESSAGE.pack(_Kind.COPY_TO_CALLER, address, len(data)))
+        self._send(_MESSAGE.pack(_MessageKind.COPY_TO_CALLER, address, len(data)))
         self._send(data)
 
     def finish(self, error: int, descriptors: list[int], inherited: bool = True) -> None:
         with suppress(OSError):
-            socket.send_fds(self._connection, [_MESSAGE.pack(_Kind.DONE, error, inherited)], descriptors)
+            socket.send_fds(self._connection, [_MESSAGE.pack(_MessageKind.DONE, error, inherited)], descriptors)
 
     def _send(self, data: bytes) -> None:
         try:
@@ -121,7 +121,7 @@ class Server:
     def _answer(self, file: DrmFile, channel: _Channel, kind: int, first: int, second: int) -> None:
         error, descriptors = 0, []
         try:
-            if kind == _Kind.CALL_MMAP:
+            if kind == _MessageKind.CALL_MMAP:
                 descriptors.append(file.mapped_object(first, second).descriptor)
             else:
                 _ioctl(file, channel, first, second)
@@ -131,7 +131,7 @@ class Server:
             self._board.environment.log(str(failure))
             error = errno.EIO
         if self._trace:
-            name = "mmap" if kind == _Kind.CALL_MMAP else file.request_name(first)
+            name = "mmap" if kind == _MessageKind.CALL_MMAP else file.request_name(first)
             self._trace(f"{file.name} {name}: {errno.errorcode.get(error, 'ok')}")
         channel.finish(error, descriptors, file.mappings_are_inherited)
 

@@ -11,7 +11,7 @@ from pydelegate.npu.description import Cube, Description, DpuTask
 from pydelegate.simulator.engines.reference import run_task
 from pydelegate.simulator.memory import Buffer, Memory
 
-Runner = Callable[[], None]
+JobRunner = Callable[[], None]
 
 
 class Engine(abc.ABC):
@@ -28,17 +28,17 @@ class Engine(abc.ABC):
     def accepts(self, task: Description) -> bool: ...
 
     @abc.abstractmethod
-    def prepare_accepted(self, tasks: Sequence[Description]) -> Runner:
+    def prepare_accepted(self, tasks: Sequence[Description]) -> JobRunner:
         """As `prepare`, for tasks that `accepts` has passed. Their constants are current in `Buffer.data`."""
 
-    def prepare(self, tasks: Sequence[Description]) -> Runner:
+    def prepare(self, tasks: Sequence[Description]) -> JobRunner:
         """Return a call that runs the tasks in order, as often as it is called.
 
         Every cube and constant is known to lie inside a buffer. The runner is dropped before a buffer that it uses is
         freed, and before any weights or per-channel operands change but those of tasks with `computed_constants`.
         A task may write over what it reads; the result is as if it had read everything first.
         """
-        steps: list[Runner] = []
+        steps: list[JobRunner] = []
         for accepted, group in itertools.groupby(tasks, self.accepts):
             stretch = list(group)
             if accepted:
@@ -54,7 +54,7 @@ class Engine(abc.ABC):
         for cube in cubes_written(task):
             self.host_wrote(*self._span(cube))
 
-    def fallback(self, task: Description) -> Runner:
+    def fallback(self, task: Description) -> JobRunner:
         """Kernels that need constant weights can still take computed ones, if they are prepared for every run."""
         if isinstance(task, DpuTask) and task.computed_constants:
             for_one_run = replace(task, computed_constants=False)
@@ -91,10 +91,10 @@ class ReferenceEngine(Engine):
     def accepts(self, task: Description) -> bool:
         return False
 
-    def prepare_accepted(self, tasks: Sequence[Description]) -> Runner:
+    def prepare_accepted(self, tasks: Sequence[Description]) -> JobRunner:
         return self.prepare(tasks)
 
 
-def run_in_turn(steps: Sequence[Runner]) -> None:
+def run_in_turn(steps: Sequence[JobRunner]) -> None:
     for step in steps:
         step()

@@ -25,7 +25,7 @@ from pydelegate.npu.elements import ATOM_BYTES
 from pydelegate.simulator.engines import EngineChoice
 from pydelegate.simulator.faults import Faults
 from pydelegate.simulator.jobs import DecodedJob
-from pydelegate.simulator.kernel.buffers import BufferObject
+from pydelegate.simulator.kernel.buffers import ModelBuffer
 from pydelegate.simulator.machine import Machine
 from pydelegate.simulator.memory import Buffer
 
@@ -83,10 +83,10 @@ class AddressSpace:
         self.machine = Machine(environment.engine, warn=None if environment.strict else environment.log)
         self.lock = threading.RLock()
         self._gaps, self._from_top = [(low, high)], from_top  # the free ranges, in order
-        self.objects: dict[Buffer, BufferObject] = {}
+        self.objects: dict[Buffer, ModelBuffer] = {}
         self._paddings: weakref.WeakKeyDictionary[DecodedJob, list[tuple[int, int]]] = weakref.WeakKeyDictionary()
 
-    def allocate(self, size: int, shared: bool) -> BufferObject:
+    def allocate(self, size: int, shared: bool) -> ModelBuffer:
         if not size:
             fail(errno.EINVAL)
         if not self.environment.faults.take("allocations_left"):
@@ -98,7 +98,7 @@ class AddressSpace:
             fail(errno.ENOMEM if self._from_top else errno.ENOSPC)
         start, stop = gaps[index]
         try:
-            buffer = BufferObject(self.machine, stop - size if self._from_top else start, size, shared)
+            buffer = ModelBuffer(self.machine, stop - size if self._from_top else start, size, shared)
         except MemoryError:
             fail(errno.ENOMEM)
         rest = (start, stop - size) if self._from_top else (start + size, stop)
@@ -106,7 +106,7 @@ class AddressSpace:
         self.objects[buffer.npu] = buffer
         return buffer
 
-    def free(self, buffer: BufferObject) -> None:
+    def free(self, buffer: ModelBuffer) -> None:
         del self.objects[buffer.npu]
         self.machine.free(buffer.npu)
         start, stop = buffer.npu.address, buffer.npu.end
@@ -164,7 +164,7 @@ class DrmFile:
     def __init__(self, environment: Environment, name: str, version: abi.Release) -> None:
         self.environment, self.name, self.version = environment, name, version
         self.lock = threading.RLock()
-        self.objects: dict[int, BufferObject] = {}  # by handle
+        self.objects: dict[int, ModelBuffer] = {}  # by handle
         self.handlers: dict[int, tuple[type[ctypes.Structure], Handler]] = {
             abi.Drm.VERSION: (abi.Version, self._version)
         }
@@ -201,7 +201,7 @@ class DrmFile:
     def request_name(self, request: int) -> str:
         return next((getattr(known, "name", "") for known in self.handlers if known == request), "") or f"{request:#x}"
 
-    def mapped_object(self, offset: int, size: int) -> BufferObject:
+    def mapped_object(self, offset: int, size: int) -> ModelBuffer:
         with self.lock:
             buffer = self.objects.get(self._handles.get(offset, 0))
         return buffer if buffer and 0 < size <= buffer.size else fail(errno.EINVAL)
@@ -224,7 +224,7 @@ class DrmFile:
         self._error = why
         self.environment.log(why)
 
-    def add_object(self, buffer: BufferObject, handle: int | None = None) -> None:
+    def add_object(self, buffer: ModelBuffer, handle: int | None = None) -> None:
         """By default it gets the lowest handle that is free."""
         while self._least_free in self.objects:
             self._least_free += 1
@@ -232,7 +232,7 @@ class DrmFile:
         self._next_offset += buffer.size
         self.objects[buffer.handle], self._handles[buffer.mapping_offset] = buffer, buffer.handle
 
-    def pop_object(self, handle: int) -> BufferObject:
+    def pop_object(self, handle: int) -> ModelBuffer:
         self._least_free = min(self._least_free, handle)
         del self._handles[self.objects[handle].mapping_offset]
         return self.objects.pop(handle)

@@ -14,7 +14,7 @@ from pydelegate.simulator.machine import Machine
 from pydelegate.simulator.memory import Buffer
 
 
-class BufferObject:
+class ModelBuffer:
     """The CPU and the NPU each have their own copy, as if every line were cached, and only a sync moves bytes.
 
     With `shared`, the CPU's copy is a file that `descriptor` names.

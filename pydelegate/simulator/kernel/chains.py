@@ -16,7 +16,7 @@ from pydelegate.simulator.machine import Machine
 from pydelegate.simulator.races import check_races
 
 
-class Start(NamedTuple):
+class CoreStart(NamedTuple):
     """One start of a core: all that the kernel reads of a run of task descriptors."""
 
     core: int
@@ -26,7 +26,7 @@ class Start(NamedTuple):
 
 
 @dataclass
-class Chain:
+class TaskChain:
     """The tasks that PC fetches, which are fewer than were asked for if a link is missing."""
 
     machine: Machine
@@ -60,14 +60,14 @@ def _involves_table(command: Command) -> bool:
     return False
 
 
-class Chains:
+class TaskChains:
     """Each is followed once, and again only after its commands have changed."""
 
     def __init__(self, space: AddressSpace) -> None:
         self._space = space
-        self._known: dict[Start, tuple[Chain, DecodedJob]] = {}
+        self._known: dict[CoreStart, tuple[TaskChain, DecodedJob]] = {}
 
-    def follow(self, start: Start) -> Chain:
+    def follow(self, start: CoreStart) -> TaskChain:
         machine = self._space.machine
         machine.use_core(start.core)
         if (known := self._known.get(start)) and machine.is_current(known[0].streams, known[1]):
@@ -77,12 +77,12 @@ class Chains:
             streams.append(following)
         if len(self._known) >= MAX_CACHED_JOBS:
             self._known.clear()
-        chain = Chain(machine, tuple(streams))
+        chain = TaskChain(machine, tuple(streams))
         with suppress(StreamError):  # it is raised again when the chain is run
             self._known[start] = (chain, self._space.job(chain.streams))
         return chain
 
-    def check_races(self, starts: Sequence[Start], chains: Sequence[Chain]) -> None:
+    def check_races(self, starts: Sequence[CoreStart], chains: Sequence[TaskChain]) -> None:
         work: dict[int, list[DecodedJob]] = {}
         for start, chain in zip(starts, chains, strict=True):
             self._space.machine.use_core(start.core)

@@ -17,8 +17,8 @@ from pydelegate.npu.commands import TRAILER_WORDS, Stream
 from pydelegate.npu.description import PoolTask
 from pydelegate.simulator.jobs import DecodedJob
 from pydelegate.simulator.kernel.base import ADDRESS_SPACE, AddressSpace, Caller, DrmFile, Environment, fail
-from pydelegate.simulator.kernel.buffers import BufferObject
-from pydelegate.simulator.kernel.chains import Chain, Chains, Start
+from pydelegate.simulator.kernel.buffers import ModelBuffer
+from pydelegate.simulator.kernel.chains import CoreStart, TaskChain, TaskChains
 
 CURRENT_RELEASE = (0, 9, 8)
 _LOWEST_ADDRESS = 96 << 20
@@ -36,20 +36,20 @@ class RknpuBuild(enum.Enum):
     PORT = enum.auto()  # an unofficial one without DRM, which maps through the node
 
 
-class _Memory(NamedTuple):
-    buffer: BufferObject
+class _Allocation(NamedTuple):
+    buffer: ModelBuffer
     flags: int
 
 
 class RknpuKernel:
     def __init__(self, environment: Environment, release: abi.Release) -> None:
         self.space = AddressSpace(environment, _LOWEST_ADDRESS, ADDRESS_SPACE, from_top=True)
-        self.chains = Chains(self.space)
+        self.chains = TaskChains(self.space)
         self.release = release
-        self.memories: dict[int, _Memory] = {}  # by object address
-        self.uncached: set[BufferObject] = set()
-        self.never_synced: set[BufferObject] = set()
-        self.never_filled: set[BufferObject] = set()  # tight ones that the CPU has not written whole and then synced
+        self.memories: dict[int, _Allocation] = {}  # by object address
+        self.uncached: set[ModelBuffer] = set()
+        self.never_synced: set[ModelBuffer] = set()
+        self.never_filled: set[ModelBuffer] = set()  # tight ones that the CPU has not written whole and then synced
         self.object_addresses = itertools.count(_FIRST_OBJECT_ADDRESS, 0x400)
         self.files = 0
 
@@ -115,7 +115,7 @@ class RknpuFile(DrmFile):
         withhold_from_children(buffer.cpu)
         self.add_object(buffer, os.dup(buffer.descriptor) if self._build == RknpuBuild.HEAP else None)
         key = self._keys[buffer.handle] = next(self.kernel.object_addresses)
-        self.kernel.memories[key] = _Memory(buffer, fields.flags)
+        self.kernel.memories[key] = _Allocation(buffer, fields.flags)
         if not fields.flags & MemoryFlag.CACHEABLE:
             self.kernel.uncached.add(buffer)
         elif fields.flags & MemoryFlag.TIGHT and self.kernel.release >= abi.RKNPU_TIGHT_SINCE:
@@ -152,7 +152,7 @@ class RknpuFile(DrmFile):
         self.job_failed(f"{why}, which would crash a real kernel")
         fail(errno.EFAULT)
 
-    def _memory(self, key: int) -> _Memory:
+    def _memory(self, key: int) -> _Allocation:
         return self.kernel.memories.get(key) or self._crash(f"obj_addr {key:#x} is no live buffer's")
 
     def _sync(self, fields: abi.RknpuMemSync, caller: Caller) -> None:
@@ -200,7 +200,7 @@ class RknpuFile(DrmFile):
             for buffer in self.kernel.uncached:
                 buffer.invalidate(0, buffer.size)
 
-    def _starts(self, fields: abi.RknpuSubmit) -> list[Start]:
+    def _starts(self, fields: abi.RknpuSubmit) -> list[CoreStart]:
         table, flags = self._memory(fields.task_obj_addr)
         if not flags & MemoryFlag.KERNEL_MAPPING:
             self._crash("the task buffer has no kernel mapping")
@@ -221,10 +221,10 @@ class RknpuFile(DrmFile):
                 first = abi.RknpuTask.from_buffer_copy(descriptors, index * _TASK_BYTES)
                 last = abi.RknpuTask.from_buffer_copy(descriptors, (index + tasks - 1) * _TASK_BYTES)
                 stream = Stream(first.regcmd_addr % ADDRESS_SPACE, first.regcfg_amount + TRAILER_WORDS)
-                starts.append(Start(core, stream, tasks, last.int_mask))
+                starts.append(CoreStart(core, stream, tasks, last.int_mask))
         return starts
 
-    def _run(self, starts: list[Start], fields: abi.RknpuSubmit) -> None:
+    def _run(self, starts: list[CoreStart], fields: abi.RknpuSubmit) -> None:
         """A StreamError stands for a core that never raises its interrupt."""
         if not self.environment.faults.take("silences"):
             chains = [self.kernel.chains.follow(start) for start in starts]
@@ -237,7 +237,7 @@ class RknpuFile(DrmFile):
                     self._run_chain(start, chain, fields)
         fields.task_counter = fields.task_number
 
-    def _run_chain(self, start: Start, chain: Chain, fields: abi.RknpuSubmit) -> None:
+    def _run_chain(self, start: CoreStart, chain: TaskChain, fields: abi.RknpuSubmit) -> None:
         self.environment.jobs_by_core[start.core] += 1
         if start.core in self.environment.faults.dead_cores:
             raise StreamError(f"core {start.core} is dead (injected)")
@@ -270,5 +270,5 @@ class RknpuFile(DrmFile):
                 self.environment.log(f"a job uses handle {handle}, which {what}")
 
 
-def _covers_every_page(spans: list[tuple[int, int]], buffer: BufferObject) -> bool:
+def _covers_every_page(spans: list[tuple[int, int]], buffer: ModelBuffer) -> bool:
     return len(spans) == 1 and spans[0][0] == 0 and spans[0][1] > buffer.size - abi.PAGE_BYTES

@@ -28,7 +28,7 @@ from pydelegate.simulator.kernel.base import (
     Streams,
     fail,
 )
-from pydelegate.simulator.kernel.buffers import BufferObject
+from pydelegate.simulator.kernel.buffers import ModelBuffer
 from pydelegate.simulator.kernel.scheduler import CoreScheduler
 
 MAX_LIST_BYTES = 1 << 22  # what one kernel allocation holds
@@ -76,7 +76,7 @@ class RocketFile(DrmFile):
         self._queue: deque[list[_QueuedJob]] = deque()  # one entry for each SUBMIT
         self._held_by_cpu: set[int] = set()  # handles between PREP_BO and FINI_BO
         # What the NPU's copy held at the last sync, for each buffer in which it may have changed since.
-        self._last_synced: dict[BufferObject, bytes | bytearray] = {}
+        self._last_synced: dict[ModelBuffer, bytes | bytearray] = {}
         self._background: threading.Thread | None = None  # runs the queue for a caller that polls
         self.handlers |= {
             abi.Rocket.CREATE_BO: (abi.RocketCreateBo, self._create),
@@ -112,7 +112,7 @@ class RocketFile(DrmFile):
         self._last_synced.pop(buffer, None)
         self.space.free(buffer)
 
-    def _object(self, fields: abi.RocketPrepBo | abi.RocketFiniBo) -> BufferObject:
+    def _object(self, fields: abi.RocketPrepBo | abi.RocketFiniBo) -> ModelBuffer:
         if fields.reserved:
             fail(errno.EINVAL)
         return self.objects.get(fields.handle) or fail(errno.ENOENT)
@@ -122,7 +122,7 @@ class RocketFile(DrmFile):
             self._poll(self._object(fields))
         super().handle(handler, fields, caller)
 
-    def _poll(self, buffer: BufferObject) -> None:
+    def _poll(self, buffer: ModelBuffer) -> None:
         """A deadline that has passed is answered at once. The jobs then start, so that polling comes to an end."""
         if not self._is_being_written(buffer):
             return
@@ -163,7 +163,7 @@ class RocketFile(DrmFile):
             self.environment.log(f"handle {buffer.handle} was written between two PREP_BOs, with no FINI_BO after it")
         self._held_by_cpu.add(buffer.handle)
 
-    def _is_being_written(self, buffer: BufferObject) -> bool:
+    def _is_being_written(self, buffer: ModelBuffer) -> bool:
         return bool(self._queue) and any(buffer.handle in job.writes for jobs in self._queue.copy() for job in jobs)
 
     def _finish(self, fields: abi.RocketFiniBo, caller: Caller) -> None:

@@ -6,10 +6,10 @@ from functools import partial
 from typing import Any
 
 from pydelegate.npu.description import Description
-from pydelegate.simulator.engines.base import Engine, Runner, run_in_turn
+from pydelegate.simulator.engines.base import Engine, JobRunner, run_in_turn
 from pydelegate.simulator.engines.native import instruction_sets
 from pydelegate.simulator.engines.native._kernels import ffi, lib
-from pydelegate.simulator.engines.native.builder import Builder
+from pydelegate.simulator.engines.native.builder import OperationBuilder
 from pydelegate.simulator.engines.native.fields import Batch, Declined
 from pydelegate.simulator.engines.native.instruction_sets import InstructionSet
 from pydelegate.simulator.engines.native.lowering import accepts, lower
@@ -44,7 +44,7 @@ class NativeEngine(Engine):
     def accepts(self, task: Description) -> bool:
         return accepts(task)
 
-    def prepare_accepted(self, tasks: Sequence[Description]) -> Runner:
+    def prepare_accepted(self, tasks: Sequence[Description]) -> JobRunner:
         steps = [
             partial(self._run, step) if isinstance(step, Batch) else self.fallback(step) for step in self.lower(tasks)
         ]
@@ -52,7 +52,7 @@ class NativeEngine(Engine):
 
     def lower(self, tasks: Sequence[Description]) -> list[Batch | Description]:
         """Batches for the kernels, and between them the tasks that those turn out not to take."""
-        builder = Builder(self.memory, self.instruction_set, self.threads)
+        builder = OperationBuilder(self.memory, self.instruction_set, self.threads)
         room = MAX_PREPARED_BYTES - self._budget.used
         steps: list[Batch | Description] = []
         batch = None

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 from pydelegate.npu.description import Cube
 from pydelegate.npu.elements import INT8, Element
-from pydelegate.simulator.engines.native.fields import Fields, cube_fields
+from pydelegate.simulator.engines.native.fields import StructFields, cube_fields
 from pydelegate.simulator.engines.native.instruction_sets import InstructionSet
 from pydelegate.simulator.engines.native.tiling import PixelCost, Tiling, choose_tiling
 from pydelegate.simulator.memory import Memory
@@ -18,7 +18,7 @@ MAX_REMEMBERED = 64
 
 
 @dataclass
-class Builder:
+class OperationBuilder:
     """Serves one job, whose tasks share what they can of their repacked weights."""
 
     memory: Memory
@@ -34,14 +34,14 @@ class Builder:
         made: T = self._remembered[key]
         return made
 
-    def cube(self, cube: Cube, element: Element = INT8) -> Fields:
+    def cube(self, cube: Cube, element: Element = INT8) -> StructFields:
         return cube_fields(self.memory, cube, element)
 
     def tiling(self, output: Cube, surfaces: int, cost: PixelCost | None = None) -> Tiling:
         """`surfaces` as the kernel counts them."""
         return choose_tiling(output.height, output.width, surfaces, cost or PixelCost(), self.threads)
 
-    def bytewise(self, kind: int, features: Cube | None, output: Cube) -> Fields:
+    def bytewise(self, kind: int, features: Cube | None, output: Cube) -> StructFields:
         """An operation that takes each surface as it lies in memory."""
         fields = {"kind": kind, "output": self.cube(output), **self.tiling(output, len(output.surfaces)).fields}
         return fields | {"input": self.cube(features)} if features else fields

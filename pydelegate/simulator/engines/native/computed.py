@@ -8,13 +8,13 @@ from pydelegate.npu.description import Convolution, Cube, DpuTask, PerChannel
 from pydelegate.npu.elements import ATOM_BYTES
 from pydelegate.simulator.constants import arrange_weights
 from pydelegate.simulator.engines.native._kernels import lib
-from pydelegate.simulator.engines.native.builder import Builder
-from pydelegate.simulator.engines.native.fields import Declined, Fields, aligned
+from pydelegate.simulator.engines.native.builder import OperationBuilder
+from pydelegate.simulator.engines.native.fields import Declined, StructFields, aligned
 from pydelegate.simulator.engines.native.tiling import PixelCost
 from pydelegate.simulator.engines.native.weights import (
     MATRIX_STEPS,
     FloatWeights,
-    Weights,
+    RepackedWeights,
     suits_matrix_unit,
     weights_key,
     with_zeros,
@@ -24,7 +24,7 @@ from pydelegate.simulator.engines.reference.windows import is_reduction
 _GATHER_STEPS = 16  # a gather takes about as long as this many dot products
 
 
-def repack_floats(builder: Builder, task: DpuTask, conv: Convolution) -> tuple[FloatWeights, Fields]:
+def repack_floats(builder: OperationBuilder, task: DpuTask, conv: Convolution) -> tuple[FloatWeights, StructFields]:
     lanes = builder.isa.lanes
 
     def make() -> tuple[FloatWeights, NDArray[np.int32]]:
@@ -37,7 +37,7 @@ def repack_floats(builder: Builder, task: DpuTask, conv: Convolution) -> tuple[F
     return weights, _operation(builder, lib.REPACK_FLOATS, task, conv, places) | fields
 
 
-def repack_bytes(builder: Builder, task: DpuTask, conv: Convolution) -> tuple[Weights, Fields]:
+def repack_bytes(builder: OperationBuilder, task: DpuTask, conv: Convolution) -> tuple[RepackedWeights, StructFields]:
     """Of the per-channel operands, only BS's addends can be read for each run. The caller adds the starts."""
     addend = task.bs.addend if task.bs and isinstance(task.bs.addend, PerChannel) else None
     if conv.depthwise or len(constants_read(task)) > 1 + bool(addend):
@@ -45,7 +45,7 @@ def repack_bytes(builder: Builder, task: DpuTask, conv: Convolution) -> tuple[We
     isa, offset = builder.isa, conv.weight_offset
     assert isinstance(offset, int)
 
-    def make() -> tuple[Weights, NDArray[np.int32]]:
+    def make() -> tuple[RepackedWeights, NDArray[np.int32]]:
         places, steps = _places(task, conv, ATOM_BYTES), _steps(conv, ATOM_BYTES, isa.step_items)
         channels, terms = len(places) * ATOM_BYTES, len(steps) * isa.step_items
         for_matrix_unit = suits_matrix_unit(conv, len(steps), isa)
@@ -56,8 +56,10 @@ def repack_bytes(builder: Builder, task: DpuTask, conv: Convolution) -> tuple[We
         if offset:
             fields["weight_offsets"] = aligned(np.full(channels, offset), np.int32)
             fields["step_masks"] = aligned(np.arange(len(steps) * isa.step_items) < terms, isa.item)
-        starts, reach = -isa.feature_bias * offset * terms, 128 * (128 + abs(offset)) * terms
-        return Weights(fields, steps, np.full(channels, starts), np.full(channels, reach), for_matrix_unit), places
+        starts, sum_bound = -isa.feature_bias * offset * terms, 128 * (128 + abs(offset)) * terms
+        return RepackedWeights(
+            fields, steps, np.full(channels, starts), np.full(channels, sum_bound), for_matrix_unit
+        ), places
 
     weights, places = builder.once((weights_key(task, conv), offset), make)
     fields = _operation(builder, lib.REPACK_BYTES, task, conv, places) | weights.fields
@@ -67,7 +69,9 @@ def repack_bytes(builder: Builder, task: DpuTask, conv: Convolution) -> tuple[We
     return weights, fields
 
 
-def _operation(builder: Builder, kind: int, task: DpuTask, conv: Convolution, places: NDArray[np.int32]) -> Fields:
+def _operation(
+    builder: OperationBuilder, kind: int, task: DpuTask, conv: Convolution, places: NDArray[np.int32]
+) -> StructFields:
     stored = Cube.of_bytes(conv.weights_address, conv.weight_bytes)
     tiling = builder.tiling(stored, len(places), PixelCost(places.shape[1] * ATOM_BYTES // 4 * _GATHER_STEPS))
     return {

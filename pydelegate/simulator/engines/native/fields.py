@@ -11,7 +11,7 @@ from pydelegate.npu.elements import BFLOAT16, FLOAT16, FLOAT32, INT8, INT32, Ele
 from pydelegate.simulator.engines.native._kernels import ffi, lib
 from pydelegate.simulator.memory import Memory
 
-Fields = dict[str, Any]
+StructFields = dict[str, Any]
 
 CACHE_LINE = 64
 ELEMENTS = {INT8: lib.INT8, INT32: lib.INT32, FLOAT16: lib.FLOAT16, BFLOAT16: lib.BFLOAT16, FLOAT32: lib.FLOAT32}
@@ -32,7 +32,7 @@ def aligned(values: ArrayLike, dtype: type[np.generic]) -> NDArray[Any]:
     return result
 
 
-def cube_fields(memory: Memory, cube: Cube, element: Element) -> Fields:
+def cube_fields(memory: Memory, cube: Cube, element: Element) -> StructFields:
     return {
         "base": memory.view(cube.start, cube.stop - cube.start),
         "surfaces": np.array(cube.surfaces, np.int64) - cube.start,
@@ -51,9 +51,9 @@ class Batch:
     def __init__(self) -> None:
         self.arrays: dict[int, NDArray[Any]] = {}
         self.own_bytes = 0  # of the arrays that are not the NPU's memory
-        self._initialisers: list[Fields] = []
+        self._initialisers: list[StructFields] = []
 
-    def extend(self, operations: list[Fields]) -> None:
+    def extend(self, operations: list[StructFields]) -> None:
         self._initialisers += self._with_pointers(operations, "operations")
 
     @cached_property

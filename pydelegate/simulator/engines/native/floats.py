@@ -12,14 +12,14 @@ from pydelegate.npu.description import Convolution, Cube, DpuTask, Pooling, Pool
 from pydelegate.npu.elements import ATOM_BYTES, FLOAT16, FLOAT32, Element
 from pydelegate.simulator.constants import read_weights
 from pydelegate.simulator.engines.native._kernels import lib
-from pydelegate.simulator.engines.native.builder import Builder
+from pydelegate.simulator.engines.native.builder import OperationBuilder
 from pydelegate.simulator.engines.native.computed import repack_floats
-from pydelegate.simulator.engines.native.fields import Fields, aligned
+from pydelegate.simulator.engines.native.fields import StructFields, aligned
 from pydelegate.simulator.engines.native.passes import average_passes, dpu_passes, plain_ending
 from pydelegate.simulator.engines.native.tables import EVERY_BYTE
 from pydelegate.simulator.engines.native.tiling import PixelCost, Tiling
 from pydelegate.simulator.engines.native.weights import pack_floats, weights_key
-from pydelegate.simulator.engines.native.window import Window
+from pydelegate.simulator.engines.native.window import InputWindow
 
 _BLOCK_GROUPS = 3  # as in c/float_dense.h
 _POOLS = {
@@ -29,11 +29,11 @@ _POOLS = {
 }
 
 
-def fetch(builder: Builder, task: DpuTask) -> Fields:
+def fetch(builder: OperationBuilder, task: DpuTask) -> StructFields:
     return _operation(builder, lib.FLOAT_FETCH, task, _tiling(builder, task)) | _finish(builder, task)
 
 
-def from_bytes(builder: Builder, task: DpuTask, table: NDArray[Any]) -> Fields:
+def from_bytes(builder: OperationBuilder, task: DpuTask, table: NDArray[Any]) -> StructFields:
     """`table` has the result for each of EVERY_BYTE."""
     fields, results = _operation(builder, lib.FLOAT_FETCH, task, _tiling(builder, task)), aligned(table, np.float32)
     if (results == EVERY_BYTE + results[:1]).all():
@@ -41,8 +41,8 @@ def from_bytes(builder: Builder, task: DpuTask, table: NDArray[Any]) -> Fields:
     return fields | {"floats": plain_ending(), "table": results}
 
 
-def convolve(builder: Builder, task: DpuTask, conv: Convolution) -> list[Fields]:
-    window = Window(conv.kernel, conv.stride, conv.padding, (0, 0), conv.dilation, conv.upsampling)
+def convolve(builder: OperationBuilder, task: DpuTask, conv: Convolution) -> list[StructFields]:
+    window = InputWindow(conv.kernel, conv.stride, conv.padding, (0, 0), conv.dilation, conv.upsampling)
     finish = _finish(builder, task)
     if conv.depthwise:
         fields = _group_by_group(builder, lib.FLOAT_DEPTHWISE, task, window)
@@ -72,10 +72,10 @@ def convolve(builder: Builder, task: DpuTask, conv: Convolution) -> list[Fields]
     return [*before, fields | finish]
 
 
-def pool(builder: Builder, task: PoolTask) -> Fields:
+def pool(builder: OperationBuilder, task: PoolTask) -> StructFields:
     kind, pad = _POOLS[task.method]
     work = average_passes(task) if task.method == Pooling.AVERAGE else plain_ending()
-    window = Window(task.kernel, task.stride, task.padding, (0, 0))
+    window = InputWindow(task.kernel, task.stride, task.padding, (0, 0))
     return _group_by_group(builder, kind, task, window) | {"floats": work | {"pad": pad}}
 
 
@@ -83,19 +83,19 @@ def _elements(task: DpuTask | PoolTask) -> tuple[Element, Element]:
     return (task.element, task.element) if isinstance(task, PoolTask) else (task.types.input, task.types.output)
 
 
-def _tiling(builder: Builder, task: DpuTask | PoolTask, cost: PixelCost | None = None) -> Tiling:
+def _tiling(builder: OperationBuilder, task: DpuTask | PoolTask, cost: PixelCost | None = None) -> Tiling:
     channels = len(task.output.surfaces) * _elements(task)[1].lanes
     return builder.tiling(task.output, ceil_div(channels, builder.isa.lanes), cost)
 
 
-def _operation(builder: Builder, kind: int, task: DpuTask | PoolTask, tiling: Tiling) -> Fields:
+def _operation(builder: OperationBuilder, kind: int, task: DpuTask | PoolTask, tiling: Tiling) -> StructFields:
     read, written = _elements(task)
     cubes = {"input": builder.cube(task.features, read), "output": builder.cube(task.output, written)}
     return {"kind": kind, **cubes, **tiling.fields}
 
 
-def _finish(builder: Builder, task: DpuTask) -> Fields:
-    fields: Fields = {"floats": dpu_passes(builder.memory, task)}
+def _finish(builder: OperationBuilder, task: DpuTask) -> StructFields:
+    fields: StructFields = {"floats": dpu_passes(builder.memory, task)}
     if (step := task.elementwise) and not task.table:
         fields["combine"] = getattr(lib, step.combine.name)
         if isinstance(step.operand, Cube):
@@ -106,7 +106,9 @@ def _finish(builder: Builder, task: DpuTask) -> Fields:
     return fields
 
 
-def _group_by_group(builder: Builder, kind: int, task: DpuTask | PoolTask, window: Window) -> Fields:
+def _group_by_group(
+    builder: OperationBuilder, kind: int, task: DpuTask | PoolTask, window: InputWindow
+) -> StructFields:
     vector, taps = builder.isa.lanes * FLOAT32.bytes, math.prod(window.kernel)
     tiling = _tiling(builder, task, PixelCost(taps, vector * math.prod(window.stride), window.halo))
     layout = window.fields(task.features, tiling, vector)

@@ -11,32 +11,32 @@ from pydelegate.npu.description import Convolution, Cube, DpuTask, PerChannel, P
 from pydelegate.npu.elements import ATOM_BYTES, INT8, Element
 from pydelegate.simulator.constants import read_weights
 from pydelegate.simulator.engines.native._kernels import lib
-from pydelegate.simulator.engines.native.builder import Builder
+from pydelegate.simulator.engines.native.builder import OperationBuilder
 from pydelegate.simulator.engines.native.computed import repack_bytes
-from pydelegate.simulator.engines.native.fields import Declined, Fields, aligned
+from pydelegate.simulator.engines.native.fields import Declined, StructFields, aligned
 from pydelegate.simulator.engines.native.scaling import find_scaling
 from pydelegate.simulator.engines.native.stepwise import average_stages, channel_values, dpu_stages
-from pydelegate.simulator.engines.native.tiling import QUAD, Pair, PixelCost, Tiling
-from pydelegate.simulator.engines.native.weights import Weights, pack_dense, pack_depthwise, weights_key
-from pydelegate.simulator.engines.native.window import Window, converter_table
+from pydelegate.simulator.engines.native.tiling import QUAD, PixelCost, RowsColumns, Tiling
+from pydelegate.simulator.engines.native.weights import RepackedWeights, pack_dense, pack_depthwise, weights_key
+from pydelegate.simulator.engines.native.window import InputWindow, converter_table
 
 STEP_BYTES = 4 * ATOM_BYTES
 _WIDEST_BLOCK = 3  # BLOCK_SURFACES of c/avx512.c; the other sets take one
 _MATRIX_GAIN = 4  # the matrix unit takes about this many steps in the time of one dot product
 
 
-def fetch(builder: Builder, task: DpuTask) -> Fields:
+def fetch(builder: OperationBuilder, task: DpuTask) -> StructFields:
     if task.computed_constants:
         raise Declined
     surfaces = _surfaces(task.output, task.types.output)
-    starts, reach = np.zeros(surfaces * ATOM_BYTES, np.int64), np.full(surfaces * ATOM_BYTES, 128, np.int64)
+    starts, sum_bound = np.zeros(surfaces * ATOM_BYTES, np.int64), np.full(surfaces * ATOM_BYTES, 128, np.int64)
     tiling = builder.tiling(task.output, surfaces)
     fields = _operation(builder, lib.FETCH, task.features, task.output, task.types.output, tiling)
-    return fields | _finish(builder, task, starts, reach)
+    return fields | _finish(builder, task, starts, sum_bound)
 
 
-def convolve(builder: Builder, task: DpuTask, conv: Convolution) -> list[Fields]:
-    window = Window(conv.kernel, conv.stride, conv.padding, conv.pad_values, conv.dilation, conv.upsampling)
+def convolve(builder: OperationBuilder, task: DpuTask, conv: Convolution) -> list[StructFields]:
+    window = InputWindow(conv.kernel, conv.stride, conv.padding, conv.pad_values, conv.dilation, conv.upsampling)
     before = []
     if task.computed_constants:
         weights, repacking = repack_bytes(builder, task, conv)
@@ -49,16 +49,16 @@ def convolve(builder: Builder, task: DpuTask, conv: Convolution) -> list[Fields]
     fields = kernel(builder, conv.features, task.output, task.types.output, window, weights)
     if conv.converter:
         fields["window"]["converter"] = converter_table(conv.converter)
-    fields |= _finish(builder, task, weights.starts, weights.reach)
+    fields |= _finish(builder, task, weights.starts, weights.sum_bound)
     for repacking in before:
         repacking |= {"fixed_starts": aligned(fields["starts"], np.int32), "starts": fields["starts"]}
         repacking["addend_limit"] = fields.get("addend_limit", 0)
     return [*before, fields]
 
 
-def pool(builder: Builder, task: PoolTask) -> Fields:
+def pool(builder: OperationBuilder, task: PoolTask) -> StructFields:
     pad = {Pooling.AVERAGE: task.pad_value, Pooling.MAX: -128, Pooling.MIN: 127}[task.method]
-    window, surfaces = Window(task.kernel, task.stride, task.padding, (pad, pad)), len(task.output.surfaces)
+    window, surfaces = InputWindow(task.kernel, task.stride, task.padding, (pad, pad)), len(task.output.surfaces)
     if task.method == Pooling.AVERAGE:
         channels = surfaces * ATOM_BYTES
         stored, offsets = np.ones((*task.kernel, channels), np.int8), np.zeros(channels, np.int32)
@@ -78,12 +78,16 @@ def _surfaces(output: Cube, element: Element) -> int:
     return ceil_div(len(output.surfaces) * element.lanes, ATOM_BYTES)
 
 
-def _operation(builder: Builder, kind: int, features: Cube, output: Cube, element: Element, tiling: Tiling) -> Fields:
+def _operation(
+    builder: OperationBuilder, kind: int, features: Cube, output: Cube, element: Element, tiling: Tiling
+) -> StructFields:
     return {"kind": kind, "input": builder.cube(features), "output": builder.cube(output, element), **tiling.fields}
 
 
-def _finish(builder: Builder, task: DpuTask, starts: NDArray[np.int64], reach: NDArray[np.int64]) -> Fields:
-    if scaling := find_scaling(builder.memory, task, reach, builder.isa.interpolates):
+def _finish(
+    builder: OperationBuilder, task: DpuTask, starts: NDArray[np.int64], sum_bound: NDArray[np.int64]
+) -> StructFields:
+    if scaling := find_scaling(builder.memory, task, sum_bound, builder.isa.interpolates):
         fields, starts = scaling.fields, starts + scaling.addends
     elif task.computed_constants and task.bs and isinstance(task.bs.addend, PerChannel):
         raise Declined
@@ -96,13 +100,13 @@ def _finish(builder: Builder, task: DpuTask, starts: NDArray[np.int64], reach: N
     return fields | {"starts": aligned(starts, np.int32)}
 
 
-def _sharing(builder: Builder, window: Window, output: Cube) -> int:
+def _sharing(builder: OperationBuilder, window: InputWindow, output: Cube) -> int:
     """Two neighbouring outputs share their depthwise features where a dot product has room to spare."""
     neighbours = window.stride[1] == window.dilation[1] == 1 and output.width % 2 == 0
     return 2 if neighbours and window.kernel[1] % builder.isa.step_items else 1
 
 
-def _pack(builder: Builder, task: DpuTask, conv: Convolution, sharing: int) -> Weights:
+def _pack(builder: OperationBuilder, task: DpuTask, conv: Convolution, sharing: int) -> RepackedWeights:
     stored, offsets = read_weights(builder.memory, task), channel_values(builder.memory, conv.weight_offset, task)
     if conv.depthwise:
         return pack_depthwise(stored, offsets, sharing, builder.isa)
@@ -110,8 +114,13 @@ def _pack(builder: Builder, task: DpuTask, conv: Convolution, sharing: int) -> W
 
 
 def _dense(
-    builder: Builder, features: Cube, output: Cube, element: Element, window: Window, weights: Weights
-) -> Fields:
+    builder: OperationBuilder,
+    features: Cube,
+    output: Cube,
+    element: Element,
+    window: InputWindow,
+    weights: RepackedWeights,
+) -> StructFields:
     item, surfaces = builder.isa.item_bytes, len(features.surfaces)
     pixel_bytes = features.pixel_bytes * item
     cached = surfaces * pixel_bytes * math.prod(window.stride)
@@ -133,13 +142,18 @@ def _dense(
 
 
 def _depthwise(
-    builder: Builder, features: Cube, output: Cube, element: Element, window: Window, weights: Weights
-) -> Fields:
+    builder: OperationBuilder,
+    features: Cube,
+    output: Cube,
+    element: Element,
+    window: InputWindow,
+    weights: RepackedWeights,
+) -> StructFields:
     window = replace(window, kernel=(window.kernel[0], round_up(window.kernel[1], builder.isa.step_items)))
     # Kernel rows that are a whole number of strides apart read one plane.
     shifts, phases = np.divmod(weights.steps[:, 0] * window.dilation[0], window.stride[0])
     starts = list(zip(phases.tolist(), (weights.steps[:, 1] * window.dilation[1]).tolist(), strict=True))
-    extra_rows: dict[Pair, int] = {}
+    extra_rows: dict[RowsColumns, int] = {}
     for start, shift in zip(starts, shifts.tolist(), strict=True):
         extra_rows[start] = max(extra_rows.get(start, 0), shift)
 

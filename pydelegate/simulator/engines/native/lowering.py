@@ -21,8 +21,8 @@ from pydelegate.npu.description import (
 from pydelegate.npu.elements import ATOM_BYTES, BFLOAT16, FLOAT16, INT8, INT16, Element
 from pydelegate.simulator.engines.native import floats, integers
 from pydelegate.simulator.engines.native._kernels import lib
-from pydelegate.simulator.engines.native.builder import Builder
-from pydelegate.simulator.engines.native.fields import Declined, Fields, aligned
+from pydelegate.simulator.engines.native.builder import OperationBuilder
+from pydelegate.simulator.engines.native.fields import Declined, StructFields, aligned
 from pydelegate.simulator.engines.native.tables import EVERY_BYTE, is_uniform, whole_table
 from pydelegate.simulator.engines.native.tiling import atoms_per_item
 
@@ -57,7 +57,7 @@ def _has_kernel(task: DpuTask) -> bool:
     return types.input is INT8 and not (task.minus_exp or signed_converter)
 
 
-def lower(builder: Builder, task: Description) -> list[Fields]:
+def lower(builder: OperationBuilder, task: Description) -> list[StructFields]:
     """For a task that `accepts` has passed. Raises Declined if it needs too much memory, or has odd weights."""
     if isinstance(task, MoveTask | ChannelMaxTask):
         return [_move(builder, task)]
@@ -78,7 +78,7 @@ def lower(builder: Builder, task: Description) -> list[Fields]:
     return operations
 
 
-def _fetch(builder: Builder, task: DpuTask) -> Fields:
+def _fetch(builder: OperationBuilder, task: DpuTask) -> StructFields:
     types = task.types
     if types.input is types.output and _is_idle(task):
         return builder.bytewise(lib.COPY, task.features, task.output)
@@ -102,11 +102,11 @@ def _is_idle(task: DpuTask) -> bool:
     return not stages and (task.out_scale, task.out_shift, task.out_offset) == (1, 0, 0)
 
 
-def _fill(builder: Builder, cube: Cube, value: int) -> Fields:
+def _fill(builder: OperationBuilder, cube: Cube, value: int) -> StructFields:
     return builder.bytewise(lib.FILL, None, cube) | {"table": np.array([value], np.int8)}
 
 
-def _fill_lanes(builder: Builder, output: Cube, fill: LaneFill, element: Element) -> Fields:
+def _fill_lanes(builder: OperationBuilder, output: Cube, fill: LaneFill, element: Element) -> StructFields:
     surface, lane = divmod(fill.first, element.lanes)
     kept = np.arange(ATOM_BYTES) < lane * element.bytes
     atom = np.full(element.lanes, fill.bits, f"u{element.bytes}").view(np.int8)
@@ -114,7 +114,7 @@ def _fill_lanes(builder: Builder, output: Cube, fill: LaneFill, element: Element
     return fields | {"table": np.array([atom, -kept.astype(np.int8)])}
 
 
-def _move(builder: Builder, task: MoveTask | ChannelMaxTask) -> Fields:
+def _move(builder: OperationBuilder, task: MoveTask | ChannelMaxTask) -> StructFields:
     kind = _MOVES.get((task.move, task.element), lib.STREAM) if isinstance(task, MoveTask) else lib.CHANNEL_MAXIMA
     return {
         "kind": kind,

@@ -8,7 +8,7 @@ from pydelegate.npu.alignment import ceil_div
 from pydelegate.npu.description import OPERAND_BLOCK, DpuTask, Operand, PerChannel, PoolTask, Stage, Table
 from pydelegate.npu.elements import BFLOAT16, FLOAT16, FLOAT32, Element
 from pydelegate.simulator.engines.native._kernels import lib
-from pydelegate.simulator.engines.native.fields import ELEMENTS, Declined, Fields
+from pydelegate.simulator.engines.native.fields import ELEMENTS, Declined, StructFields
 from pydelegate.simulator.engines.native.stepwise import INT32_MIN
 from pydelegate.simulator.engines.native.tables import interval_ends
 from pydelegate.simulator.engines.reference.numbers import widen
@@ -19,16 +19,16 @@ _NOTHING = {"value": -0.0}  # the only addend that leaves the sign of a zero
 _EXACT_OFFSET = 1 << 23  # with a table's entry, float32 still holds it
 
 
-def plain_ending(addend: float = -0.0) -> Fields:
+def plain_ending(addend: float = -0.0) -> StructFields:
     return {"last": {"addend": {"value": addend}, "low": -math.inf, "high": math.inf}}
 
 
-def average_passes(task: PoolTask) -> Fields:
+def average_passes(task: PoolTask) -> StructFields:
     product = float(np.array(task.reciprocals, np.uint16).view(np.float16).prod(dtype=np.float32))
     return _with_ending([_scale({"value": factor}, _NOTHING) for factor in (product, 2.0**-32)])
 
 
-def dpu_passes(memory: Memory, task: DpuTask) -> Fields:
+def dpu_passes(memory: Memory, task: DpuTask) -> StructFields:
     passes = _stage(memory, task, task.bs, adds_first=True) + _stage(memory, task, task.bn, adds_first=False)
     if table := task.table:
         plain = not (table.slope_below[0] or table.slope_above[0]) and abs(task.out_offset) < _EXACT_OFFSET
@@ -39,7 +39,7 @@ def dpu_passes(memory: Memory, task: DpuTask) -> Fields:
     return _with_ending([*passes, _clamp(0, math.inf)] if task.relu else passes)
 
 
-def _with_ending(passes: list[Fields]) -> Fields:
+def _with_ending(passes: list[StructFields]) -> StructFields:
     """A last clamp, and an addition before it, go with the store."""
     last = plain_ending()["last"]
     if passes and passes[-1]["kind"] == lib.CLAMP:
@@ -49,15 +49,15 @@ def _with_ending(passes: list[Fields]) -> Fields:
     return {"passes": passes, "pass_count": len(passes), "last": last}
 
 
-def _scale(multiplier: Fields, addend: Fields) -> Fields:
+def _scale(multiplier: StructFields, addend: StructFields) -> StructFields:
     return {"kind": lib.SCALE, "multiplier": multiplier, "addend": addend}
 
 
-def _clamp(low: float, high: float) -> Fields:
+def _clamp(low: float, high: float) -> StructFields:
     return {"kind": lib.CLAMP, "low": low, "high": high}
 
 
-def _stage(memory: Memory, task: DpuTask, stage: Stage | None, adds_first: bool) -> list[Fields]:
+def _stage(memory: Memory, task: DpuTask, stage: Stage | None, adds_first: bool) -> list[StructFields]:
     if not stage:
         return []
     narrow = BFLOAT16 if task.types.working is BFLOAT16 else FLOAT16
@@ -81,7 +81,7 @@ def _value(bits: int, element: Element) -> float:
     return float(widen(np.array([bits]).astype(f"i{element.bytes}").view(element.dtype), element)[0])
 
 
-def _operand(memory: Memory, task: DpuTask, operand: Operand, element: Element) -> Fields:
+def _operand(memory: Memory, task: DpuTask, operand: Operand, element: Element) -> StructFields:
     if not isinstance(operand, PerChannel):
         return {"value": _value(operand, element)}
     blocks = ceil_div(task.channels, OPERAND_BLOCK)
@@ -89,7 +89,7 @@ def _operand(memory: Memory, task: DpuTask, operand: Operand, element: Element) 
     return {"base": base, "block_stride": operand.block_stride, "blocks": blocks, "element": ELEMENTS[element]}
 
 
-def _table(task: DpuTask, table: Table) -> Fields:
+def _table(task: DpuTask, table: Table) -> StructFields:
     return {
         "pairs": interval_ends(table),
         "slope_below": table.slope_below[0] / 2 ** table.slope_below[1],

@@ -10,14 +10,14 @@ exact in float32, and c/finish.h computes the step as fma(x, s, ROUNDER) − ROU
 3. Past either bound the result is inexact, but still monotonic in x. Call `live` the size of a step's result beyond
    which the output byte no longer changes, because of a clamp, the end of a table, or saturation at 8 bits. If both
    bounds lie beyond `live`, every inexact value gives the same byte as the exact one would.
-4. x is a channel's sum plus its bias, and `reach` bounds the sum by 128·Σ|w|. So each channel must either stay within
-   1 and 2, or saturate as in 3. A channel with a tiny scale can fail both through its huge bias b. Then a multiple k
-   of 2^(n+1) is taken out of b and k·s is added after the rounding: k·s is an even integer, so R(x·s) + k·s is
-   R((x + k)·s), ties included.
+4. x is a channel's sum plus its bias, and `sum_bound` bounds the sum by 128·Σ|w|. So each channel must either stay
+   within 1 and 2, or saturate as in 3. A channel with a tiny scale can fail both through its huge bias b. Then a
+   multiple k of 2^(n+1) is taken out of b and k·s is added after the rounding: k·s is an even integer, so R(x·s) + k·s
+   is R((x + k)·s), ties included.
 5. In the last step the sum's bits are read as an integer, and those of ROUNDER are subtracted. Positive floats are
    ordered as their bits are, so this is exact within 2, and saturates correctly while the sum stays positive.
 6. Addends that another task computes have no bound. But where every channel saturates as in 3, an addend past
-   reach + 2^24 gives the same bytes as one of that size, so c/repack.h clamps them to that.
+   sum_bound + 2^24 gives the same bytes as one of that size, so c/repack.h clamps them to that.
 
 BS, BN and ReLU are all monotonic, so their clamps are moved to wherever they cost least. `live` is worked out from the
 output backwards, through whichever ending the task has: a plain scale, an operand, or a table. Any task that fails a
@@ -36,7 +36,7 @@ from pydelegate.npu.description import Combine, Convolution, Cube, DpuTask, Elem
 from pydelegate.npu.elements import INT8
 from pydelegate.simulator.constants import read_operand
 from pydelegate.simulator.engines.native._kernels import lib
-from pydelegate.simulator.engines.native.fields import Fields, aligned
+from pydelegate.simulator.engines.native.fields import StructFields, aligned
 from pydelegate.simulator.engines.native.stepwise import INT32_MAX, INT32_MIN, clamps
 from pydelegate.simulator.engines.native.tables import INTERVAL_PEAK, TABLE_LEAD, live_intervals, wide_table
 from pydelegate.simulator.engines.reference.numbers import round_shift
@@ -68,20 +68,22 @@ class _Line(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Scaling:
-    fields: Fields
+class OutputScaling:
+    fields: StructFields
     addends: NDArray[np.int64]  # what each channel's sum starts from
 
 
-def find_scaling(memory: Memory, task: DpuTask, reach: NDArray[np.int64], interpolates: bool) -> Scaling | None:
-    """`reach` bounds each channel's sum. `interpolates` is the instruction set's."""
+def find_scaling(
+    memory: Memory, task: DpuTask, sum_bound: NDArray[np.int64], interpolates: bool
+) -> OutputScaling | None:
+    """`sum_bound` bounds each channel's sum. `interpolates` is the instruction set's."""
     try:
-        return _find_scaling(memory, task, reach, interpolates)
+        return _find_scaling(memory, task, sum_bound, interpolates)
     except _Inexact:
         return None
 
 
-def _find_scaling(memory: Memory, task: DpuTask, reach: NDArray[np.int64], interpolates: bool) -> Scaling:
+def _find_scaling(memory: Memory, task: DpuTask, sum_bound: NDArray[np.int64], interpolates: bool) -> OutputScaling:
     bs, bn = task.bs or _NO_STAGE, task.bn or _NO_STAGE
     _require(task.types.output is INT8)
     _require(not (isinstance(task.source, Convolution) and task.source.truncate))
@@ -92,12 +94,12 @@ def _find_scaling(memory: Memory, task: DpuTask, reach: NDArray[np.int64], inter
     addends = read_operand(memory, 0 if unknown else bs.addend or 0, task.channels).astype(np.int64)
     if replace(bs, addend=None) == _NO_STAGE and bn.multiplier is None and abs(bn.addend or 0) < _HARMLESS_ADDEND:
         addends, bn = addends + (bn.addend or 0), replace(bn, addend=None)
-    addend_limit = int((reach + abs(addends)).max()) + FLOAT_INTEGERS if unknown else 0
-    reach = reach + addend_limit
+    addend_limit = int((sum_bound + abs(addends)).max()) + FLOAT_INTEGERS if unknown else 0
+    sum_bound = sum_bound + addend_limit
     scales = read_operand(memory, 1 if bs.multiplier is None else bs.multiplier, task.channels) / 2**bs.shift
     line = _Line((1 if bn.multiplier is None else bn.multiplier) / 2**bn.shift, (bn.addend or 0) / 2**bn.shift)
     _require(line.slope)
-    peak = ((reach + abs(addends)) * abs(scales)).max() + 1
+    peak = ((sum_bound + abs(addends)) * abs(scales)).max() + 1
     if task.table:
         fields, live = _ending_in_table(task, bs, bn, line, interpolates)
     elif task.elementwise:
@@ -108,7 +110,7 @@ def _find_scaling(memory: Memory, task: DpuTask, reach: NDArray[np.int64], inter
         fields = {"finish": lib.SCALE_ONCE if (scales == 1).all() else lib.SCALE_TWICE, "scaling": scaling}
 
     rounder, span = _rounder(scales)
-    size, step = reach + abs(addends), abs(scales)
+    size, step = sum_bound + abs(addends), abs(scales)
     saturates = (size <= INT32_MAX) & (np.minimum(FLOAT_INTEGERS * step, span - step) > live + 1)
     exact = saturates | ((size <= FLOAT_INTEGERS) & (size * step <= span))
     carried = np.zeros(task.channels)
@@ -118,7 +120,7 @@ def _find_scaling(memory: Memory, task: DpuTask, reach: NDArray[np.int64], inter
         unit = 2 << bs.shift
         moved = np.where(exact, 0, (addends + unit // 2) // unit * unit)
         addends, carried = addends - moved, moved * scales
-        size = reach + abs(addends)
+        size = sum_bound + abs(addends)
         _require((exact | ((size <= FLOAT_INTEGERS) & (size * step <= span) & (abs(carried) <= ROUNDER_SPAN))).all())
         _require(rounder)
     fields["scaling"] |= {
@@ -126,7 +128,7 @@ def _find_scaling(memory: Memory, task: DpuTask, reach: NDArray[np.int64], inter
         "biases": aligned(rounder - carried, np.float32),
         "rounder": rounder,
     }
-    return Scaling(fields | {"addend_limit": addend_limit}, addends)
+    return OutputScaling(fields | {"addend_limit": addend_limit}, addends)
 
 
 def _rounder(scales: NDArray[np.float64] | float) -> tuple[float, int]:
@@ -140,13 +142,15 @@ def _bounds(bs: Stage, line: _Line, bn: Stage) -> list[int]:
     return sorted(ends.clip(*clamps(bn)).astype(np.int64).tolist())
 
 
-def _float_clamps(low: int, high: int) -> Fields:
+def _float_clamps(low: int, high: int) -> StructFields:
     # A bound that float32 rounds lies past every value that matters, unless it is on the far side of them.
     _require(low <= FLOAT_INTEGERS and high >= -FLOAT_INTEGERS)
     return {"low": low, "high": high}
 
 
-def _ending_in_table(task: DpuTask, bs: Stage, bn: Stage, line: _Line, interpolates: bool) -> tuple[Fields, float]:
+def _ending_in_table(
+    task: DpuTask, bs: Stage, bn: Stage, line: _Line, interpolates: bool
+) -> tuple[StructFields, float]:
     """The fields, and the size of y past which the output no longer changes."""
     # A whole intercept joins the rounder, so that the sum is still rounded once.
     _require(not line.intercept % 1 and abs(line.intercept) < ROUNDER_SPAN // 2)
@@ -171,7 +175,7 @@ def _ending_in_table(task: DpuTask, bs: Stage, bn: Stage, line: _Line, interpola
 
 def _ending_in_operand(
     task: DpuTask, step: Elementwise, bs: Stage, bn: Stage, line: _Line, peak: float
-) -> tuple[Fields, float]:
+) -> tuple[StructFields, float]:
     """As `_ending_in_table`. `peak` bounds y."""
     _require(not np.mod(line, 1).any() and abs(line.intercept) <= FLOAT_INTEGERS)
     scale, size = step.scale / 2**step.shift, 128 + abs(step.offset)
@@ -191,7 +195,7 @@ def _ending_in_operand(
     return {"finish": lib.SCALE_AND_COMBINE, "scaling": scaling}, (live + abs(line.intercept)) / abs(line.slope)
 
 
-def _output(task: DpuTask, peak: float, bounds: list[int]) -> tuple[Fields, float]:
+def _output(task: DpuTask, peak: float, bounds: list[int]) -> tuple[StructFields, float]:
     """The last scale, for values of up to `peak` that have yet to be clamped, and the size past which they saturate."""
     scale = task.out_scale / 2**task.out_shift
     _require(scale and abs(task.out_offset) < ROUNDER_SPAN // 2)

@@ -7,7 +7,7 @@ from pydelegate.npu.description import Cube, DpuTask, Fetch, Operand, PoolTask, 
 from pydelegate.npu.elements import ATOM_BYTES
 from pydelegate.simulator.constants import read_operand
 from pydelegate.simulator.engines.native._kernels import lib
-from pydelegate.simulator.engines.native.fields import Fields, aligned
+from pydelegate.simulator.engines.native.fields import StructFields, aligned
 from pydelegate.simulator.memory import Memory
 
 INT32_MIN, INT32_MAX = -(2**31), 2**31 - 1
@@ -24,9 +24,9 @@ def channel_values(memory: Memory, operand: Operand, task: DpuTask) -> NDArray[n
     return np.pad(values, (0, missing)) if missing else values
 
 
-def dpu_stages(memory: Memory, task: DpuTask) -> Fields:
+def dpu_stages(memory: Memory, task: DpuTask) -> StructFields:
     stages = [_stage(memory, task, stage, order) for stage, order in ((task.bs, "before"), (task.bn, "after")) if stage]
-    fields: Fields = {
+    fields: StructFields = {
         "truncation_unit": 1 if isinstance(task.source, Fetch) else 2.0**-task.source.truncate,
         "stage_count": len(stages),
         "stages": stages,
@@ -44,12 +44,12 @@ def dpu_stages(memory: Memory, task: DpuTask) -> Fields:
     return {"finish": lib.RUN_STAGES, "stages": fields}
 
 
-def average_stages(task: PoolTask) -> Fields:
+def average_stages(task: PoolTask) -> StructFields:
     out_scale = task.reciprocals[0] * task.reciprocals[1] / 2**32
     return {"finish": lib.RUN_STAGES, "stages": {"truncation_unit": 1, "low": INT32_MIN, "out_scale": out_scale}}
 
 
-def _stage(memory: Memory, task: DpuTask, stage: Stage, addend_field: str) -> Fields:
+def _stage(memory: Memory, task: DpuTask, stage: Stage, addend_field: str) -> StructFields:
     def values(operand: Operand | None, absent: int) -> object:
         return aligned(channel_values(memory, absent if operand is None else operand, task), np.float64)
 

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from pydelegate.npu.alignment import ceil_div, round_up
 from pydelegate.npu.elements import ATOM_BYTES
 from pydelegate.simulator.engines.native._kernels import lib
-from pydelegate.simulator.engines.native.fields import Fields
+from pydelegate.simulator.engines.native.fields import StructFields
 
-Pair = tuple[int, int]
+RowsColumns = tuple[int, int]
 
 QUAD = 4  # kernels compute pixels in fours
 # Neither is sharp: from a quarter to four times either, MobileNetV2 and MobileDet took within 4% as long (AVX2).
@@ -25,7 +25,7 @@ class PixelCost:
 
     steps: int = 1  # dot products, for each surface
     cached_bytes: int = 0  # of scratch memory
-    halo: Pair = (0, 0)  # a tile also reads the input of this many more rows and columns
+    halo: RowsColumns = (0, 0)  # a tile also reads the input of this many more rows and columns
     surface_block: int = 1  # the surfaces that the kernel prefers to take together
 
 
@@ -37,7 +37,7 @@ class Tiling:
     all_surfaces: int
 
     @property
-    def fields(self) -> Fields:
+    def fields(self) -> StructFields:
         sizes = {"tile_rows": self.rows, "tile_columns": self.columns, "group_surfaces": self.surfaces}
         return sizes | {"surfaces": self.all_surfaces}
 

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from pydelegate.npu.description import Convolution, DpuTask
 from pydelegate.npu.elements import ATOM_BYTES
-from pydelegate.simulator.engines.native.fields import Declined, Fields, aligned
+from pydelegate.simulator.engines.native.fields import Declined, StructFields, aligned
 from pydelegate.simulator.engines.native.instruction_sets import InstructionSet
 from pydelegate.simulator.engines.reference.numbers import widen
 from pydelegate.simulator.engines.reference.windows import is_reduction
@@ -21,11 +21,11 @@ MIN_MATRIX_STEPS = 16  # from 8 to 24, five 8-bit networks took as long, within 
 
 
 @dataclass(frozen=True)
-class Weights:
-    fields: Fields
+class RepackedWeights:
+    fields: StructFields
     steps: NDArray[np.intp]  # for each step, the indices that say where it reads
     starts: NDArray[np.int64]  # for each channel, what cancels the features' bias
-    reach: NDArray[np.int64]  # for each channel, a bound on the size of its sum
+    sum_bound: NDArray[np.int64]  # for each channel, a bound on the size of its sum
     for_matrix_unit: bool = False  # the steps then cover whole atoms, and are a multiple of MATRIX_STEPS
 
 
@@ -61,7 +61,9 @@ def pack_floats(stored: NDArray[Any], task: DpuTask, conv: Convolution, isa: Ins
     return FloatWeights(aligned(values.transpose(0, 2, 1), np.float32), steps, int(live.sum()), bool(reduces))
 
 
-def pack_dense(stored: NDArray[np.int8], offsets: NDArray[np.int32], conv: Convolution, isa: InstructionSet) -> Weights:
+def pack_dense(
+    stored: NDArray[np.int8], offsets: NDArray[np.int32], conv: Convolution, isa: InstructionSet
+) -> RepackedWeights:
     """Steps are (input surface, kernel row, kernel column, item)."""
     stored = with_zeros(stored, len(offsets) - len(stored))  # results wider than a byte need not fill a surface
     channels, rows, columns, _ = stored.shape
@@ -110,7 +112,9 @@ def with_zeros(values: NDArray[Any], count: int, axis: int = 0) -> NDArray[Any]:
     return np.pad(values, [(0, count * (each == axis)) for each in range(values.ndim)]) if count else values
 
 
-def pack_depthwise(stored: NDArray[np.int8], offsets: NDArray[np.int32], sharing: int, isa: InstructionSet) -> Weights:
+def pack_depthwise(
+    stored: NDArray[np.int8], offsets: NDArray[np.int32], sharing: int, isa: InstructionSet
+) -> RepackedWeights:
     """Steps are (kernel row, first kernel column), and have weights for `sharing` neighbouring outputs."""
     rows, columns, channels = stored.shape
     whole = stored + offsets
@@ -133,7 +137,9 @@ def pack_depthwise(stored: NDArray[np.int8], offsets: NDArray[np.int32], sharing
     return _with_sums(fields, steps, whole.reshape(-1, channels).T, isa)
 
 
-def _with_sums(fields: Fields, steps: NDArray[np.intp], kernels: NDArray[Any], isa: InstructionSet) -> Weights:
+def _with_sums(
+    fields: StructFields, steps: NDArray[np.intp], kernels: NDArray[Any], isa: InstructionSet
+) -> RepackedWeights:
     totals, positive = kernels.sum(axis=1, dtype=np.int64), np.maximum(kernels, 0).sum(axis=1, dtype=np.int64)
     fields["step_count"] = len(steps)
-    return Weights(fields, steps, -isa.feature_bias * totals, 128 * (2 * positive - totals))
+    return RepackedWeights(fields, steps, -isa.feature_bias * totals, 128 * (2 * positive - totals))

@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 from pydelegate.npu.alignment import round_up
 from pydelegate.npu.description import Cube, InputConverter
 from pydelegate.npu.elements import ATOM_BYTES
-from pydelegate.simulator.engines.native.fields import CACHE_LINE, Declined, Fields
-from pydelegate.simulator.engines.native.tiling import Pair, Tiling
+from pydelegate.simulator.engines.native.fields import CACHE_LINE, Declined, StructFields
+from pydelegate.simulator.engines.native.tiling import RowsColumns, Tiling
 from pydelegate.simulator.engines.reference.windows import convert_input
 
 # The simulator's limits count multiplications. Copying a window that is mostly gaps must not outweigh them.
@@ -19,27 +19,27 @@ MAX_PIXELS_PER_TAP = 1024
 
 
 @dataclass(frozen=True)
-class Window:
-    kernel: Pair
-    stride: Pair
-    padding: Pair
-    pad_values: Pair
-    dilation: Pair = (1, 1)
-    upsampling: Pair = (1, 1)
+class InputWindow:
+    kernel: RowsColumns
+    stride: RowsColumns
+    padding: RowsColumns
+    pad_values: RowsColumns
+    dilation: RowsColumns = (1, 1)
+    upsampling: RowsColumns = (1, 1)
 
     @property
-    def reach(self) -> Pair:
+    def receptive_field(self) -> RowsColumns:
         rows, columns = ((size - 1) * step + 1 for size, step in zip(self.kernel, self.dilation, strict=True))
         return rows, columns
 
     @property
-    def halo(self) -> Pair:
-        return (self.reach[0] - 1) // self.stride[0], (self.reach[1] - 1) // self.stride[1]
+    def halo(self) -> RowsColumns:
+        return (self.receptive_field[0] - 1) // self.stride[0], (self.receptive_field[1] - 1) // self.stride[1]
 
-    def fields(self, features: Cube, tiling: Tiling, pixel_stride: int, bias: int = 0) -> Fields:
+    def fields(self, features: Cube, tiling: Tiling, pixel_stride: int, bias: int = 0) -> StructFields:
         """`pixel_stride` is the bytes of a pixel in the copy."""
-        rows = (tiling.rows - 1) * self.stride[0] + self.reach[0]
-        columns = (tiling.columns - 1) * self.stride[1] + self.reach[1]
+        rows = (tiling.rows - 1) * self.stride[0] + self.receptive_field[0]
+        columns = (tiling.columns - 1) * self.stride[1] + self.receptive_field[1]
         if rows * columns > MAX_PIXELS_PER_TAP * tiling.rows * tiling.columns * math.prod(self.kernel):
             raise Declined
         line_stride = columns * pixel_stride
@@ -51,7 +51,7 @@ class Window:
             "stride": self.stride,
             "padding": self.padding,
             "upsampling": self.upsampling,
-            "reach": self.reach,
+            "reach": self.receptive_field,
             "pixel_bytes": features.pixel_bytes,
             "surfaces": len(features.surfaces),
             "pixel_stride": pixel_stride,

@@ -7,7 +7,7 @@ import numpy as np
 
 from pydelegate.npu.description import SPARE_BYTE, ChannelMaxTask, Convolution, Description, DpuTask, MoveTask, PoolTask
 from pydelegate.simulator.engines.reference.moves import channel_maxima, rearrange
-from pydelegate.simulator.engines.reference.numbers import Values, load, store
+from pydelegate.simulator.engines.reference.numbers import TaskValues, load, store
 from pydelegate.simulator.engines.reference.postprocess import post_process
 from pydelegate.simulator.engines.reference.windows import convolve, pool
 from pydelegate.simulator.memory import Memory
@@ -28,7 +28,7 @@ def run_task(memory: Memory, task: Description) -> None:
                 memory.scatter(task.output, channel_maxima(memory, task))
 
 
-def _source(memory: Memory, task: DpuTask) -> Values:
+def _source(memory: Memory, task: DpuTask) -> TaskValues:
     if isinstance(task.source, Convolution):
         return convolve(memory, task, task.source)
     return load(memory, task.features, task.types.input).repeat(task.source.repeat, axis=1)

@@ -13,7 +13,7 @@ from pydelegate.npu.description import Cube, LaneFill
 from pydelegate.npu.elements import ATOM_BYTES, BFLOAT16, TFLOAT32, Element
 from pydelegate.simulator.memory import Memory, as_stored
 
-Values = NDArray[Any]  # [height, width, channels]
+TaskValues = NDArray[Any]  # [height, width, channels]
 
 _TFLOAT32_BITS = np.uint32(0xFFFF_E000)  # a float32's sign, its exponent and ten bits of its fraction
 
@@ -39,33 +39,33 @@ def rounding(ties: Ties) -> Iterator[None]:
         _ties.reset(token)
 
 
-def _tie_goes_up(floor: Values) -> Values | bool:
+def _tie_goes_up(floor: TaskValues) -> TaskValues | bool:
     if (ties := _ties.get()) in (Ties.UP, Ties.DOWN):
         return ties == Ties.UP
     return floor & 1 if ties == Ties.EVEN else ~floor & 1
 
 
-def round_shift(values: Values, shift: int | Values) -> Values:
+def round_shift(values: TaskValues, shift: int | TaskValues) -> TaskValues:
     """values / 2^shift, to the nearest integer."""
     unit = np.left_shift(np.int64(1), shift)
     floor = values >> shift
-    result: Values = floor + (2 * (values & (unit - 1)) + _tie_goes_up(floor) > unit)
+    result: TaskValues = floor + (2 * (values & (unit - 1)) + _tie_goes_up(floor) > unit)
     return result
 
 
-def saturate(values: Values, bits: int) -> Values:
+def saturate(values: TaskValues, bits: int) -> TaskValues:
     return np.clip(values, -(1 << bits - 1), (1 << bits - 1) - 1)
 
 
-def to_integers(floats: Values) -> Values:
+def to_integers(floats: TaskValues) -> TaskValues:
     """To the nearest 32-bit integer. Nobody has measured ties or NaNs; we take those of the integers, and 0."""
     values = saturate(np.nan_to_num(floats.astype(np.float64)), 32)
     floor = np.floor(values).astype(np.int64)
-    result: Values = floor + np.where(values - floor == 0.5, _tie_goes_up(floor), values - floor > 0.5)
+    result: TaskValues = floor + np.where(values - floor == 0.5, _tie_goes_up(floor), values - floor > 0.5)
     return result
 
 
-def widen(stored: Values, element: Element) -> Values:
+def widen(stored: TaskValues, element: Element) -> TaskValues:
     if element is BFLOAT16:
         return (stored.astype(np.uint32) << 16).view(np.float32)
     if element is TFLOAT32:
@@ -73,7 +73,7 @@ def widen(stored: Values, element: Element) -> Values:
     return stored.astype(np.float32 if element.is_float else np.int64)
 
 
-def narrow(values: Values, element: Element) -> Values:
+def narrow(values: TaskValues, element: Element) -> TaskValues:
     """Floats round to nearest, ties to even, and integers saturate."""
     if element is BFLOAT16:
         floats = values.astype(np.float32)
@@ -88,11 +88,11 @@ def channels_last(memory: Memory, cube: Cube) -> NDArray[np.uint8]:
     return np.ascontiguousarray(memory.gather(cube).transpose(1, 2, 0, 3)).reshape(cube.height, cube.width, -1)
 
 
-def load(memory: Memory, cube: Cube, element: Element) -> Values:
+def load(memory: Memory, cube: Cube, element: Element) -> TaskValues:
     return widen(as_stored(channels_last(memory, cube), element), element)
 
 
-def store(memory: Memory, cube: Cube, stored: Values, fill: LaneFill | None) -> None:
+def store(memory: Memory, cube: Cube, stored: TaskValues, fill: LaneFill | None) -> None:
     bits = np.ascontiguousarray(stored).view(f"u{stored.itemsize}")
     if fill:
         bits[:, :, fill.first :] = fill.bits

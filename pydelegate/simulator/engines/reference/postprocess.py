@@ -16,7 +16,7 @@ from pydelegate.npu.description import (
 from pydelegate.npu.elements import BFLOAT16, FLOAT16, FLOAT32, INT16, Element
 from pydelegate.simulator.constants import read_operand
 from pydelegate.simulator.engines.reference.numbers import (
-    Values,
+    TaskValues,
     load,
     narrow,
     round_shift,
@@ -37,7 +37,7 @@ _COMBINE: dict[Combine, np.ufunc] = {
 _FLOAT16_FRACTION_BITS, _FLOAT16_SIGN = 10, np.uint16(0x8000)
 
 
-def post_process(memory: Memory, task: DpuTask, x: Values) -> Values:
+def post_process(memory: Memory, task: DpuTask, x: TaskValues) -> TaskValues:
     """From int64 or float32 to the output's type."""
     if task.bs:
         x = _stage(memory, task, task.bs, x, adds_first=True)
@@ -60,10 +60,10 @@ def _stage_bits(task: DpuTask) -> int:
     return 48 if task.types.working is INT16 else 32
 
 
-def _stage(memory: Memory, task: DpuTask, stage: Stage, x: Values, adds_first: bool) -> Values:
+def _stage(memory: Memory, task: DpuTask, stage: Stage, x: TaskValues, adds_first: bool) -> TaskValues:
     working = task.types.working
 
-    def values(operand: Operand | None, absent: int, as_float: Element) -> Values:
+    def values(operand: Operand | None, absent: int, as_float: Element) -> TaskValues:
         if operand is None:
             return np.array(absent, x.dtype)
         integers = read_operand(memory, operand, task.channels)
@@ -84,7 +84,7 @@ def _stage(memory: Memory, task: DpuTask, stage: Stage, x: Values, adds_first: b
     return x if stage.limit is None else np.minimum(x, values(stage.limit, 0, FLOAT32))
 
 
-def _look_up(table: Table, x: Values) -> Values:
+def _look_up(table: Table, x: TaskValues) -> TaskValues:
     """Interpolates between entries, rounding down, and extrapolates along the slopes. Zero is the positive table's."""
     entries = np.array([table.negative, table.positive], np.int64)
     inside = np.clip(x, -TABLE_REACH, TABLE_REACH)
@@ -98,21 +98,21 @@ def _look_up(table: Table, x: Values) -> Values:
     return saturate(y, 32)
 
 
-def _combine(memory: Memory, task: DpuTask, step: Elementwise, x: Values) -> Values:
+def _combine(memory: Memory, task: DpuTask, step: Elementwise, x: TaskValues) -> TaskValues:
     if isinstance(step.operand, Cube):
         operand = load(memory, step.operand, task.types.working)[:, :, : task.channels]
     else:
         operand = np.array([step.operand], x.dtype)
     if x.dtype == np.float32:
-        floats: Values = _COMBINE[step.combine](x, operand)
+        floats: TaskValues = _COMBINE[step.combine](x, operand)
         return floats
     operand = saturate(round_shift((operand + step.offset) * step.scale, step.shift), 32)
     result = _COMBINE[step.combine](saturate(x, 32) if step.combine == Combine.MULTIPLY else x, operand)
     return saturate(result, _stage_bits(task))
 
 
-def _lower_exponent(stored: Values, amount: int) -> Values:
+def _lower_exponent(stored: TaskValues, amount: int) -> TaskValues:
     """Divides float16 values by 2^amount, as silicon does: the exponent wraps, so 0 becomes 2^(17 − amount)."""
     bits = stored.view(np.uint16)
-    lowered: Values = bits & _FLOAT16_SIGN | (bits - np.uint16(amount << _FLOAT16_FRACTION_BITS)) & ~_FLOAT16_SIGN
+    lowered: TaskValues = bits & _FLOAT16_SIGN | (bits - np.uint16(amount << _FLOAT16_FRACTION_BITS)) & ~_FLOAT16_SIGN
     return lowered.view(np.float16)

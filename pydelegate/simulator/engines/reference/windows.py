@@ -11,7 +11,7 @@ from pydelegate.npu.description import Convolution, Cube, DpuTask, InputConverte
 from pydelegate.npu.elements import FLOAT16, INT16
 from pydelegate.simulator.constants import read_operand, read_weights
 from pydelegate.simulator.engines.reference.numbers import (
-    Values,
+    TaskValues,
     channels_last,
     load,
     narrow,
@@ -24,13 +24,13 @@ from pydelegate.simulator.memory import Memory
 _LONGEST_SHIFT = 48  # leaves nothing of any product, and is within what int64 can be shifted by
 
 
-def convert_input(converter: InputConverter, stored: NDArray[np.uint8]) -> Values:
+def convert_input(converter: InputConverter, stored: NDArray[np.uint8]) -> TaskValues:
     x = (stored.view(np.int8) if converter.signed else stored).astype(np.int64)
     offsets, scales, shifts = map(np.array, (converter.offsets, converter.scales, converter.shifts))
     return saturate(round_shift((x + offsets) * scales, np.minimum(shifts, _LONGEST_SHIFT)), 8)
 
 
-def convolve(memory: Memory, task: DpuTask, conv: Convolution) -> Values:
+def convolve(memory: Memory, task: DpuTask, conv: Convolution) -> TaskValues:
     """Σ x·(w + weight offset). Sums of int16 are exact, and those of narrower integers wrap at 32 bits."""
     element = task.types.input
     if conv.converter:
@@ -46,7 +46,7 @@ def convolve(memory: Memory, task: DpuTask, conv: Convolution) -> Values:
 
     # Float products sum exactly within a group of channels, and the groups add up in float32.
     chunk, dtype = (channel_group(element), np.float32) if element.is_float else (x.shape[2], np.float64)
-    total: Values = np.zeros((task.output.height, task.output.width, task.channels), dtype)
+    total: TaskValues = np.zeros((task.output.height, task.output.width, task.channels), dtype)
     for (row, column), pixels in _taps(x, pad, conv, task.output):
         if conv.depthwise:
             total += pixels * weights[row, column]
@@ -70,7 +70,7 @@ def is_reduction(task: DpuTask) -> bool:
     return pointwise and task.types.input.bits == 16 and task.types.input.is_float and task.channels <= FLOAT16.lanes
 
 
-def pool(memory: Memory, task: PoolTask) -> Values:
+def pool(memory: Memory, task: PoolTask) -> TaskValues:
     floats = task.element.is_float
     combine, pad = {
         Pooling.AVERAGE: (np.add, task.pad_value),
@@ -90,8 +90,8 @@ def pool(memory: Memory, task: PoolTask) -> Values:
 
 
 def _taps(
-    x: Values, pad: Values, task: PoolTask | Convolution, output: Cube
-) -> Iterator[tuple[tuple[int, int], Values]]:
+    x: TaskValues, pad: TaskValues, task: PoolTask | Convolution, output: Cube
+) -> Iterator[tuple[tuple[int, int], TaskValues]]:
     """For each kernel position, the input pixel that each output pixel reads there."""
     dilation, upsampling = (task.dilation, task.upsampling) if isinstance(task, Convolution) else ((1, 1), (1, 1))
     # One more row and column stand for every position outside the input.
