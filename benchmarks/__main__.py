@@ -1,4 +1,4 @@
-"""Measures every speed goal as a ratio, and prints the tables that docs/ holds. Exits 1 if a goal is missed."""
+"""Measures speed as ratios, and prints the tables that docs/ holds. Exits 1 if a row is outside its limit."""
 
 import argparse
 import os
@@ -6,6 +6,8 @@ import platform
 import re
 import sys
 import tempfile
+import time
+from collections.abc import Sequence
 from pathlib import Path
 
 from rich import box
@@ -13,24 +15,28 @@ from rich.console import Console
 from rich.table import Table
 
 from benchmarks import goals, pages
-from benchmarks.goals import Goal, Setup, Unmeasured
+from benchmarks.goals import Bound, Row, Setup, Unmeasured
 from benchmarks.networks import SHARED, Model
 from benchmarks.speeds import Speed, peak_rate, timed_instruction_sets
 from pydelegate.host import runtime
 
-KERNELS = "kernels"  # the one table that holds no goals
+KERNELS = "kernels"  # the one table that has no limits: it shows how near the kernels come to the peak rate
 
 
 def _quantity(value: float, unit: str) -> str:
     return f"{value:{',.0f' if value >= 100 else '.3g'}} {unit}" if unit else f"{value:,}"
 
 
-def goal_table(rows: list[Goal]) -> Table:
-    table = Table("What", "Ours", "Peer", "Ratio", "Limit", "Met", box=box.MARKDOWN)
+def _bound(bound: Bound) -> str:
+    return " to ".join(f"{end:.3g}" for end in (bound if isinstance(bound, tuple) else [bound]))
+
+
+def row_table(rows: list[Row]) -> Table:
+    table = Table("What", "Ours", "Peer", "Ratio", "Goal", "Limit", "Holds", box=box.MARKDOWN)
     for row in rows:
         amounts = _quantity(row.ours, row.unit), f"{row.peer_name}: {_quantity(row.peer, row.unit)}"
-        goal = "" if row.limit is None else f"{row.floor:.3g} to " * bool(row.floor) + f"{row.limit:.3g}"
-        table.add_row(row.what, *amounts, f"{row.ratio:.3f}", goal, goal and ("yes" if row.met else "NO"))
+        bounds = _bound(row.goal or row.limit), _bound(row.limit)
+        table.add_row(row.what, *amounts, f"{row.ratio:.3f}", *bounds, "yes" if row.holds else "NO")
     return table
 
 
@@ -60,13 +66,43 @@ def _text(table: Table) -> str:
     return text.get().strip()
 
 
-def main() -> int:
-    names = [*goals.module_names(), KERNELS]
+def _groups() -> dict[str, list[str]]:
+    """Give the tables that each argument of --only stands for."""
+    modules = goals.module_names()
+    return {
+        "estimates": [name for name in modules if not goals.is_timed(name)],
+        "timings": [*filter(goals.is_timed, modules), KERNELS],
+        **{name: [name] for name in (*modules, KERNELS)},
+    }
+
+
+def _conditions(rounds: int) -> str:
+    machine = f"{_processor()}, {len(os.sched_getaffinity(0))} cores, load average {os.getloadavg()[0]:.1f}"
+    return f"{machine}; Python {platform.python_version()}, LiteRT {runtime.version}; {rounds} rounds."
+
+
+def _measured(name: str, setup: Setup) -> tuple[str, list[Row | Unmeasured]]:
+    """Measure one table. Its text is empty if none of its rows can be measured here."""
+    if name == KERNELS:
+        return _text(kernel_table(setup.speeds)), []
+    results = list(goals.measure(name, setup))
+    rows = [result for result in results if isinstance(result, Row)]
+    return _text(row_table(rows)) if rows else "", results
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    groups = _groups()
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("--rounds", type=int, default=25, help="turns that each contender takes (default: 25)")
-    parser.add_argument("--only", nargs="+", choices=names, help="the tables to measure")
+    parser.add_argument(
+        "--only",
+        nargs="+",
+        choices=groups,
+        default=["estimates", "timings"],
+        help="the tables to measure; `estimates` are all those that time nothing, and `timings` the others",
+    )
     parser.add_argument("--write", action="store_true", help="also put each table in its place in docs/")
-    args = parser.parse_args()
+    args = parser.parse_args(arguments)
     if args.rounds < 1:
         parser.error("there must be at least 1 round")
     if runtime.name != "ai-edge-litert":
@@ -74,28 +110,25 @@ def main() -> int:
     if args.write and not SHARED.is_dir():
         parser.error(f"the docs' tables need the models in {SHARED}")
 
-    def show(name: str, text: str) -> None:
-        print(f"\n{name}\n{text}", flush=True)
-        if args.write and not pages.write_block(name, text):
-            print(f"No page in docs/ has a block for this: add {pages.opening(name)} and {pages.CLOSING}")
-
-    results: list[Goal | Unmeasured] = []
-    cores = len(os.sched_getaffinity(0))
-    software = f"Python {platform.python_version()}, LiteRT {runtime.version}"
-    run = f"{args.rounds} rounds, from a load average of {os.getloadavg()[0]:.1f}"
-    show("machine", f"{_processor()}, {cores} cores, {software}; {run}")
+    results: list[Row | Unmeasured] = []
     with tempfile.TemporaryDirectory() as folder:
         setup = Setup(args.rounds, Path(folder))
-        for name in args.only or names:
-            if name == KERNELS:
-                show(name, _text(kernel_table(setup.speeds)))
+        for name in dict.fromkeys(name for group in args.only for name in groups[group]):
+            started = time.monotonic()
+            text, own = _measured(name, setup)
+            results += own
+            if not text:
                 continue
-            results += (own := list(goals.measure(name, setup)))
-            if rows := [result for result in own if isinstance(result, Goal)]:
-                show(name, _text(goal_table(rows)))
+            if name in groups["timings"]:
+                text += f"\n\n{_conditions(args.rounds)}"
+            print(f"\n{name}, in {time.monotonic() - started:.0f} s\n{text}", flush=True)
+            if args.write and not pages.write_block(name, text):
+                print(f"No page in docs/ has a block for this: add {pages.opening(name)} and {pages.CLOSING}")
     if missing := [result.what for result in results if isinstance(result, Unmeasured)]:
         print(f"\nNot measured, since {SHARED} is absent: {'; '.join(missing)}.")
-    return 0 if all(result.met for result in results if isinstance(result, Goal)) else 1
+    if failed := [result.what for result in results if isinstance(result, Row) and not result.holds]:
+        print(f"\nOutside their limits: {'; '.join(failed)}.")
+    return 1 if failed else 0
 
 
 def _processor() -> str:

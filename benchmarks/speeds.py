@@ -1,4 +1,4 @@
-"""Times whole models on the CPU and on the simulator, for the goals that share those figures."""
+"""Times whole models on the CPU and on the simulator, for the tables that share those figures."""
 
 import subprocess
 import tempfile

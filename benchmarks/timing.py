@@ -27,7 +27,6 @@ class Times:
 
     invoke: float  # the whole inference, with the operators that stay on the CPU
     device: float
-    beside: float  # all but the device: the host's work, and the operators that stay on the CPU
 
 
 class OnCpu:
@@ -38,13 +37,14 @@ class OnCpu:
         self.feed = next(noise_feeds(self.interpreter, 1, seed=0))
         self.run()
 
-    def run(self) -> tuple[float, float, float]:
+    def run(self) -> tuple[float, float]:
+        """Run one inference, and return the fields of `Times` for it."""
         for index, values in self.feed.items():
             self.interpreter.set_tensor(index, values)
         before = self._clocks()
         self.interpreter.invoke()
         total, device = (1000 * (now - then) for now, then in zip(self._clocks(), before, strict=True))
-        return total, device, total - device
+        return total, device
 
     def _clocks(self) -> tuple[float, float]:
         return time.perf_counter(), 0

@@ -1,14 +1,18 @@
-"""That the benchmark measures what it says. Its goals are not tests, since they depend on the machine."""
+"""That the benchmark measures what it says. Its timings are not tests, since they depend on the machine."""
 
 import subprocess
 import sys
+import time
 
 import numpy as np
+import pytest
 
 from benchmarks import goals, networks, pages, speeds
-from benchmarks.__main__ import goal_table
-from benchmarks.goals import Goal
+from benchmarks.__main__ import main
+from benchmarks.goals import Row, host, processor
+from benchmarks.timing import Simulated, in_cpu_time
 from pydelegate.simulator.engines.native import NativeEngine
+from pydelegate.simulator.kernel.base import DrmFile
 from synthetic.nets import Net
 from tests.support.pair import BUILT_IN
 from tests.support.running import delegated, interpreter_for, invoke, noise
@@ -44,13 +48,31 @@ def test_the_benchmark_imports_nothing_from_the_tests():
     assert subprocess.check_output([sys.executable, "-c", source], cwd=networks.ROOT, text=True) == "set()\n"
 
 
-def test_a_goal_past_its_limit_is_shown_as_missed():
-    rows = [Goal("task", ours, "peer", 4, "ms", limit=0.75) for ours in (3, 3.1)]
-    assert list(goal_table(rows).columns[-1].cells) == ["yes", "NO"]
+@pytest.mark.parametrize(("ours", "status", "cells"), [(3, 0, "0.5|0.75|yes"), (3.1, 1, "0.5|0.75|NO")])
+def test_the_limit_decides_the_status_and_the_goal_is_only_shown(ours, status, cells, monkeypatch, capsys):
+    monkeypatch.setattr(processor, "measure", lambda setup: [Row("task", ours, "peer", 4, "ms", limit=0.75, goal=0.5)])
+    assert main(["--only", "processor"]) == status
+    assert cells in capsys.readouterr().out.replace(" ", "")
 
 
-def test_a_goal_with_a_floor_is_missed_on_either_side():
-    assert [Goal("", ours, "", 1, "", 1.1, 0.9).met for ours in (0.8, 1, 1.2)] == [False, True, False]
+def test_a_limit_with_two_ends_fails_on_either_side():
+    assert [Row("", ours, "", 1, "", (0.9, 1.1)).holds for ours in (0.8, 1, 1.2)] == [False, True, False]
+
+
+def test_the_hosts_share_leaves_out_the_simulated_kernel(monkeypatch):
+    """The clock stands still, but for a second in each call that the kernel handles."""
+    seconds, handle = [0], DrmFile.handle
+
+    def slow(*arguments):
+        seconds[0] += 1
+        handle(*arguments)
+
+    delegated = Simulated(networks.ROOT / "models/mobilenet_v1_1.0_224_quant.tflite", target="rknpu")
+    monkeypatch.setattr(DrmFile, "handle", slow)
+    monkeypatch.setattr(time, "process_time", lambda: seconds[0])
+    with in_cpu_time():
+        assert host.share_of_one_run(delegated) == (0, 0)
+    assert seconds[0] > 0
 
 
 def test_a_table_replaces_only_its_own_block(tmp_path, monkeypatch):
@@ -63,11 +85,12 @@ def test_a_table_replaces_only_its_own_block(tmp_path, monkeypatch):
 
 def test_each_table_has_one_place_in_the_docs():
     text = "".join(page.read_text() for page in pages.DOCS.rglob("*.md"))
-    names = [*goals.module_names(), "machine", "kernels"]
+    names = [*goals.module_names(), "kernels"]
     assert {name: text.count(pages.opening(name)) for name in names} == dict.fromkeys(names, 1)
 
 
 @needs_shared
-def test_the_model_of_the_cpu_is_within_a_fifth_of_what_it_was_fitted_to(tmp_path):
-    ratios = [goal.ratio for goal in goals.measure("processor", goals.Setup(1, tmp_path)) if ": fitted" in goal.what]
-    assert len(ratios) == 6 and all(0.8 < ratio < 1.2 for ratio in ratios)
+@pytest.mark.parametrize(("table", "count"), [("boards", 12), ("processor", 8)])
+def test_the_cost_model_stays_near_the_published_times(table, count, tmp_path):
+    rows = list(goals.measure(table, goals.Setup(1, tmp_path)))
+    assert len(rows) == count and [row for row in rows if not row.holds] == []

@@ -1,4 +1,7 @@
-"""Each module here has `measure(setup)`, which yields its goals. A new module is found by itself."""
+"""Each module here is one table, whose rows its `measure(setup)` yields. A new module is found by itself.
+
+A module that times nothing says `ESTIMATES = True`. Its figures are the same on any machine, under any load.
+"""
 
 import importlib
 import pkgutil
@@ -9,29 +12,34 @@ from pathlib import Path
 
 from benchmarks import networks, speeds
 
+Bound = float | tuple[float, float]  # the highest ratio, or the lowest and the highest
+
 
 @dataclass(frozen=True)
-class Goal:
+class Row:
+    """A figure of ours against a peer's. The limit and the goal are on their ratio."""
+
     what: str
     ours: float
     peer_name: str
     peer: float
     unit: str
-    limit: float | None  # on ours over the peer's; None for a figure that is only reported
-    floor: float = 0.0
+    limit: Bound  # guards against going back, on any x86 machine; a row outside it fails the run
+    goal: Bound | None = None  # what we aim for, if that is more than the limit asks
 
     @property
     def ratio(self) -> float:
         return self.ours / self.peer
 
     @property
-    def met(self) -> bool:
-        return self.limit is None or self.floor <= self.ratio <= self.limit
+    def holds(self) -> bool:
+        lowest, highest = self.limit if isinstance(self.limit, tuple) else (0, self.limit)
+        return lowest <= self.ratio <= highest
 
 
 @dataclass(frozen=True)
 class Unmeasured:
-    """Goals that need files from ../shared, where that is absent."""
+    """Rows that need files from ../shared, where that is absent."""
 
     what: str
 
@@ -61,5 +69,9 @@ def module_names() -> list[str]:
     return [module.name for module in pkgutil.iter_modules(__path__)]
 
 
-def measure(name: str, setup: Setup) -> Iterator[Goal | Unmeasured]:
+def is_timed(name: str) -> bool:
+    return not getattr(importlib.import_module(f"{__name__}.{name}"), "ESTIMATES", False)
+
+
+def measure(name: str, setup: Setup) -> Iterator[Row | Unmeasured]:
     yield from importlib.import_module(f"{__name__}.{name}").measure(setup)

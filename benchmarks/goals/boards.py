@@ -1,46 +1,62 @@
-"""The latency model against the published board times of Rockchip's and Mesa's programs."""
+"""The cost model's error: its estimates for Rockchip's and Mesa's programs, against their published times on boards."""
 
-import csv
-from collections.abc import Iterator
+import math
+import re
+from collections.abc import Iterator, Sequence
 
-from benchmarks.goals import Goal, Setup, Unmeasured
+from benchmarks.goals import Row, Setup, Unmeasured
 from benchmarks.networks import SHARED
+from benchmarks.vendor import tasks_by_layer, vendor_estimate, vendor_table
+from pydelegate.npu.abi import RKNPU_CORES
 from pydelegate.npu.commands import Target
-from pydelegate.npu.latency import TABLE_UPLOAD_MS, estimate
+from pydelegate.npu.cores import barrier_ms, sharing_ms
+from pydelegate.npu.latency import TaskEstimate, estimate
 from pydelegate.npu.platforms import PLATFORMS
 from pydelegate.streams.capture import load_capture
 from pydelegate.tools.jobs import capture_jobs
 
-LIMIT = 0.12
-MESA_V2_MS = 15  # by allbilly/rk3588, the quicker of two published times
+ESTIMATES = True
+
+_NEAR = (0.88, 1.12)
+_MESA_V2_MS = 15  # by allbilly/rk3588, the quicker of two published times
 _SUM = "fitted, for a task's time"
-FITTED = {"mobilenet_v2": _SUM} | {f"yolo{size}_zoo": "fitted, for uploads" for size in ("11n", "11s", "v8n", "v8s")}
-# The streams are not at hand, only their scores. Those have no tables, and these overheads.
-_SCORED_JOB_MS, _SCORED_TASK_MS = 0.054, 0.002
+_FITTED = {"mobilenet_v2": _SUM} | {f"yolo{size}_zoo": "fitted, for uploads" for size in ("11n", "11s", "v8n", "v8s")}
 
 
-def rescored(row: dict[str, str]) -> float:
-    """A row of vendor-networks.csv, with the present model's overheads."""
-    platform = PLATFORMS[Target.RKNPU]
-    return (
-        float(row["model_ms"])
-        + int(row["jobs"]) * (platform.submit_ms - _SCORED_JOB_MS)
-        + int(row["tasks"]) * (platform.task_ms - _SCORED_TASK_MS)
-        + int(row["table_uploads"]) * TABLE_UPLOAD_MS
-    )
+def _shared_layer_ms(layer: dict[str, str], tasks: Sequence[TaskEstimate]) -> float:
+    """Estimate a layer on the slowest of three cores, from its tasks on one core and the share that Rockchip gives."""
+    alone = sum(task.ms for task in tasks)
+    if not layer["split_3core"]:
+        return alone
+    share = float(layer["model_ms_3core"]) / float(layer["model_ms"])
+    sizes = [math.prod(map(int, shape.split(","))) for shape in re.findall(r"\(([\d,]+)\)", layer["inputs"])]
+    # Each core reads all the features for its kernels, or all the weights for its rows.
+    repeated = sizes[0] if layer["split_3core"] == "kernels" else sizes[1] if layer["op"].startswith("Conv") else 0
+    traffic = (sum(task.traffic_bytes for task in tasks) + (RKNPU_CORES - 1) * repeated) / RKNPU_CORES
+    return sharing_ms(share * alone, traffic, RKNPU_CORES)
 
 
-def timed_networks() -> dict[str, dict[str, str]]:
-    with (SHARED / "hardware" / "vendor-networks.csv").open() as file:
-        return {row["network"]: row for row in csv.DictReader(file) if row["published_ms"]}
+def _three_core_ms(network: dict[str, str]) -> float:
+    layers = [layer for layer in vendor_table("layers") if layer["network"] == network["network"]]
+    shared, platform = sum(int(layer["ends_split_chain"]) for layer in layers), PLATFORMS[Target.RKNPU]
+    barriers = shared * barrier_ms(platform, RKNPU_CORES) + (int(network["jobs_3core"]) - shared) * platform.submit_ms
+    tasks = tasks_by_layer(network["network"])
+    return barriers + sum(_shared_layer_ms(layer, tasks[int(layer["id"])]) for layer in layers)
 
 
-def measure(setup: Setup) -> Iterator[Goal | Unmeasured]:
+def measure(setup: Setup) -> Iterator[Row | Unmeasured]:
     if not SHARED.is_dir():
-        yield Unmeasured("the latency model against boards")
+        yield Unmeasured("the cost model against boards")
         return
-    for name, row in timed_networks().items():
-        what = f"Rockchip's {name}: {FITTED.get(name, 'not fitted')}"
-        yield Goal(what, rescored(row), "board", float(row["published_ms"]), "ms", 1 + LIMIT, 1 - LIMIT)
+    networks = {network["network"]: network for network in vendor_table("networks")}
+    for name, network in networks.items():
+        if board_ms := network["published_ms"]:
+            what = f"Rockchip's {name}: {_FITTED.get(name, 'not fitted')}"
+            yield Row(what, vendor_estimate(name).ms, "board", float(board_ms), "ms", _NEAR)
+    for name, network in networks.items():
+        if board_ms := network["published_ms_3core"]:
+            what = f"Rockchip's {name} on three cores: fitted"
+            yield Row(what, _three_core_ms(network), "board", float(board_ms), "ms", _NEAR)
     mesa = estimate(capture_jobs(load_capture(SHARED / "captures/mesa/mobilenet_v2_1.0_224.npz")), Target.ROCKET)
-    yield Goal(f"Mesa's mobilenet_v2: {_SUM}", mesa.ms, "board", MESA_V2_MS, "ms", None)
+    # The board's time includes Mesa's work on the CPU, and the estimate does not.
+    yield Row(f"Mesa's mobilenet_v2: {_SUM}", mesa.ms, "board", _MESA_V2_MS, "ms", (0.8, 1.12), goal=_NEAR)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks.goals import Goal, Setup
+from benchmarks.goals import Row, Setup
 from pydelegate.npu.commands import Target
 from pydelegate.simulator.board import Board
 from pydelegate.simulator.emulate.launch import emulate
@@ -17,7 +17,7 @@ from pydelegate.simulator.kernel.base import Environment
 
 MOST_STARTS = 7
 INVOKES = 60
-_NOISE = 1.05  # invokes run the same code either way, so this is only for the clock
+_NOISE = 1.25  # for two figures that should be level, on a machine that others share
 
 _HOST = """
 import json, pathlib, statistics, sys, time, timeit
@@ -55,15 +55,15 @@ def _start_ms(model: Path, target: Target, cache: Path, verify: int) -> tuple[fl
     return now - started, cpu
 
 
-def measure(setup: Setup) -> Iterator[Goal]:
+def measure(setup: Setup) -> Iterator[Row]:
     model = setup.models.mobiledet
     for target in Target:
         name = f"{model.name} on {target}"
         caches = [setup.folder / f"verdicts-{target}-{turn}" for turn in range(min(setup.rounds, MOST_STARTS))]
         turns = [[_start_ms(model.path, target, cache, verify) for verify in (0, 1, 1)] for cache in caches]
         (unchecked, unchecked_cpu), (first, _), (_, later) = np.median(turns, axis=0).tolist()
-        yield Goal(f"{name}: first start", first, "verify:0", unchecked, "ms", 4)
+        yield Row(f"{name}: first start", first, "verify:0", unchecked, "ms", 4)
         # From here on the board does the same work either way, and the clock's noise would exceed the limits.
-        yield Goal(f"{name}: later start, host's CPU", later, "verify:0", unchecked_cpu, "ms", 1.1)
+        yield Row(f"{name}: later start, host's CPU", later, "verify:0", unchecked_cpu, "ms", _NOISE, goal=1.1)
         unchecked, checked = _run(_IN_TURNS, model.path, target, setup.folder / f"verdicts-{target}")
-        yield Goal(f"{name}: invoke, host's CPU", checked, "verify:0", unchecked, "ms", _NOISE)
+        yield Row(f"{name}: invoke, host's CPU", checked, "verify:0", unchecked, "ms", _NOISE, goal=1.05)

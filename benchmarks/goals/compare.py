@@ -4,7 +4,7 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from benchmarks.goals import Goal, Setup
+from benchmarks.goals import Row, Setup
 from pydelegate.tools.compare import compare
 from synthetic.nets import Net
 
@@ -26,7 +26,7 @@ def _ms(model: Path) -> float:
     return 1000 * (time.process_time() - started)
 
 
-def measure(setup: Setup) -> Iterator[Goal]:
+def measure(setup: Setup) -> Iterator[Row]:
     models = [setup.saved(f"chain{count}", _chain(count)) for count in (MANY, FEW)]
     many, few = map(min, zip(*([_ms(model) for model in models] for _ in range(TURNS)), strict=True))
-    yield Goal(f"compare on {MANY} nodes", many, f"{FEW} nodes", few, "ms", LIMIT)
+    yield Row(f"compare on {MANY} nodes", many, f"{FEW} nodes", few, "ms", LIMIT)

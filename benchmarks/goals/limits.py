@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from functools import reduce
 from typing import Any
 
-from benchmarks.goals import Goal, Setup
+from benchmarks.goals import Row, Setup
 from pydelegate.compiler.refusals import PROGRAM_FITS
 from pydelegate.tools.session import plan_model
 from synthetic.nets import Net
@@ -27,11 +27,11 @@ MODELS: dict[str, Callable[[Net], Any]] = {
 }
 
 
-def measure(setup: Setup) -> Iterator[Goal]:
+def measure(setup: Setup) -> Iterator[Row]:
     for number, (name, build) in enumerate(MODELS.items()):
         net = Net(0, "int8")
         model, started = setup.saved(f"limit{number}", net.build(build(net))), time.process_time()
         (plan,) = plan_model(model, {"device": "sim", "policy": "all", "target": "rknpu"})
         ms = 1000 * (time.process_time() - started)
         assert {refusal.rule for refusal in plan.refusals.values()} == {PROGRAM_FITS.text}
-        yield Goal(f"Refusing {name}", ms, "allowed", LIMIT_MS, "ms", 1)
+        yield Row(f"Refusing {name}", ms, "allowed", LIMIT_MS, "ms", 1)

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
-from benchmarks.goals import Goal, Setup
+from benchmarks.goals import Row, Setup
 from benchmarks.networks import cut_chain
 from benchmarks.timing import Simulated, time_in_turns
 from pydelegate.delegate.session import Session
@@ -49,16 +49,16 @@ def _own_shares(model: Path) -> list[float]:
     return [load, invoke, _ms_above_the_driver(interpreter.allocate_tensors)]
 
 
-def measure(setup: Setup) -> Iterator[Goal]:
-    def goal(what: str, many: float, few: float) -> Goal:
-        return Goal(f"{MANY} partitions: {what}", many, f"{FEW} partitions", few, "ms", LIMIT)
+def measure(setup: Setup) -> Iterator[Row]:
+    def row(what: str, many: float, few: float) -> Row:
+        return Row(f"{MANY} partitions: {what}", many, f"{FEW} partitions", few, "ms", LIMIT)
 
     models = [setup.saved(f"cut{count}", cut_chain(count)) for count in (MANY, FEW)]
     contenders = [Simulated(model, policy="all") for model in models]
     assert [len(each.state.plans[0].partitions) for each in contenders] == [MANY, FEW]
     many, few = time_in_turns(contenders, setup.rounds)
-    yield goal("simulated", many.invoke, few.invoke)
+    yield row("simulated", many.invoke, few.invoke)
     turns = [[_own_shares(model) for model in models] for _ in range(LOADS)]
     for place, what in enumerate(("load", "invoke", "resize")):
         least = (min(times[place] for times in each) for each in zip(*turns, strict=True))
-        yield goal(f"{what}, above the driver", *least)
+        yield row(f"{what}, above the driver", *least)

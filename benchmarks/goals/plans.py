@@ -3,12 +3,14 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from benchmarks.goals import Goal, Setup, Unmeasured
+from benchmarks.goals import Row, Setup, Unmeasured
 from benchmarks.networks import SHARED
 from pydelegate.compiler import plan_graph
 from pydelegate.npu.commands import Target
 from pydelegate.tools.partition import PartitionReport, report_plans
 from pydelegate.tools.session import plan_model
+
+ESTIMATES = True
 
 
 def _reports() -> Iterator[tuple[PartitionReport, PartitionReport]]:
@@ -26,7 +28,7 @@ def _reports() -> Iterator[tuple[PartitionReport, PartitionReport]]:
                 yield fast, everything
 
 
-def measure(setup: Setup) -> Iterator[Goal | Unmeasured]:
+def measure(setup: Setup) -> Iterator[Row | Unmeasured]:
     if not SHARED.is_dir():
         yield Unmeasured("the default plans of the corpus")
         return
@@ -41,4 +43,4 @@ def measure(setup: Setup) -> Iterator[Goal | Unmeasured]:
         for peer, rows in against.items():
             worst, peer_ms = max(rows, key=lambda row: row[0].estimated_total_ms / row[1])
             what = f"{target}, the worst of {len(rows)}: {worst.model}"
-            yield Goal(what, worst.estimated_total_ms, peer, peer_ms, "ms", 1)
+            yield Row(what, worst.estimated_total_ms, peer, peer_ms, "ms", 1)

@@ -3,12 +3,16 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from benchmarks.goals import Goal, Setup, Unmeasured
+from benchmarks.goals import Row, Setup, Unmeasured
 from benchmarks.networks import SHARED, shared_model
 from pydelegate.compiler.plan.processor import nodes_ms
 from pydelegate.graph import Operation
 from pydelegate.tools.session import plan_model
 
+ESTIMATES = True
+
+_NEAR = (0.8, 1.2)
+_QUICKER = (0.35, 1.2)  # the model keeps to the quicker of the published figures
 _V1, _V2 = "mobilenet_v1_1.0_224_quant", "mobilenet_v2_1.0_224_quant"
 _PHONE = 2.84 / 2.3  # Paddle Lite's core runs at 2.84 GHz, and sbc-bench measures 2.3 on an RK3588
 # What it is, a model with its layers, the weights' type, whose time, and the time.
@@ -28,10 +32,11 @@ def _with_weights(op: Operation, dtype: str) -> Operation:
     return replace(op, inputs=(op.input(0), replace(op.input(1), dtype=dtype), *op.inputs[2:])) if op.macs else op
 
 
-def measure(setup: Setup) -> Iterator[Goal | Unmeasured]:
+def measure(setup: Setup) -> Iterator[Row | Unmeasured]:
     if not SHARED.is_dir():
         yield Unmeasured("the model of the CPU")
         return
     for what, name, dtype, source, ms in _PUBLISHED:
         graph = plan_model(shared_model(name), {"device": "sim"})[0].graph
-        yield Goal(what, nodes_ms(_with_weights(op, dtype) for op in graph.operations), source, ms, "ms", None)
+        ours = nodes_ms(_with_weights(op, dtype) for op in graph.operations)
+        yield Row(what, ours, source, ms, "ms", _QUICKER if what.endswith("not fitted") else _NEAR, goal=_NEAR)

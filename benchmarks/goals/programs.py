@@ -1,52 +1,61 @@
-"""Our register streams against other compilers', by the latency model."""
+"""Our programs against other compilers' for the same networks. The cost model scores both sides."""
 
 from collections.abc import Iterator
 from dataclasses import replace
 
-from benchmarks.goals import Goal, Setup, Unmeasured
-from benchmarks.networks import SHARED, Model, shared_model
-from benchmarks.timing import Simulated
+from benchmarks.goals import Row, Setup, Unmeasured
+from benchmarks.networks import SHARED, shared_model
+from benchmarks.vendor import vendor_estimate
 from pydelegate.compiler import plan_graph
 from pydelegate.compiler.passes.widen import TWO_HALVES
 from pydelegate.npu.commands import Target
 from pydelegate.npu.latency import Estimate, estimate
 from pydelegate.streams.capture import load_capture
 from pydelegate.tools.jobs import capture_jobs, program_jobs
-from pydelegate.tools.partition import partition, report_plans
+from pydelegate.tools.partition import report_plans
 from pydelegate.tools.session import plan_model
 
-# Rockchip's times: on a board by its model zoo's README, and for DeiT by the latency model.
-_LARGE_NETWORKS = (
-    ("yolov8n_640_int8", "vendor, on a board", 13.6, 12.2 / 13.6),
-    ("yolo11n_640_int8", "vendor, on a board", 16.67, 13.3 / 16.67),
-    ("deit_tiny_int8", "vendor", 20.73, 17 / 20.73),
+ESTIMATES = True
+
+_V1, _V2_INT8 = "mobilenet_v1_1.0_224_quant", "tf2_mobilenet_v2_1.0_224_ptq"
+_MOBILEDET, _EFFICIENTDET = "ssdlite_mobiledet_coco_qat_postprocess", "efficientdet_tflite_lite0_int8_v1"
+# The network, our model, Rockchip's program, the limit and the goal.
+_NETWORKS = (
+    ("MobileNetV1", _V1, _V1, 1, 0.92),
+    ("MobileNetV2 int8", _V2_INT8, "mobilenet_v2", 1, 1),
+    ("MobileDet", _MOBILEDET, _MOBILEDET, 0.74, 0.67),
+    ("EfficientDet-Lite0", _EFFICIENTDET, _EFFICIENTDET, 0.66, 0.66),
+    ("YOLOv8n", "yolov8n_640_int8", "yolov8n_zoo", 0.84, 0.58),
+    ("YOLO11n", "yolo11n_640_int8", "yolo11n_zoo", 0.79, 0.52),
+    ("DeiT-tiny", "deit_tiny_int8", "deit_tiny", 0.68, 0.5),
 )
 
 
-def _estimates(model: Model, capture: str, target: Target) -> tuple[Estimate, Estimate]:
-    (plan,) = Simulated(model.path, target=target).state.plans
-    ours = [job for partition in plan.partitions for job in program_jobs(partition.program)]
-    return estimate(ours, target), estimate(capture_jobs(load_capture(SHARED / "captures" / capture)), target)
+def _ours(model: str, target: Target) -> Estimate:
+    (plan,) = plan_model(shared_model(model), {"device": "sim", "target": target})
+    return estimate([job for partition in plan.partitions for job in program_jobs(partition.program)], target)
 
 
-def measure(setup: Setup) -> Iterator[Goal | Unmeasured]:
+def measure(setup: Setup) -> Iterator[Row | Unmeasured]:
     if not SHARED.is_dir():
-        yield Unmeasured("our programs against the vendor's and Mesa's")
+        yield Unmeasured("our programs against Rockchip's and Mesa's")
         return
-    ours, vendor = _estimates(setup.models.v2_int8, "vendor/mobilenet_v2.npz", Target.RKNPU)
-    name = f"{setup.models.v2_int8.name} on rknpu"
-    yield Goal(f"{name}: tasks", len(ours.tasks), "vendor", len(vendor.tasks), "", 1)
-    yield Goal(f"{name}: estimated time", ours.ms, "vendor", vendor.ms, "ms", 1)
-    yield Goal(f"{name}: estimated cycles", ours.cycles, "vendor", vendor.cycles, "", 1)
-    yield Goal(f"{name}: estimated traffic", ours.traffic_bytes / 1e6, "vendor", vendor.traffic_bytes / 1e6, "MB", 1)
-    ours, mesa = _estimates(setup.models.v2, "mesa/mobilenet_v2_1.0_224.npz", Target.ROCKET)
-    name = f"{setup.models.v2.name} on rocket"
-    yield Goal(f"{name}: jobs", len(ours.jobs), "Mesa", len(mesa.jobs), "", 1 / len(mesa.jobs))
-    yield Goal(f"{name}: estimated time", ours.ms, "Mesa", mesa.ms, "ms", 1)
+    for name, model, program, limit, goal in _NETWORKS:
+        ours = _ours(model, Target.RKNPU)
+        yield Row(f"{name} on rknpu", ours.ms, "Rockchip", vendor_estimate(program).ms, "ms", limit, goal)
+
+    ours, vendor = _ours(_V2_INT8, Target.RKNPU), vendor_estimate("mobilenet_v2")
+    name = "MobileNetV2 int8 on rknpu"
+    yield Row(f"{name}: tasks", len(ours.tasks), "Rockchip", len(vendor.tasks), "", 1)
+    yield Row(f"{name}: cycles", ours.cycles, "Rockchip", vendor.cycles, "", 1)
+    yield Row(f"{name}: traffic", ours.traffic_bytes / 1e6, "Rockchip", vendor.traffic_bytes / 1e6, "MB", 1)
+
+    ours = _ours("mobilenet_v2_1.0_224_quant", Target.ROCKET)
+    mesa = estimate(capture_jobs(load_capture(SHARED / "captures/mesa/mobilenet_v2_1.0_224.npz")), Target.ROCKET)
+    yield Row("MobileNetV2 on rocket", ours.ms, "Mesa", mesa.ms, "ms", 1)
+    yield Row("MobileNetV2 on rocket: jobs", len(ours.jobs), "Mesa", len(mesa.jobs), "", 1 / len(mesa.jobs))
+
     (plan,) = plan_model(setup.models.mobiledet.path, {"device": "sim"})
     narrow = plan_graph(plan.graph, replace(plan.settings, turned_off=frozenset({TWO_HALVES.name})))
     with_it, without = (report_plans("", [each]).estimated_ms for each in (plan, narrow))
-    yield Goal("MobileDet on rocket: estimated time", with_it, f"without {TWO_HALVES.name}", without, "ms", 0.99)
-    for name, peer, peer_ms, limit in _LARGE_NETWORKS:
-        report = partition(shared_model(name), {"device": "sim", "target": "rknpu"})
-        yield Goal(f"{name} on rknpu: estimated time", report.estimated_ms, peer, peer_ms, "ms", limit)
+    yield Row("MobileDet on rocket", with_it, f"without {TWO_HALVES.name}", without, "ms", 0.99)

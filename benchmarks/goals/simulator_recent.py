@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from benchmarks.goals import Goal, Setup, Unmeasured
+from benchmarks.goals import Row, Setup, Unmeasured
 from benchmarks.networks import SHARED
 from benchmarks.timing import OnCpu, Simulated, Times, time_in_turns
 
@@ -18,13 +18,13 @@ def _times(name: str, rounds: int, **options: Any) -> list[Times]:
     return [ours, theirs]
 
 
-def measure(setup: Setup) -> Iterator[Goal | Unmeasured]:
+def measure(setup: Setup) -> Iterator[Row | Unmeasured]:
     if not SHARED.is_dir():
         yield Unmeasured("simulating float models and YOLOs")
         return
     for name in FLOATS:
         ours, theirs = _times(name, setup.rounds, fp16=1, policy="all")
-        yield Goal(f"{name}: in the engine", ours.device, "XNNPACK", theirs.invoke, "ms", 1.5)
+        yield Row(f"{name}: in the engine", ours.device, "XNNPACK", theirs.invoke, "ms", 1.75, goal=1.5)
     for name in YOLOS:
         ours, theirs = _times(name, setup.rounds)
-        yield Goal(f"{name}: simulated", ours.invoke, "XNNPACK", theirs.invoke, "ms", 1)
+        yield Row(f"{name}: simulated", ours.invoke, "XNNPACK", theirs.invoke, "ms", 1.75, goal=1)

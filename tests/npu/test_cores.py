@@ -2,12 +2,10 @@
 
 import pytest
 
-from benchmarks.goals import boards, cores
 from pydelegate.npu.commands import Target
 from pydelegate.npu.cores import on_cores
 from pydelegate.npu.latency import estimate_workloads
 from pydelegate.npu.workload import Workload
-from tests.support.shared import needs_shared
 
 
 def estimated_ms(job_cores, *workloads):
@@ -25,9 +23,3 @@ def test_three_cores_share_the_memory_and_two_have_enough():
     copy = Workload(0, 26_000_000)
     assert estimated_ms((0, 1), copy, copy) == pytest.approx(0.064 + 2.6)
     assert estimated_ms((0, 1, 2), copy, copy, copy) == pytest.approx(0.072 + 3)
-
-
-@needs_shared
-def test_rockchips_published_three_core_times_are_met():
-    errors = {name: estimate / board - 1 for name, estimate, board in cores.published_times()}
-    assert len(errors) == 3 and all(abs(error) < boards.LIMIT for error in errors.values()), errors

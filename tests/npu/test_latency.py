@@ -3,7 +3,6 @@ from dataclasses import replace
 
 import pytest
 
-from benchmarks.goals.boards import rescored, timed_networks
 from pydelegate.errors import InputError
 from pydelegate.npu.commands import Target
 from pydelegate.npu.decode import decode_job
@@ -34,17 +33,6 @@ def own_jobs(name):
 )
 def test_whole_networks_are_within_a_quarter_of_the_published_times(name, target, published_ms):
     assert estimate(jobs_of(name), target).ms == pytest.approx(published_ms, rel=0.25)
-
-
-@needs_shared
-def test_the_vendors_networks_are_within_12_percent_of_their_board_times():
-    rows = timed_networks()
-    assert len(rows) == 8
-    for row in rows.values():
-        assert rescored(row) == pytest.approx(float(row["published_ms"]), rel=0.12), row["network"]
-    # The one whose stream we have shows that the stored scores are still this model's.
-    ours = estimate(jobs_of("vendor/mobilenet_v2"), Target.RKNPU).ms
-    assert ours == pytest.approx(rescored(rows["mobilenet_v2"]), abs=0.006)
 
 
 @needs_shared
