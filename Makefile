@@ -62,9 +62,7 @@ $(BIN)/pip:
 	@$(BIN)/pip install --quiet --editable . >&2
 	@touch $@
 
-# Development is on NumPy 2, which tflite-runtime cannot run with.
 .venv/tools: .venv/built
 	$(BIN)/pip install --quiet --upgrade 'pip>=25.1'
-	$(BIN)/pip uninstall --quiet --yes tflite-runtime
-	$(BIN)/pip install --quiet --no-warn-conflicts --group test --group lint --group litert
+	$(BIN)/pip install --quiet --group test --group lint
 	@touch $@

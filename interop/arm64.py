@@ -27,8 +27,7 @@ CPU variant\t: 0x4
 CPU part\t: 0xd0b
 CPU revision\t: 0
 """
-# What turns a plain install, which has both runtimes and NumPy 1, into one with each alone: to remove, and to add.
-RUNTIMES = {"ai-edge-litert": ("tflite-runtime", "numpy>=2"), "tflite-runtime": ("ai-edge-litert", "numpy<2")}
+RUNTIMES = ("ai-edge-litert", "tflite-runtime")
 
 CLASSIFY = ["-m", "pydelegate", "classify", "--json", "-i", ROOT / "images/grace_hopper.jpg"]
 CLASSIFY += ["-m", ROOT / "models/mobilenet_v1_1.0_224_quant.tflite"]
@@ -89,11 +88,13 @@ def build_wheel(system: Path) -> Path:
 
 
 def install(system: Path, wheel: Path, runtime: str) -> Path:
-    python, (other, numpy) = create_environment(system, runtime), RUNTIMES[runtime]
+    python = create_environment(system, runtime)
     shutil.rmtree(BUILD / runtime / "lib", ignore_errors=True)
-    pip(python, "install", "--no-compile", wheel)
-    pip(python, "uninstall", "--yes", other)
-    pip(python, "install", "--no-compile", "--no-warn-conflicts", numpy)
+    if runtime == "tflite-runtime":
+        pip(python, "install", "--no-compile", f"{wheel}[tflite-runtime]")
+        pip(python, "uninstall", "--yes", "ai-edge-litert")  # which the commands would prefer
+    else:
+        pip(python, "install", "--no-compile", wheel)
     return python
 
 

@@ -80,9 +80,13 @@ def recent_model():
     return net.build(result)
 
 
+def pip(*arguments, folder):
+    return call(sys.executable, "-m", "pip", "--python", "environment", *arguments, folder=folder)
+
+
 def check_install(python, requirement, folder):
     call(python, "-m", "venv", "--without-pip", "environment", folder=folder)
-    call(sys.executable, "-m", "pip", "--python", "environment", "install", "--no-compile", requirement, folder=folder)
+    pip("install", "--no-compile", requirement, folder=folder)
     command = folder / "environment/bin/pydelegate"
     files = ["-i", DEMO_PHOTO, "-m", DEMO_MODEL, "-l", DEMO_LABELS]
     classified = json.loads(call(command, "classify", *files, "--delegate", "sim", "--json", folder=folder))
@@ -90,8 +94,8 @@ def check_install(python, requirement, folder):
     assert "in 1 partition" in classified["ran_on"]  # a fault in the compiler leaves the right label to the CPU
 
     installed = folder / "environment/bin/python"
-    is_old = call(installed, "-c", "import sys; print(sys.version_info < (3, 12))", folder=folder) == "True\n"
-    for runtime in ["ai_edge_litert", *["tflite_runtime"] * is_old]:
+    has_both = str(requirement).endswith("[tflite-runtime]")
+    for runtime in ["ai_edge_litert", "tflite_runtime"] if has_both else ["ai_edge_litert"]:
         assert call(installed, "-c", EACH_RUNTIME, runtime, DEMO_MODEL, folder=folder) == f"{runtime}\n"
     (folder / "recent.tflite").write_bytes(recent_model())
     report = call(command, "partition", "recent.tflite", "-o", "policy:all", "--html", "page.html", folder=folder)
@@ -119,8 +123,20 @@ def test_one_wheel_serves_every_python(distributions, python, tmp_path):
     assert {answer["result"] for answer in json.loads(call(*doctor, folder=tmp_path))["answers"]} == {"passed"}
 
 
-def test_the_sdist(distributions, tmp_path):
-    check_install(sys.executable, next(distributions.glob("*.tar.gz")), tmp_path)
+def test_the_sdist_with_tflite_runtime_where_that_has_wheels(distributions, tmp_path):
+    extra = "[tflite-runtime]" if sys.version_info < (3, 12) else ""
+    check_install(sys.executable, f"{next(distributions.glob('*.tar.gz'))}{extra}", tmp_path)
+
+
+def test_an_install_changes_neither_numpy_nor_opencv(distributions, tmp_path):
+    """With the system's Python, which on Debian 12 is 3.11."""
+    call("/usr/bin/python3", "-m", "venv", "--without-pip", "environment", folder=tmp_path)
+    pip("install", "--no-compile", "numpy>=2", "opencv-python-headless>=4.12", folder=tmp_path)
+    before = set(pip("freeze", folder=tmp_path).splitlines())
+    check_install("/usr/bin/python3", next(distributions.glob("*.whl")), tmp_path)
+    assert before < set(pip("freeze", folder=tmp_path).splitlines())
+    pip("check", folder=tmp_path)
+    call(tmp_path / "environment/bin/python", "-c", "import cv2, pydelegate; pydelegate.load()", folder=tmp_path)
 
 
 @needs_shared
