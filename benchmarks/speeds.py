@@ -10,7 +10,7 @@ from typing import Any
 
 from benchmarks.networks import Model
 from benchmarks.timing import OnCpu, Simulated, Times, time_in_turns
-from pydelegate.host.runtime import OpResolverType
+from pydelegate.host.model import Kernels
 from pydelegate.simulator.engines.native import instruction_sets
 from pydelegate.simulator.engines.native.instruction_sets import AMX, AVX2, AVX512, PORTABLE, InstructionSet
 
@@ -38,7 +38,7 @@ def timed_instruction_sets() -> list[InstructionSet]:
 
 
 def _contenders(model: Path) -> list[Any]:
-    built_in = OnCpu(model, experimental_op_resolver_type=OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES)
+    built_in = OnCpu(model, kernels=Kernels.BUILT_IN)
     simulated = [Simulated(model, each, target=TARGET) for each in timed_instruction_sets()]
     return [OnCpu(model), built_in, Simulated(model, threads=2, target=TARGET), *simulated]
 

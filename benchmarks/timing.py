@@ -15,7 +15,7 @@ from pydelegate.delegate import DelegateState, state_of
 from pydelegate.host.model import open_model
 from pydelegate.simulator.engines.native import instruction_sets
 from pydelegate.simulator.engines.native.instruction_sets import InstructionSet
-from pydelegate.tools.session import noise_feeds
+from pydelegate.tools.feeds import noise_feeds
 
 # A turn's first run refills the caches and wakes the threads, and is not counted.
 RUNS_IN_A_TURN = 4

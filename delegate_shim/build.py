@@ -26,6 +26,7 @@ extern "Python" {
 extern Plugin plugin;
 void set_failure(const char *message);
 void open_sandbox(SandboxContext *sandbox, TfLiteContext *host, TfLiteTensor *tensors, size_t capacity);
+int call_guarded(int (*kernel)(TfLiteContext *, TfLiteNode *), TfLiteContext *context, TfLiteNode *node);
 void watch_signals(void);
 bool on_main_thread(void);
 void keep_exception(void *exception);
@@ -40,7 +41,8 @@ void free(void *memory);
 def extensions() -> list[Extension]:
     ffi = cffi.FFI()
     ffi.cdef("".join((FOLDER / name).read_text() for name in ("tflite.h", "plugin.h", "sandbox.h")) + DECLARATIONS)
-    ffi.set_source("pydelegate._shim", '#include "callbacks.c"\n#include "sandbox.c"', compiler_verbose=False)
+    source = "".join(f'#include "{name}"\n' for name in ("callbacks.c", "sandbox.c", "aborts.c"))
+    ffi.set_source("pydelegate._shim", source, compiler_verbose=False)
     generated = Path("build", "_shim.c")
     generated.parent.mkdir(exist_ok=True)
     ffi.emit_c_code(str(generated))

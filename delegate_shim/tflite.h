@@ -139,7 +139,8 @@ struct TfLiteContext {
     void *microcontroller_functions[5];
     int (*PreviewDelegatePartitioning)(TfLiteContext *context, const TfLiteIntArray *nodes,
                                        TfLiteDelegateParams **partitions, int *count);
-    void *tensor_and_metadata_functions[3];
+    void *tensor_functions[2];
+    int (*GetModelMetadata)(const TfLiteContext *context, const char *name, const char **data, size_t *bytes);
     int (*AcquireSubgraphContext)(TfLiteContext *context, int index, TfLiteContext **acquired);
     int (*ReleaseSubgraphContext)(TfLiteContext *context, int index);
     void *later_members[11]; /* a sandbox copies these too; in TFLite, a context lies inside a far larger object */

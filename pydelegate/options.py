@@ -127,10 +127,14 @@ def _convert(options: Mapping[str, object]) -> dict[str, Any]:
     return converted
 
 
+def environment_options() -> dict[str, str]:
+    return parse_options(os.environ.get(ENVIRONMENT_VARIABLE, ""))
+
+
 def resolve_options(options: Mapping[str, object]) -> Options:
     """Check the options, and take those that are not given from the environment."""
     try:
-        defaults = _convert(parse_options(os.environ.get(ENVIRONMENT_VARIABLE, "")))
+        defaults = _convert(environment_options())
     except InputError as error:
         raise InputError(f"{ENVIRONMENT_VARIABLE}: {error}") from None
     resolved = Options(**(defaults | _convert(options)))

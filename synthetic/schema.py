@@ -80,9 +80,10 @@ def operator_code(builder, name, version):
 
 
 def option_fields(builder, name, options):
-    """The fields of an Operator that hold its options. A custom operator's are a FlexBuffer map."""
+    """The fields of an Operator that hold its options. A custom operator's are a FlexBuffer map, or `raw` bytes."""
     if not hasattr(tflite.BuiltinOperator, name):
-        return {"CustomOptions": np.frombuffer(flexbuffers.Dumps(options), np.uint8)} if options else {}
+        content = options.get("raw") or flexbuffers.Dumps(options)
+        return {"CustomOptions": np.frombuffer(content, np.uint8)} if options else {}
     kind = _OTHER_TABLES.get(name) or _OWN_TABLES.get(name.replace("_", ""))
     if kind is None:
         if options:

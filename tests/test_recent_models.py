@@ -5,10 +5,10 @@ import pytest
 from PIL import Image
 
 from pydelegate.delegate import state_of
-from pydelegate.host.model import open_model
+from pydelegate.host import model as host
 from pydelegate.host.runtime import OpResolverType
 from pydelegate.tools.compare import compare
-from pydelegate.tools.session import noise_feeds, run_model
+from pydelegate.tools.feeds import noise_feeds
 from tests.support.pair import BUILT_IN
 from tests.support.running import TARGETS, interpreter_for, invoke, simulator
 from tests.support.shared import SHARED, needs_shared, shared_files
@@ -70,8 +70,8 @@ def cosine(first, second):
 @pytest.mark.parametrize("options", SETTINGS, ids=["default", "all"])
 @pytest.mark.parametrize("path", shared_files("corpus/recent/*.tflite"))
 def test_it_runs(path, options):
-    interpreter = open_model(path, [simulator(**options)])
-    run_model(path, interpreter, next(noise_feeds(interpreter, 1, seed=0)))
+    interpreter = host.open_model(path, [simulator(**options)])
+    host.invoke(path, interpreter, next(noise_feeds(interpreter, 1, seed=0)))
     assert all(np.isfinite(interpreter.get_tensor(each["index"])).all() for each in interpreter.get_output_details())
 
 

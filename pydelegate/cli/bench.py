@@ -1,4 +1,4 @@
-"""Time models with the delegate and on the CPU, in turns. Exit 1 if their outputs disagree."""
+"""Time models with the delegate and on the CPU, in turns. Exit 1 if a layer fails `compare`'s check."""
 
 import argparse
 from collections.abc import Callable
@@ -17,6 +17,11 @@ _ESTIMATES = {
     "cpu_nodes": "Nodes on the CPU",
     "total": "Whole inference",
     "cpu_only": "CPU alone",
+}
+_VERDICTS = {
+    True: report.text("agree", report.GOOD),
+    False: report.text("DIFFER", report.BAD),
+    None: Text("not checked"),
 }
 
 
@@ -53,7 +58,8 @@ def run(args: argparse.Namespace) -> int:
                 )
             inputs.say_what_was_used(model, [args.image] if args.image else [], args)
             if not args.json:
-                report.show(*[""] * bool(results))
+                if results:
+                    report.show("")
                 _show(result)
             results.append(result)
     finally:
@@ -90,10 +96,12 @@ def _show(result: Benchmark) -> None:
         again = f"The CPU did {units.counted(result.overflows, 'run')} of a partition again, which counts as host time"
         report.show(report.text(f"{again}: half precision could not hold the values.", report.WARNING))
     if not result.outputs_agree:
-        report.show(report.text("FAIL: the outputs disagree; `pydelegate compare` finds the layer.", report.BAD))
-    elif result.partitions and not result.conclusive:
-        doubt = "On this input, rounding alone is as large as the results, so their agreement says little."
-        report.show(report.text(f"{doubt} `pydelegate compare` checks each layer.", report.WARNING))
+        failure = f"FAIL: node {result.first_beyond_bound} is beyond its bound; `pydelegate compare` has the figures."
+        report.show(report.text(failure, report.BAD))
+    elif not result.partitions:
+        report.show(report.text("Nothing ran on the NPU: both columns time the CPU.", report.WARNING))
+    elif not result.conclusive:
+        report.show(report.text("Not every layer was checked; `pydelegate compare` says why.", report.WARNING))
 
 
 def _rows(result: Benchmark) -> list[list[str | Text]]:
@@ -117,16 +125,15 @@ def _rows(result: Benchmark) -> list[list[str | Text]]:
     if result.streams:
         label = f"Inferences/s, {units.counted(result.streams, 'stream')}"
         rows.append(each(label, lambda column: f"{column.inferences_per_second:.1f}"))
-    return [*rows, each("Outputs", lambda column: "" if column is result.columns[0] else _agreement(column))]
+    if result.partitions or len(result.columns) > 2:
+        rows.append(each("Outputs, largest error in steps", lambda column: f"{round(column.difference, 1):g}"))
+        rows.append(
+            each("Layers", lambda column: "" if column is result.columns[0] else _VERDICTS[column.outputs_agree])
+        )
+    return rows
 
 
 def _estimate_row(each: Forecast) -> list[str]:
     measured = "-" if each.measured_ms is None else f"{each.measured_ms:.3f}"
     error = "-" if each.error is None else f"{each.error:+.0%}"
     return [_ESTIMATES[each.name], f"{each.estimated_ms:.3f}", measured, error]
-
-
-def _agreement(column: Column) -> Text:
-    if not column.outputs_agree:
-        return report.text(f"DIFFER by {column.difference:.0%}, past {column.difference_limit:.0%}", report.BAD)
-    return report.text(f"agree within {column.difference:.1%}" if column.difference else "agree exactly", report.GOOD)

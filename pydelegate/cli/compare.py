@@ -1,12 +1,15 @@
-"""Measure each layer's error against TFLite's reference kernels. Exit 1 if a layer is beyond its bound."""
+"""Measure each layer's error against TFLite's reference kernels. Exit 1 if a layer is beyond its bound,
+and 2 if there is no layer to check."""
 
 import argparse
 
 from rich.text import Text
 
 from pydelegate.cli import inputs, path_argument, report
+from pydelegate.errors import InputError
+from pydelegate.tensor_error import TensorError
 from pydelegate.tools import units
-from pydelegate.tools.compare import DEFAULT_SAMPLES, Comparison, Error, LayerError, compare
+from pydelegate.tools.compare import DEFAULT_SAMPLES, Comparison, LayerError, compare
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -35,8 +38,10 @@ def run(args: argparse.Namespace) -> int:
     inputs.say_what_was_used(args.model, files, args)
     if args.json:
         report.print_json(result)
-    else:
+    elif result.checked_nodes:
         _show(result)
+    if not result.checked_nodes:
+        raise InputError(f"no layer to check: {result.unchecked_because}")
     return 0 if result.passed else report.FAILED_CHECK
 
 
@@ -65,7 +70,6 @@ def _show(result: Comparison) -> None:
 
 
 def _verdict(result: Comparison) -> Text:
-    checked = [layer for layer in result.layers if layer.isolated]
     for layer in result.layers:
         if layer.beyond_bound:
             error, where = (layer.isolated, "") if layer.exceeds(layer.isolated) else (layer.in_place, " in its place")
@@ -74,19 +78,17 @@ def _verdict(result: Comparison) -> Text:
                 f"{_figures(error)} steps{where}, where {layer.bound} is allowed.",
                 report.BAD,
             )
-    if not checked:
-        return report.text("No layer to check" + (f", with {result.note}" if result.note else "."), report.WARNING)
-    return report.text(f"Every delegated layer is within its bound ({len(checked)} checked).", report.GOOD)
+    return report.text(f"Every delegated layer is within its bound ({result.checked_nodes} checked).", report.GOOD)
 
 
-def _figures(error: Error | None) -> str:
+def _figures(error: TensorError | None) -> str:
     return "-" if error is None else f"{round(error.max, 1):g} ({error.mean:.3f})"
 
 
 def _row(layer: LayerError) -> list[str | Text]:
     return [
         str(layer.index),
-        layer.op + f" with {units.ranges(list(layer.fused_with))}" * bool(layer.fused_with),
+        f"{layer.op} with {units.ranges(list(layer.fused_with))}" if layer.fused_with else layer.op,
         "NPU" if layer.delegated else "CPU",
         "-" if layer.bound is None else str(layer.bound),
         *(

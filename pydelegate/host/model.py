@@ -1,30 +1,56 @@
-"""Opens a user's model for a command, so that whatever is wrong with it comes out as one line."""
+"""Opens and runs a user's model for a command, so that whatever is wrong with it comes out as one line."""
 
 import inspect
 import os
 import struct
-from collections.abc import Callable, Iterator, Sequence
+import time
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from enum import Enum
 from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any
 
+from numpy.typing import NDArray
 from tflite.Model import Model
 
 from pydelegate.errors import InputError, PydelegateError
 from pydelegate.host import runtime
 from pydelegate.host.delegates import ExternalDelegate, take_failure
+from pydelegate.host.hooks import Hook, catch_aborts
+from pydelegate.host.patching import add_outputs
 
-Patch = Callable[[bytearray], None]
+Feed = Mapping[int, NDArray[Any]]  # a value for each of the model's inputs, by tensor index
 
 FILE_IDENTIFIER = slice(4, 8)
 # Where these tables keep a name, as a place in their FlatBuffer vtables.
 _NAME_SLOTS = {"OperatorCode": 6, "SignatureDef": 8, "Tensor": 10, "TensorMap": 4}
 _EDGE_TPU_OPERATOR = b"edgetpu-custom-op"
+_XNNPACKS_OPERATORS = {
+    b"Convolution2DTransposeBias",
+    b"MaxPoolingWithArgmax2D",
+    b"MaxUnpooling2D",
+    b"odml.scaled_dot_product_attention",
+}
+
+
+class Kernels(Enum):
+    """The set of TFLite's kernels that runs the nodes which no delegate claims."""
+
+    XNNPACK = "XNNPACK"  # with the built-in kernels for what it lacks; a user's program gets these
+    BUILT_IN = "built-in"
+    REFERENCE = "reference"
+
+
+_RESOLVERS = {
+    Kernels.XNNPACK: runtime.OpResolverType.AUTO,
+    Kernels.BUILT_IN: runtime.OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES,
+    Kernels.REFERENCE: runtime.OpResolverType.BUILTIN_REF,
+}
 
 
 def read_model(path: str | os.PathLike[str]) -> bytes:
-    """The bytes of a whole TFLite model, with `?` for each byte of a name that is not UTF-8."""
+    """Read and check a TFLite model's file. Each byte of a name that is not UTF-8 becomes `?`."""
     try:
         with Path(path).open("rb") as file:
             if not file.seekable():  # each interpreter reads it anew
@@ -43,9 +69,9 @@ def read_model(path: str | os.PathLike[str]) -> bytes:
 
 @lru_cache(maxsize=1)  # a command opens one model many times
 def _checked(content: bytes) -> bytes:
-    mended = bytearray(content)
-    _follow_offsets(Model.GetRootAs(mended))
-    return content if mended == content else bytes(mended)
+    repaired = bytearray(content)
+    _follow_offsets(Model.GetRootAs(repaired))
+    return content if repaired == content else bytes(repaired)
 
 
 def _follow_offsets(table: Any) -> None:
@@ -53,7 +79,7 @@ def _follow_offsets(table: Any) -> None:
     scalars, vectors = _fields(table.__class__)
     children = [getattr(table, name)() for name in scalars]
     if slot := _NAME_SLOTS.get(table.__class__.__name__):
-        _mend_name(table._tab, slot)
+        _repair_name(table._tab, slot)
     for name in vectors:
         if length := getattr(table, f"{name}Length")():
             item = getattr(table, name)
@@ -63,8 +89,8 @@ def _follow_offsets(table: Any) -> None:
         _follow_offsets(child)
 
 
-def _mend_name(table: Any, slot: int) -> None:
-    """The runtimes' Python side raises on a name that it cannot decode."""
+def _repair_name(table: Any, slot: int) -> None:
+    """Make a name valid UTF-8, since the runtimes' Python side raises on one that it cannot decode."""
     if offset := table.Offset(slot):
         name = table.String(table.Pos + offset)
         start = table.Vector(offset)
@@ -77,7 +103,7 @@ def _is_table(value: object) -> bool:
 
 @cache
 def _fields(kind: object) -> tuple[list[str], list[str]]:
-    """The accessors that flatbuffers generated for a table: of single values, and of vectors."""
+    """List the accessors that flatbuffers generated for a table: those of single values, and those of vectors."""
     methods = [name for name, member in vars(kind).items() if inspect.isfunction(member) and name != "Init"]
     vectors = [name for name in methods if f"{name}Length" in methods]
     helpers = {name + suffix for name in vectors for suffix in ("", "Length", "IsNone", "AsNumpy")}
@@ -85,27 +111,59 @@ def _fields(kind: object) -> tuple[list[str], list[str]]:
 
 
 def open_model(
-    path: str | os.PathLike[str], delegates: Sequence[Any] = (), patches: Sequence[Patch] = (), **arguments: Any
+    path: str | os.PathLike[str],
+    delegates: Sequence[Any] = (),
+    *,
+    kernels: Kernels = Kernels.XNNPACK,
+    keep: Collection[int] = (),
+    **arguments: Any,
 ) -> Any:
-    """An Interpreter with its tensors allocated. `arguments` are the Interpreter's own."""
+    """Build an Interpreter and allocate its tensors. `arguments` are the Interpreter's own.
+
+    The tensors in `keep` become outputs, so that they outlive a run. The built-in and the reference kernels are for
+    checks, so one of those that aborts gives an InputError. A model that only XNNPACK can run always gets XNNPACK.
+    """
     content = bytearray(read_model(path))
-    for patch in patches:
-        patch(content)
+    if keep:
+        add_outputs(content, keep)
+    guards = [] if kernels is Kernels.XNNPACK else [Hook(catch_aborts)]
+    resolver = _RESOLVERS[Kernels.XNNPACK if needs_xnnpack(content) else kernels]
+    arguments.setdefault("experimental_op_resolver_type", resolver)
     with tflite_errors(path):
         interpreter = runtime.Interpreter(
-            model_content=bytes(content), experimental_delegates=list(delegates), **arguments
+            model_content=bytes(content), experimental_delegates=[*guards, *delegates], **arguments
         )
         interpreter.allocate_tensors()
     return interpreter
 
 
 def check_model(path: str | os.PathLike[str]) -> Any:
-    """An Interpreter with no delegate, not even XNNPACK, so that no notice comes before a mistake's message."""
-    return open_model(path, experimental_op_resolver_type=runtime.OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES)
+    """Raise InputError unless TFLite can load the model, before anything prints a notice. Returns the Interpreter."""
+    return open_model(path, kernels=Kernels.BUILT_IN)
+
+
+def invoke(path: str | os.PathLike[str], interpreter: Any, feed: Feed) -> float:
+    """Run one inference of the model at `path`. Returns its milliseconds, without those of setting the inputs."""
+    with tflite_errors(path):
+        for index, values in feed.items():
+            interpreter.set_tensor(index, values)
+        start = time.perf_counter()
+        interpreter.invoke()
+        return 1000 * (time.perf_counter() - start)
+
+
+def needs_xnnpack(content: bytes | bytearray) -> bool:
+    """Tell whether a model has a custom operator that XNNPACK implements and TFLite itself does not."""
+    return not _XNNPACKS_OPERATORS.isdisjoint(_custom_operators(content))
+
+
+def _custom_operators(content: bytes | bytearray) -> set[bytes | None]:
+    model = Model.GetRootAs(content)
+    return {model.OperatorCodes(number).CustomCode() for number in range(model.OperatorCodesLength())}
 
 
 def load_external(path: str, options: dict[str, str]) -> Any:
-    """Any TFLite external delegate, by the path of its library."""
+    """Load any TFLite external delegate, by the path of its library."""
     # The loader does not look for a bare name in the current folder.
     library = str(Path(path).absolute()) if Path(path).is_file() else path
     try:
@@ -125,7 +183,6 @@ def tflite_errors(path: str | os.PathLike[str]) -> Iterator[None]:
     except (RuntimeError, ValueError) as error:
         if failure := take_failure():
             raise failure from None
-        model = Model.GetRootAs(read_model(path))
-        if any(model.OperatorCodes(n).CustomCode() == _EDGE_TPU_OPERATOR for n in range(model.OperatorCodesLength())):
+        if _EDGE_TPU_OPERATOR in _custom_operators(read_model(path)):
             raise InputError(f"{path} is compiled for the Edge TPU; use the model that it was compiled from") from None
         raise InputError(f"TFLite cannot run {path}: {' '.join(str(error).split())}") from None

@@ -1,4 +1,4 @@
-"""Small changes to the main subgraph of a .tflite file, made in its bytes."""
+"""Changes the main subgraph of a .tflite file in its bytes, without rebuilding the file."""
 
 import struct
 from collections.abc import Collection
@@ -7,7 +7,6 @@ import numpy as np
 from tflite.Model import Model
 
 _SUBGRAPH_OUTPUTS = 8  # the field's place in its FlatBuffer vtable
-_NUDGE = 2.0**-8  # moves an 8-bit result by half a step at most
 
 
 def add_outputs(content: bytearray, tensors: Collection[int]) -> None:
@@ -24,11 +23,3 @@ def add_outputs(content: bytearray, tensors: Collection[int]) -> None:
         content += bytes(-len(content) % 4)
         struct.pack_into("<I", content, field, len(content) - field)
         content += np.array([len(outputs), *outputs], "<i4").tobytes()
-
-
-def nudge_scales(content: bytearray, weights: Collection[int]) -> None:
-    """Make these quantised weights' layers round otherwise, as another correct kernel would."""
-    subgraph = Model.GetRootAs(content).Subgraphs(0)
-    for number, index in enumerate(sorted(weights)):
-        scales = subgraph.Tensors(index).Quantization().ScaleAsNumpy()
-        scales *= 1 + _NUDGE * (-1) ** number  # up and down in turn, so that no gain builds up

@@ -14,6 +14,7 @@ from pydelegate.simulator.engines import EngineChoice
 from pydelegate.simulator.machine import Machine
 from pydelegate.simulator.races import check_races
 from pydelegate.streams.capture import Capture, ExpectedOutput
+from pydelegate.tensor_error import error_in_steps
 
 Warn = Callable[[str], None] | None  # as `Machine` takes it
 
@@ -79,16 +80,6 @@ def _check(machine: Machine, output: ExpectedOutput) -> OutputResult:
         for index in range(-(-channels // output.atom))
     ]
     values = np.concatenate(surfaces, axis=2)[:, :, :channels]
-    errors = absolute_errors(values, output.values)
-    largest, mean = float(errors.max()), float(errors.mean())
-    return OutputResult(
-        output.name, largest, mean, largest <= output.tolerance and mean <= output.mean_tolerance, values
-    )
-
-
-def absolute_errors(values: NDArray[Any], expected: NDArray[Any]) -> NDArray[np.float64]:
-    """An infinity or NaN is right where it is expected, and infinitely wrong elsewhere."""
-    with np.errstate(invalid="ignore"):
-        errors = np.abs(np.asarray(values, np.float64) - expected)
-    same = (values == expected) | (np.isnan(values) & np.isnan(expected))
-    return np.where(same, 0, np.where(np.isnan(errors), np.inf, errors))
+    error = error_in_steps(values, output.values, steps=1)  # a capture's tolerances are in its values' own units
+    passed = error.max <= output.tolerance and error.mean <= output.mean_tolerance
+    return OutputResult(output.name, error.max, error.mean, passed, values)

@@ -1,7 +1,7 @@
 """Times a model with the delegate and on the CPU, in one process and in turns, so that both meet the same noise."""
 
 import time
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import partial
@@ -10,30 +10,32 @@ from typing import Any
 
 import numpy as np
 
+from pydelegate.compiler.plan import Plan
 from pydelegate.delegate import DelegateState
 from pydelegate.delegate.devices import open_device
 from pydelegate.errors import InputError
 from pydelegate.host import runtime
-from pydelegate.host.model import load_external, tflite_errors
+from pydelegate.host.model import Feed, Kernels, invoke, load_external, open_model
 from pydelegate.options import resolve_options
-from pydelegate.tools.agreement import Verdict, judge
+from pydelegate.tensor_error import error_in_steps
+from pydelegate.tools.compare import Comparison, compare_on, tensor_values
 from pydelegate.tools.feeds import Feeds
 from pydelegate.tools.jobs import DelegateOptions
-from pydelegate.tools.judged_tensors import judged_tensors
 from pydelegate.tools.partition import PartitionReport, report_plans
-from pydelegate.tools.session import Feed, Progress, open_delegated, open_keeping
+from pydelegate.tools.session import Progress, open_delegated, options_to_add, plans_of
 from pydelegate.tools.wording import nothing_delegated
 from pydelegate.vision.preprocessing import Preprocessing
 
 DEFAULT_RUNS = 20
 WARMUP_RUNS = 3  # after the first run
 MAX_STREAMS = 64
+CPU, OURS = "cpu", "pydelegate"
 _QUARTILES = (25, 50, 75)
 
 
 @dataclass(frozen=True)
 class Column:
-    """Wall-clock times of one way to run the model."""
+    """The wall-clock times of one way to run the model."""
 
     name: str  # "cpu", "pydelegate", or another delegate's path
     setup_ms: float  # loading the delegate and the model, and allocating
@@ -41,9 +43,8 @@ class Column:
     median_ms: float
     spread_ms: float  # between the quartiles
     inferences_per_second: float | None  # of all streams together
-    difference: float  # from the CPU's results; see `agreement`
-    difference_limit: float
-    outputs_agree: bool
+    difference: float  # the largest error of any output against the CPU column's, in steps
+    outputs_agree: bool | None  # `compare`'s verdict; None for another delegate, and where no layer was checked
 
 
 @dataclass(frozen=True)
@@ -82,41 +83,40 @@ class Benchmark:
     note: str | None  # why nothing is delegated
     estimated_npu_ms: float
     speedup: float | None  # the CPU's median over ours; only ever from a real NPU
-    outputs_agree: bool
-    conclusive: bool  # whether a device that gave only a constant would have disagreed
+    outputs_agree: bool  # no layer is beyond its bound
+    first_beyond_bound: int | None  # a node's index
+    conclusive: bool  # `compare` had layers to check, and none lay out of its reach
     overflows: int  # runs of a partition that the CPU did again, since half precision could not hold them
     breakdown: Breakdown
     columns: tuple[Column, ...]
     turned_off: dict[str, str] = field(default_factory=dict)  # what failed the check on this board, and how
     estimates: tuple[Forecast, ...] = ()
+    added_options: dict[str, str] = field(default_factory=dict)  # without which the model stays on the CPU
 
 
-# Takes the Interpreter's arguments, and gives an interpreter and the state of our delegate, if it has ours.
-Opener = Callable[..., tuple[Any, DelegateState | None]]
-
-
-@dataclass
 class _Contender:
-    name: str
-    open: Opener
-    times: list[tuple[float, float, float]] = field(default_factory=list)  # in all, in the delegate, on the device
+    """Runs a model with our delegate, with another delegate's library, or with neither, and keeps the times."""
 
-    def __post_init__(self) -> None:
+    def __init__(self, model: Path, name: str, options: DelegateOptions | None = None, **arguments: Any) -> None:
+        self.model, self.name, self.options = model, name, options
+        self.state: DelegateState | None = None
+        self.times: list[tuple[float, float, float]] = []  # in all, in the delegate, on the device
         started = time.perf_counter()
-        self.interpreter, self.state = self.open()
+        if options is None:
+            self.interpreter = open_model(model, [] if name == CPU else [load_external(name, {})], **arguments)
+        else:
+            delegated = open_delegated(model, options, **arguments)
+            self.interpreter, self.state = delegated.interpreter, delegated.state
         self.setup_ms = 1000 * (time.perf_counter() - started)
 
     def run(self, feed: Feed) -> None:
-        for index, values in feed.items():  # TFLite may reuse an input's memory during a run
-            self.interpreter.set_tensor(index, values)
         before = self._clocks()
-        self.interpreter.invoke()
-        total, delegate, device = (1000 * (now - then) for now, then in zip(self._clocks(), before, strict=True))
+        total = invoke(self.model, self.interpreter, feed)
+        delegate, device = (1000 * (now - then) for now, then in zip(self._clocks(), before, strict=True))
         self.times.append((total, delegate, device))
 
-    def _clocks(self) -> tuple[float, float, float]:
-        state = self.state
-        return time.perf_counter(), state.invoke_seconds if state else 0, state.device_seconds if state else 0
+    def _clocks(self) -> tuple[float, float]:
+        return (self.state.invoke_seconds, self.state.device_seconds) if self.state else (0, 0)
 
     @property
     def steady(self) -> Any:
@@ -135,38 +135,35 @@ def bench(
     preprocessing: Preprocessing | None = None,
     progress: Progress | None = None,
 ) -> Benchmark:
-    """The input is `image`, a photo or NumPy's file, or noise. With `streams`, that many interpreters run at once."""
+    """Time a model on `image`, a photo or NumPy's file, or on noise. With `streams`, that many also run at once."""
     _check_counts(runs, cpu_threads, streams)
     # Every mistake comes out here, before XNNPACK or the simulator announces itself.
-    resolved = resolve_options(options or {})
+    options = options or {}
+    resolved = resolve_options(options)
     feed = next(iter(Feeds(model, [image] if image else [], asked=preprocessing)))
     for path in other_delegates:
         load_external(path, {})
     open_device(resolved).close()
-    openers: list[tuple[str, Opener]] = [
-        ("cpu", partial(_open_other, model, None)),
-        ("pydelegate", partial(_open_ours, model, options)),
-        *((path, partial(_open_other, model, path)) for path in other_delegates),
-    ]
-    contenders = [_Contender(name, partial(opener, num_threads=cpu_threads)) for name, opener in openers]
-    cpu, ours = contenders[:2]
-    state = ours.state
+
+    contender = partial(_Contender, model, num_threads=cpu_threads)
+    cpu, ours = contender(CPU), contender(OURS, options)
+    assert ours.state is not None
+    if added := options_to_add(model, options, ours.state.plans):
+        ours = contender(OURS, {**options, **added})
+    contenders, state = [cpu, ours, *map(contender, other_delegates)], ours.state
     assert state is not None
     rounds = 1 + WARMUP_RUNS + runs
-    with tflite_errors(model):
-        for done in range(rounds):
-            if progress:
-                progress(done, rounds)
-            for contender in contenders:
-                contender.run(feed)
-        rates = [_throughput(contender, feed, streams, runs) if streams else None for contender in contenders]
+    for done in range(rounds):
+        if progress:
+            progress(done, rounds)
+        for each in contenders:
+            each.run(feed)
+    rates = [_throughput(each, feed, streams, runs) if streams else None for each in contenders]
 
-    plan = report_plans(Path(model).name, state.plans)
-    # The checking runs must not be dumped too.
-    undumped = {key: value for key, value in (options or {}).items() if key != "dump"}
-    checked: list[Opener] = [partial(_open_ours, model, undumped), *(opener for _, opener in openers[2:])]
-    verdicts, conclusive = _judge(model, state, feed, checked)
-    columns = tuple(map(_column, contenders, rates, [Verdict(), *verdicts]))
+    plan = report_plans(Path(model).name, plans_of(state))
+    check = _check_layers(model, feed, {**options, **added}, state.plans[0]) if plan.partitions else None
+    verdicts = {cpu: True, ours: check.passed if check and check.checked_nodes else None}
+    columns = tuple(_column(each, cpu, rate, verdicts.get(each)) for each, rate in zip(contenders, rates, strict=True))
     total, delegate, device = ours.steady.T
     medians = (float(np.median(times)) for times in (delegate - device, device, total - delegate))
     breakdown = Breakdown(1000 * state.compile_seconds, *medians)
@@ -185,13 +182,15 @@ def bench(
         note=None if plan.partitions else nothing_delegated(plan),
         estimated_npu_ms=plan.estimated_ms,
         speedup=columns[0].median_ms / columns[1].median_ms if plan.partitions and not state.simulated else None,
-        outputs_agree=all(column.outputs_agree for column in columns),
-        conclusive=conclusive,
+        outputs_agree=verdicts[ours] is not False,
+        first_beyond_bound=check.first_beyond_bound if check else None,
+        conclusive=bool(check and check.checked_nodes and not check.unchecked_nodes),
         overflows=state.overflows,
         breakdown=breakdown,
         columns=columns,
         turned_off=state.turned_off,
         estimates=_forecasts(plan, breakdown, columns, not state.simulated, cpu_threads),
+        added_options=added,
     )
 
 
@@ -221,18 +220,9 @@ def _check_counts(runs: int, cpu_threads: int, streams: int | None) -> None:
             raise InputError(f"{name} must number from 1 to {MAX_STREAMS}, not {count}")
 
 
-def _open_ours(model: Path, options: DelegateOptions | None, **arguments: Any) -> tuple[Any, DelegateState]:
-    delegated = open_delegated(model, options, **arguments)
-    return delegated.interpreter, delegated.state
-
-
-def _open_other(model: Path, library: str | None, keep: Collection[int] = (), **arguments: Any) -> tuple[Any, None]:
-    return open_keeping(model, keep, [] if library is None else [load_external(library, {})], **arguments), None
-
-
 def _throughput(contender: _Contender, feed: Feed, streams: int, runs: int) -> float:
-    """Each stream has its own interpreter, delegate and thread, as separate cameras would."""
-    workers = [_Contender(contender.name, contender.open) for _ in range(streams)]
+    """Measure inferences a second. Each stream has its own interpreter, delegate and thread, as cameras would."""
+    workers = [_Contender(contender.model, contender.name, contender.options) for _ in range(streams)]
 
     def work(worker: _Contender, count: int) -> None:
         for _ in range(count):
@@ -245,15 +235,19 @@ def _throughput(contender: _Contender, feed: Feed, streams: int, runs: int) -> f
         return streams * runs / (time.perf_counter() - started)
 
 
-def _judge(model: Path, state: DelegateState, feed: Feed, openers: Sequence[Opener]) -> tuple[list[Verdict], bool]:
-    """On interpreters of their own, since keeping tensors would change what is timed."""
-    if not state.plans:
-        return [Verdict()] * len(openers), False
-    judged = judged_tensors(state.plans[0])
-    return judge(model, state.plans[0], judged, feed, [opener(keep=judged.sizes)[0] for opener in openers])
+def _check_layers(model: Path, feed: Feed, options: DelegateOptions, plan: Plan) -> Comparison:
+    """Get `compare`'s verdict. Its reference kernels can take minutes, so they are asked only to confirm a failure."""
+    options = {key: value for key, value in options.items() if key != "dump"}  # the timed runs have been dumped
+    quick = compare_on(model, [feed], options, plan, Kernels.BUILT_IN)
+    return quick if quick.first_beyond_bound is None else compare_on(model, [feed], options, plan)
 
 
-def _column(contender: _Contender, rate: float | None, verdict: Verdict) -> Column:
+def _column(contender: _Contender, cpu: _Contender, rate: float | None, agrees: bool | None) -> Column:
     low, median, high = np.percentile(contender.steady[:, 0], _QUARTILES).tolist()
-    times = contender.setup_ms, contender.times[0][0], median, high - low
-    return Column(contender.name, *times, rate, verdict.difference, verdict.limit, verdict.agrees)
+    difference = 0.0
+    for output in cpu.interpreter.get_output_details():
+        found, expected = (tensor_values(each.interpreter, output["index"]) for each in (contender, cpu))
+        if found is not None and expected is not None:
+            difference = max(difference, error_in_steps(found, expected).max)
+    first_run_ms = contender.times[0][0]
+    return Column(contender.name, contender.setup_ms, first_run_ms, median, high - low, rate, difference, agrees)

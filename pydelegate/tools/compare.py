@@ -7,10 +7,13 @@ Accumulated: the layer's result in a delegated run of the whole model, which car
 
 from collections import defaultdict
 from collections.abc import Sequence
-from contextlib import closing
-from dataclasses import dataclass, replace
+from contextlib import closing, suppress
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
 
 from pydelegate.compiler.plan import Plan
 from pydelegate.delegate.devices import open_device
@@ -19,32 +22,19 @@ from pydelegate.delegate.subgraph import unload_programs
 from pydelegate.errors import InputError
 from pydelegate.graph import Graph, Operation, Tensor
 from pydelegate.host import runtime
-from pydelegate.host.model import open_model
+from pydelegate.host.model import Feed, Kernels, invoke, needs_xnnpack, open_model, read_model
+from pydelegate.tensor_error import TensorError, error_in_steps, merged
 from pydelegate.tools.feeds import Feeds
 from pydelegate.tools.jobs import DelegateOptions
-from pydelegate.tools.layers.checks import Layer, PartitionCheck, Runner
-from pydelegate.tools.layers.errors import Error, error_in_steps, merged
+from pydelegate.tools.layers.checks import Layer, PartitionCheck, ProgramRunner
 from pydelegate.tools.layers.reference import MendedKernels
 from pydelegate.tools.partition import report_plans
-from pydelegate.tools.session import (
-    Progress,
-    open_delegated,
-    open_keeping,
-    plan_model,
-    read_tensor,
-    run_model,
-)
+from pydelegate.tools.session import Progress, open_delegated, plan_for_npu
 from pydelegate.tools.wording import nothing_delegated
 from pydelegate.vision.preprocessing import Preprocessing
 
-__all__ = ["DEFAULT_SAMPLES", "Comparison", "Error", "LayerError", "OutputError", "compare", "error_in_steps"]
-
 DEFAULT_SAMPLES = 2
 _LARGE_BYTES = 1 << 26  # programs that take this much run for longer than they take to load
-_RESOLVERS = {
-    "reference": runtime.OpResolverType.BUILTIN_REF,
-    "built-in": runtime.OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES,
-}
 
 
 @dataclass(frozen=True)
@@ -55,12 +45,12 @@ class LayerError:
     delegated: bool
     fused_with: tuple[int, ...]  # earlier nodes in the same task; the isolated error is that of all together
     bound: int | None  # NPU nodes only, as are `isolated` and `in_place`
-    isolated: Error | None
-    accumulated: Error | None  # None where fusion leaves no result to look at, as is `in_place`
-    in_place: Error | None = None
+    isolated: TensorError | None
+    accumulated: TensorError | None  # None where fusion leaves no result to look at, as is `in_place`
+    in_place: TensorError | None = None
     note: str | None = None  # where it is not simply held to TFLite's kernel
 
-    def exceeds(self, error: Error | None) -> bool:
+    def exceeds(self, error: TensorError | None) -> bool:
         return error is not None and self.bound is not None and error.max > self.bound
 
     @property
@@ -71,7 +61,7 @@ class LayerError:
 @dataclass(frozen=True)
 class OutputError:
     name: str
-    error: Error | None
+    error: TensorError | None
     top1_agreed: int | None  # inputs on which the largest score is the same; None unless it is one row of scores
 
 
@@ -79,16 +69,24 @@ class OutputError:
 class Comparison:
     model: str
     runtime: str
+    kernels: str  # the set of TFLite's kernels that the layers were held to
     simulated: bool
     inputs: int
-    seed: int | None  # None for images
-    passed: bool
+    passed: bool  # false too where there was no layer to check
     first_beyond_bound: int | None  # a node's index
     note: str | None  # why nothing is delegated
+    checked_nodes: int
     unchecked_nodes: int  # delegated in subgraphs other than the main one
     layers: tuple[LayerError, ...]
     outputs: tuple[OutputError, ...]
-    kernels: str = "reference"  # or "built-in", where the reference kernels cannot run the model
+    seed: int | None = None  # of the noise
+    added_options: dict[str, str] = field(default_factory=dict)  # without which the model stays on the CPU
+
+    @property
+    def unchecked_because(self) -> str:
+        """Why no layer was checked, where none was."""
+        notes = (f"node {layer.index} is {layer.note}" for layer in self.layers if layer.delegated and layer.note)
+        return self.note or next(notes, "the NPU's nodes all lie outside the main subgraph")
 
 
 def compare(
@@ -103,58 +101,90 @@ def compare(
 ) -> Comparison:
     """Compare on `images`, which may also be .npy and .npz files, or without any on `samples` inputs of noise."""
     feeds = Feeds(model, images, samples, seed, preprocessing)
-    count = len(feeds)
-    first_plan, which = plan_model(model, options)[0], _available_kernels(model)
-    # The CPU's share of the delegated run uses the same kernels, so that every difference comes from the NPU.
-    kernels = {"experimental_op_resolver_type": _RESOLVERS[which]}
+    added, plans = plan_for_npu(model, options or {})
+    result = compare_on(model, feeds, {**(options or {}), **added}, plans[0], progress=progress)
+    return replace(result, seed=None if images else seed, added_options=added)
+
+
+def compare_on(
+    model: Path,
+    feeds: Feeds | Sequence[Feed],
+    options: DelegateOptions,
+    plan: Plan,
+    kernels: Kernels = Kernels.REFERENCE,
+    progress: Progress | None = None,
+) -> Comparison:
+    """Compare with `kernels`, or with the other set if they cannot run the model. `plan` is the one under `options`.
+
+    The reference kernels lack some operators, and either set aborts on some scales and values that the other takes.
+    """
+    if needs_xnnpack(read_model(model)):
+        return _compare(model, feeds, options, plan, Kernels.XNNPACK, progress)
+    with suppress(InputError):
+        return _compare(model, feeds, options, plan, kernels, progress)
+    other = Kernels.BUILT_IN if kernels is Kernels.REFERENCE else Kernels.REFERENCE
+    return _compare(model, feeds, options, plan, other, progress)
+
+
+def _compare(
+    model: Path,
+    feeds: Feeds | Sequence[Feed],
+    options: DelegateOptions,
+    first_plan: Plan,
+    kernels: Kernels,
+    progress: Progress | None,
+) -> Comparison:
     plan, kept, delegated = first_plan, set[int](), None
     while not (delegated and _host_tensors(plan) <= kept):  # once, unless keeping a mask has moved a node to the CPU
         kept |= _host_tensors(plan)
-        delegated = open_delegated(model, options, kept, [MendedKernels()], **kernels)
+        # The CPU's share of this run uses the same kernels, so that every difference comes from the NPU.
+        delegated = open_delegated(model, options, [MendedKernels()], kernels=kernels, keep=kept)
         plan, *other_plans = delegated.plans
     mended = MendedKernels()
-    reference = open_keeping(model, _all_tensors(plan), [mended], **kernels)
+    reference = open_model(model, [mended], kernels=kernels, keep=_all_tensors(plan))
     tally = _Tally(plan, mended.graphs[0] if mended.graphs else plan.graph, first_plan.graph.outputs)
     is_large = sum(sum(part.program.sizes.values()) for part in plan.partitions) > _LARGE_BYTES
     with closing(open_device(replace(delegated.state.options, dump=None))) as device:
-        runner = Runner(device)
+        runner = ProgramRunner(device)
         for done, feed in enumerate(feeds):
             if progress:
-                progress(done, count)
-            run_model(model, reference, feed)
-            run_model(model, delegated.interpreter, feed)
+                progress(done, len(feeds))
+            for interpreter in (reference, delegated.interpreter):
+                interpreter.reset_all_variables()
+                invoke(model, interpreter, feed)
             if is_large and not delegated.state.options.dump:  # each load would be dumped anew
                 unload_programs(delegated.state)
             tally.add(runner, reference, delegated.interpreter)
     layers = tally.layers(mended.notes)
     culprit = next((layer.index for layer in layers if layer.beyond_bound), None)
+    checked = sum(bool(layer.isolated or layer.in_place) for layer in layers)
     return Comparison(
         model=Path(model).name,
         runtime=f"{runtime.name} {runtime.version}",
+        kernels=kernels.value,
         simulated=delegated.state.simulated,
-        inputs=count,
-        seed=None if images else seed,
-        passed=culprit is None,
+        inputs=len(feeds),
+        passed=checked > 0 and culprit is None,
         first_beyond_bound=culprit,
-        note=None if plan.partitions else nothing_delegated(report_plans("", [plan])),
+        note=None if any(each.partitions for each in delegated.plans) else nothing_delegated(report_plans("", [plan])),
+        checked_nodes=checked,
         unchecked_nodes=sum(len(part.operations) for other in other_plans for part in other.partitions),
         layers=layers,
         outputs=tally.outputs(),
-        kernels=which,
     )
 
 
-def _available_kernels(model: Path) -> str:
-    """A runtime's reference kernels lack some operators and versions: tflite-runtime's have no ELU."""
+def tensor_values(interpreter: Any, index: int) -> NDArray[Any] | None:
+    """Read a tensor. Returns None for one that holds no numbers, or has no memory because it is empty."""
     try:
-        open_model(model, experimental_op_resolver_type=_RESOLVERS["reference"])
-    except InputError:
-        return "built-in"
-    return "reference"
+        values: NDArray[Any] = np.asarray(interpreter.get_tensor(index))
+    except ValueError:
+        return None
+    return values if values.dtype.kind in "iufb" else None
 
 
 def _host_tensors(plan: Plan) -> set[int]:
-    """The tensors that TFLite holds in a delegated run."""
+    """List the tensors that TFLite holds in a delegated run."""
     on_cpu = [op for op in plan.graph.operations if op.index in plan.refusals and _reads_results(op)]
     tensors = [tensor for operation in on_cpu for tensor in operation.outputs]
     tensors += [tensor for part in plan.partitions for tensor in part.outputs]
@@ -168,7 +198,7 @@ def _all_tensors(plan: Plan) -> set[int]:
 
 
 class _Tally:
-    """The errors seen so far."""
+    """Collects the errors of every layer and output, input by input."""
 
     def __init__(self, plan: Plan, graph: Graph, outputs: Sequence[Tensor]) -> None:
         self._plan, self._outputs = plan, outputs
@@ -179,16 +209,16 @@ class _Tally:
         # A node with several results, such as a detector's last, gives rows that are not scores for classes.
         rows = {tensor.index for op in graph.operations if len(op.outputs) > 1 for tensor in op.outputs}
         self._may_be_scores = {output.index for output in outputs} - rows
-        self._accumulated: defaultdict[int, list[Error]] = defaultdict(list)  # by tensor
+        self._accumulated: defaultdict[int, list[TensorError]] = defaultdict(list)  # by tensor
         self._agreed: dict[int, int] = {}
 
-    def add(self, runner: Runner, reference: Any, delegated: Any) -> None:
-        """Both interpreters have just run on the same input."""
-        errors: dict[int, Error] = {}
+    def add(self, runner: ProgramRunner, reference: Any, delegated: Any) -> None:
+        """Measure one input, which both interpreters have just run."""
+        errors: dict[int, TensorError] = {}
         for check in self._checks:
             errors |= check.add(runner, reference.get_tensor, delegated.get_tensor)
         for index in self._on_host:
-            expected, found = read_tensor(reference, index), read_tensor(delegated, index)
+            expected, found = tensor_values(reference, index), tensor_values(delegated, index)
             if expected is None or found is None:
                 continue
             errors[index] = errors.get(index) or error_in_steps(found, expected)
@@ -222,5 +252,5 @@ class _Tally:
 
 
 def _reads_results(operation: Operation) -> bool:
-    """A node that only converts a constant is folded into its readers, and has no program of its own."""
+    """Tell whether a node reads computed values. One that converts a constant is folded into its readers."""
     return not operation.precomputed and any(tensor is not None and tensor.data is None for tensor in operation.inputs)

@@ -15,7 +15,7 @@ from pydelegate.streams.capture import load_capture
 from pydelegate.streams.listing import ListedTask, list_job
 from pydelegate.tools.jobs import DelegateOptions, capture_jobs, capture_target, program_jobs
 from pydelegate.tools.partition import report_plans
-from pydelegate.tools.session import plan_model
+from pydelegate.tools.session import plan_for_npu
 from pydelegate.tools.wording import nothing_delegated
 
 
@@ -111,7 +111,7 @@ def _places(cores: Sequence[int]) -> Iterator[tuple[str, int | None]]:
 
 
 def _model(path: Path, options: DelegateOptions) -> Disassembly:
-    plans = plan_model(path, options)
+    _, plans = plan_for_npu(path, options)
     target = plans[0].settings.target
     jobs, parts = [], [part for plan in plans for part in plan.partitions]
     for number, part in enumerate(parts):

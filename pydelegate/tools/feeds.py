@@ -1,22 +1,25 @@
 """The inputs that `compare` and `bench` run a model on: photos, arrays, or seeded noise."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
 
 from pydelegate.errors import InputError
-from pydelegate.host.model import check_model
+from pydelegate.host.model import Feed, check_model
 from pydelegate.tools.arrays import SUFFIXES, read_arrays
-from pydelegate.tools.session import Feed, noise_feeds
 from pydelegate.vision.model import ImageModel
 from pydelegate.vision.photos import read_photo
 from pydelegate.vision.preprocessing import ImageInput, Preprocessing
 
 
 class Feeds:
-    """Every file is read here, so that a bad one is found before minutes of work on the others.
+    """The inputs that some files hold, or without files `samples` inputs of noise. Each pass gives the same ones.
 
-    Without files, there are `samples` inputs of noise. Each pass over the feeds gives the same ones.
+    Every file is read at once, so that a bad one is found before minutes of work on the others.
     """
 
     def __init__(
@@ -47,7 +50,7 @@ class Feeds:
 
     @property
     def notes(self) -> list[str]:
-        """How the files became inputs."""
+        """Sentences that say how the files became inputs."""
         return [*([str(self._image)] if self._has_photos else []), *(note for _, note in self._arrays.values())]
 
     @cached_property
@@ -55,3 +58,21 @@ class Feeds:
         if (count := len(self._interpreter.get_input_details())) != 1:
             raise InputError(f"the model has {count} inputs, so an image cannot feed it; give a .npz file, or none")
         return ImageModel.inspect(self._model, self._asked).input
+
+
+def noise_feeds(interpreter: Any, count: int, seed: int) -> Iterator[Feed]:
+    if seed < 0:
+        raise InputError(f"the seed cannot be negative, and is {seed}")
+    random, inputs = np.random.default_rng(seed), interpreter.get_input_details()
+    return ({details["index"]: _noise(details, random) for details in inputs} for _ in range(count))
+
+
+def _noise(details: Mapping[str, Any], random: np.random.Generator) -> NDArray[Any]:
+    dtype, shape = np.dtype(details["dtype"]), tuple(details["shape"])
+    if dtype.kind in "fc":
+        return np.asarray(random.uniform(-1, 1, shape), dtype)
+    if dtype.kind in "iu" and dtype.itemsize <= 2:
+        return np.asarray(random.integers(np.iinfo(dtype).min, np.iinfo(dtype).max, shape, endpoint=True), dtype)
+    if dtype.kind in "iub":  # wider integers are indices or sizes, which must stay in range
+        return np.ones(shape, dtype)
+    raise InputError(f"the model's input {details['name']!r} is text, for which there is no noise")

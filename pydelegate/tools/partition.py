@@ -8,11 +8,12 @@ from pathlib import Path
 
 from pydelegate.compiler.plan import Partition, Plan, Refusal, processor
 from pydelegate.graph import Operation, Tensor
+from pydelegate.host.model import Kernels, check_model
 from pydelegate.npu.commands import Target
 from pydelegate.npu.latency import Estimate, resolve_clock
 from pydelegate.tools.advice import with_sound_advice
 from pydelegate.tools.jobs import DelegateOptions, estimate_program
-from pydelegate.tools.session import open_for_planning
+from pydelegate.tools.session import open_delegated
 from pydelegate.tools.stages import StageReport, node_times, stage_reports
 
 
@@ -115,7 +116,8 @@ class PartitionReport:
 def partition(model: Path, options: DelegateOptions | None = None, clock_mhz: float | None = None) -> PartitionReport:
     """Let the delegate partition and compile a model, and report what it did."""
     resolve_clock(Target.ROCKET, clock_mhz)  # a bad clock is refused before the work
-    planned = open_for_planning(model, options)
+    check_model(model)
+    planned = open_delegated(model, options, kernels=Kernels.BUILT_IN)
     report = report_plans(Path(model).name, list(map(with_sound_advice, planned.plans)), clock_mhz)
     return replace(report, turned_off=planned.state.turned_off)
 

@@ -1,102 +1,84 @@
-"""Opens a model with the delegate, as a user's program would, and makes noise for it."""
+"""Opens a model with the delegate, as a user's program would, and finds options that put it on the NPU."""
 
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import Any
-
-import numpy as np
-from numpy.typing import NDArray
 
 import pydelegate
 from pydelegate.compiler.plan import Plan
 from pydelegate.delegate import DelegateState, state_of
-from pydelegate.errors import InputError
+from pydelegate.delegate.notices import notify
 from pydelegate.graph import Graph
-from pydelegate.host import runtime
-from pydelegate.host.model import Patch, check_model, open_model, tflite_errors
-from pydelegate.host.patching import add_outputs
+from pydelegate.host.model import Kernels, check_model, open_model
+from pydelegate.options import environment_options
 from pydelegate.tools.jobs import DelegateOptions
 
-Feed = dict[int, NDArray[Any]]  # a value for each of the model's inputs, by tensor index
 Progress = Callable[[int, int], None]  # told the steps done and the steps in all
+
+# The least first: policy:all leaves the arithmetic as it is.
+_ADDITIONS = ({"policy": "all"}, {"fp16": "1"}, {"fp16": "1", "policy": "all"})
 
 
 @dataclass(frozen=True)
-class Delegated:
+class DelegatedModel:
     interpreter: Any
     state: DelegateState
 
     @property
     def plans(self) -> list[Plan]:
-        """Never empty, even for a model without operations."""
-        return self.state.plans or [Plan(Graph((), ()), self.state.options.settings(self.state.target), (), {})]
+        return plans_of(self.state)
+
+
+def plans_of(state: DelegateState) -> list[Plan]:
+    """Return the plan of each subgraph. There is one even for a model without operations."""
+    return state.plans or [Plan(Graph((), ()), state.options.settings(state.target), (), {})]
 
 
 def open_delegated(
-    model: Path,
-    options: DelegateOptions | None,
-    keep: Collection[int] = (),
-    before: Sequence[Any] = (),
-    **arguments: Any,
-) -> Delegated:
-    """`before` lists other delegates, which are applied first."""
+    model: Path, options: DelegateOptions | None, before: Sequence[Any] = (), **arguments: Any
+) -> DelegatedModel:
+    """Open a model with a new delegate, which follows those in `before`. `arguments` are `open_model`'s."""
     delegate = pydelegate.load(**(options or {}))
-    return Delegated(open_keeping(model, keep, [*before, delegate], **arguments), state_of(delegate))
-
-
-def open_keeping(
-    model: Path, keep: Collection[int], delegates: list[Any], patches: Sequence[Patch] = (), **arguments: Any
-) -> Any:
-    """As `open_model`, with the tensors in `keep` made outputs, so that they outlive a run."""
-    return open_model(
-        model, delegates, [*patches, partial(add_outputs, tensors=keep)] if keep else patches, **arguments
-    )
+    return DelegatedModel(open_model(model, [*before, delegate], **arguments), state_of(delegate))
 
 
 def plan_model(model: Path, options: DelegateOptions | None) -> list[Plan]:
-    """What the delegate decides for each subgraph."""
-    return open_for_planning(model, options).plans
-
-
-def open_for_planning(model: Path, options: DelegateOptions | None) -> Delegated:
+    """Return what the delegate decides for each subgraph."""
     check_model(model)
-    resolver = runtime.OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES
-    return open_delegated(model, options, experimental_op_resolver_type=resolver)
+    return open_delegated(model, options, kernels=Kernels.BUILT_IN).plans
 
 
-def run_model(model: Path, interpreter: Any, feed: Feed) -> None:
-    """One inference from a clean state."""
-    with tflite_errors(model):
-        interpreter.reset_all_variables()
-        for index, values in feed.items():
-            interpreter.set_tensor(index, values)
-        interpreter.invoke()
+def options_to_add(model: Path, options: DelegateOptions, plans: Sequence[Plan]) -> dict[str, str]:
+    """Find the least options that put a small or float model on the NPU, and announce them on stderr.
+
+    `plans` are those under `options`. Returns no options if they claim a node, if the user has set `policy` or `fp16`,
+    or if nothing helps.
+    """
+    if _share_on_npu(plans) or not {"policy", "fp16"}.isdisjoint({**environment_options(), **options}):
+        return {}
+    best: dict[str, str] = {}
+    best_share = 0.0
+    for added in _ADDITIONS:
+        share = _share_on_npu(plan_model(model, {**options, **added, "verbose": "0"}))
+        if share > best_share:
+            best, best_share = added, share
+        if share > 0.5:
+            break
+    if best:
+        spelt = ";".join(f"{key}:{value}" for key, value in best.items())
+        notify(f'by default this model stays on the CPU; using -o "{spelt}" to put it on the NPU')
+    return dict(best)
 
 
-def read_tensor(interpreter: Any, index: int) -> NDArray[Any] | None:
-    """None for a tensor that holds no numbers, or has no memory because it is empty."""
-    try:
-        values: NDArray[Any] = np.asarray(interpreter.get_tensor(index))
-    except ValueError:
-        return None
-    return values if values.dtype.kind in "iufb" else None
+def plan_for_npu(model: Path, options: DelegateOptions) -> tuple[dict[str, str], list[Plan]]:
+    """Plan a model, with `options_to_add` if it needs any. Returns those and the plans."""
+    plans = plan_model(model, options)
+    added = options_to_add(model, options, plans)
+    return added, plan_model(model, {**options, **added}) if added else plans
 
 
-def noise_feeds(interpreter: Any, count: int, seed: int) -> Iterator[Feed]:
-    if seed < 0:
-        raise InputError(f"the seed cannot be negative, and is {seed}")
-    random, inputs = np.random.default_rng(seed), interpreter.get_input_details()
-    return ({details["index"]: _noise(details, random) for details in inputs} for _ in range(count))
-
-
-def _noise(details: Mapping[str, Any], random: np.random.Generator) -> NDArray[Any]:
-    dtype, shape = np.dtype(details["dtype"]), tuple(details["shape"])
-    if dtype.kind in "fc":
-        return np.asarray(random.uniform(-1, 1, shape), dtype)
-    if dtype.kind in "iu" and dtype.itemsize <= 2:
-        return np.asarray(random.integers(np.iinfo(dtype).min, np.iinfo(dtype).max, shape, endpoint=True), dtype)
-    if dtype.kind in "iub":  # wider integers are indices or sizes, which must stay in range
-        return np.ones(shape, dtype)
-    raise InputError(f"the model's input {details['name']!r} is text, for which there is no noise")
+def _share_on_npu(plans: Sequence[Plan]) -> float:
+    """Weigh each node by its MACs, and by one more, so that a model without MACs has a share too."""
+    claimed = sum(op.macs + 1 for plan in plans for part in plan.partitions for op in part.operations)
+    return claimed / max(sum(op.macs + 1 for plan in plans for op in plan.graph.operations), 1)

@@ -18,15 +18,16 @@ from pydelegate.simulator.engines.reference import run_task
 from pydelegate.simulator.engines.reference.numbers import Ties, rounding
 from pydelegate.simulator.machine import Machine
 from pydelegate.simulator.memory import Buffer, Memory
+from pydelegate.tensor_error import absolute_errors, error_in_steps
 from pydelegate.verify.layers import LayerJob
 from pydelegate.verify.values import (
     NOISE_LEVELS,
     Values,
     defined_bytes,
-    errors_in_steps,
     noise_for,
     values_of,
     variety,
+    within_range,
 )
 
 WRITTEN = (Region.SCRATCH, Region.OUTPUT)
@@ -206,15 +207,15 @@ class Mirror:
         lowest: Sequence[Values],
         highest: Sequence[Values],
     ) -> Difference:
-        errors = [
-            errors_in_steps(task, values_of(self.board, task), low, high)[
-                self._marks.gather(task.output)[..., :: output_element(task).bytes].view(bool)
-            ]
-            for task, low, high in zip(tasks, lowest, highest, strict=True)
-        ]
-        largest = [float(each.max(initial=0)) for each in errors]
-        differing, count = sum(map(np.count_nonzero, errors)), sum(each.size for each in errors)
-        return Difference(int(np.argmax(largest)), max(largest), int(differing), count)
+        largest, differing, count = [], 0, 0
+        for task, low, high in zip(tasks, lowest, highest, strict=True):
+            defined = self._marks.gather(task.output)[..., :: output_element(task).bytes].view(bool)
+            measured = within_range(task, values_of(self.board, task), low, high)
+            found, allowed, steps = (each[defined] for each in measured)
+            largest.append(error_in_steps(found, allowed, steps).max)
+            differing += int(np.count_nonzero(absolute_errors(found, allowed)))
+            count += found.size
+        return Difference(int(np.argmax(largest)), max(largest), differing, count)
 
     def _blank(self) -> Memory:
         memory = Memory()

@@ -52,18 +52,17 @@ def defined_bytes(task: Description, written: NDArray[np.uint8]) -> NDArray[np.b
     return defined
 
 
-def errors_in_steps(task: Description, found: Values, lowest: Values, highest: Values) -> Values:
-    """How far `found` lies outside the range that the simulator allows for each value."""
-    if not output_element(task).is_float:
-        errors: Values = np.maximum(np.maximum(lowest - found, found - highest), 0)
-        return errors
+def within_range(task: Description, found: Values, lowest: Values, highest: Values) -> tuple[Values, Values, Values]:
+    """Return what `error_in_steps` measures: the values found, the nearest that the range allows, and their steps."""
+    element = output_element(task)
+    if not element.is_float:
+        return found, np.clip(found, lowest, highest), np.broadcast_to(1, found.shape)
     # Nobody has measured what silicon makes of NaN, or whether it overflows to infinity.
-    largest = _LARGEST_HALF if output_element(task).bits == 16 else float(np.finfo(np.float32).max)
+    largest = _LARGEST_HALF if element.bits == 16 else float(np.finfo(np.float32).max)
     found, lowest, highest = (np.clip(each.astype(np.float64), -largest, largest) for each in (found, lowest, highest))
-    errors = np.maximum(np.maximum(lowest - found, found - highest), 0) / _float_steps(highest)
-    if output_element(task) is BFLOAT16:  # whose last place is itself up to two such steps
-        errors /= 2
-    return np.where(np.isnan(highest), 0, np.where(np.isnan(found), np.inf, errors))
+    allowed = np.where(np.isnan(highest), found, np.fmin(np.fmax(found, lowest), highest))
+    scale = 2 if element is BFLOAT16 else 1  # whose last place is itself up to two steps
+    return found, allowed, scale * _float_steps(highest)
 
 
 def _float_steps(values: Values) -> Values:

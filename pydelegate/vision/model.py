@@ -1,7 +1,6 @@
 """A model that takes one image: what its file says, and running it."""
 
 import os
-import time
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pydelegate.errors import InputError
-from pydelegate.host.model import check_model, open_model, read_model, tflite_errors
+from pydelegate.host.model import check_model, invoke, open_model, read_model
 from pydelegate.vision.heads import GridHead, Head, RankedHead, UnknownHeadError
 from pydelegate.vision.metadata import Metadata
 from pydelegate.vision.preprocessing import ImageInput, ImageShape, Preprocessing, Training
@@ -42,9 +41,7 @@ class ImageModel:
         output_shapes = [output["shape"].tolist() for output in outputs]
 
         def run_on_zeros() -> NDArray[np.float64]:
-            with tflite_errors(path):
-                interpreter.set_tensor(inputs[0]["index"], np.zeros(shape.whole, inputs[0]["dtype"]))
-                interpreter.invoke()
+            invoke(path, interpreter, {inputs[0]["index"]: np.zeros(shape.whole, inputs[0]["dtype"])})
             return _real_values(interpreter, outputs[0], shape.whole[0])
 
         head: Head | UnknownHeadError
@@ -79,11 +76,7 @@ class Runner:
 
     def run(self, tensor: NDArray[Any]) -> tuple[list[NDArray[np.float64]], float]:
         """Each output's real values for the batch's first photo, and the milliseconds of the invoke alone."""
-        with tflite_errors(self._model.path):
-            self._interpreter.set_tensor(self._model.input.index, tensor)
-            start = time.perf_counter()
-            self._interpreter.invoke()
-            time_ms = (time.perf_counter() - start) * 1e3
+        time_ms = invoke(self._model.path, self._interpreter, {self._model.input.index: tensor})
         return [_real_values(self._interpreter, output, len(tensor)) for output in self._outputs], time_ms
 
 

@@ -8,9 +8,9 @@ import pytest
 from pydelegate.compiler import compile_part
 from pydelegate.delegate import state_of
 from pydelegate.delegate.devices import open_device
+from pydelegate.host.model import Kernels, open_model
 from pydelegate.host.runtime import OpResolverType
 from pydelegate.options import resolve_options
-from pydelegate.tools.session import open_keeping
 from tests.support.running import (
     TARGETS,
     delegated,
@@ -79,7 +79,7 @@ def test_every_layer_is_within_one_step_and_every_fusion_within_two(name):
     _, plan = delegated(corpus_model(name), policy="all")
     claimed = [op for partition in plan.partitions for op in partition.operations]
     kept = {tensor.index for op in claimed for tensor in (*op.inputs, *op.outputs) if tensor and tensor.data is None}
-    reference = open_keeping(corpus_model(name), kept, [], experimental_op_resolver_type=OpResolverType.BUILTIN_REF)
+    reference = open_model(corpus_model(name), kernels=Kernels.REFERENCE, keep=kept)
     invoke(reference, sample(reference))
     read = {node.origins[0]: node for partition in plan.partitions for node in partition.network.nodes}
     fused = {node.origins for partition in plan.partitions for node in partition.rewritten.nodes}
@@ -142,7 +142,7 @@ def test_deeplab_gives_the_cpus_mask():
     path = corpus_model(DEEPLAB)
     ours, plan = delegated(path, BUILTIN, policy="all")
     scores = plan.graph.operations[-1].input(0).index
-    cpu, shares = open_keeping(path, {scores}, [], experimental_op_resolver_type=BUILTIN), []
+    cpu, shares = open_model(path, kernels=Kernels.BUILT_IN, keep={scores}), []
 
     def shortfall(mask):
         values = cpu.get_tensor(scores).astype(int)

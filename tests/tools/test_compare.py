@@ -5,7 +5,8 @@ import pytest
 
 from pydelegate.delegate.steps import NpuStep
 from pydelegate.driver.device import LoadedProgram
-from pydelegate.tools.compare import Error, compare, error_in_steps
+from pydelegate.tensor_error import TensorError, error_in_steps
+from pydelegate.tools.compare import compare
 from synthetic.nets import Net
 from tests.support.hosts import DEMO_LABELS, DEMO_MODEL, DEMO_PHOTO
 from tests.support.shared import corpus_model, needs_shared, shared_files
@@ -91,9 +92,10 @@ def test_float_layers_are_measured_in_half_precision_steps(tmp_path):
     assert error_in_steps(np.float32([1, 1027]), np.float32([1, 1024])).max == 3
 
 
-def test_nothing_delegated_is_said(capsys, tmp_path):
-    ran = command(capsys, "compare", float_model(tmp_path), *FLAGS)
-    assert (ran.status, "nothing delegated" in ran.out) == (0, True)
+def test_nothing_to_check_is_no_pass(capsys, tmp_path):
+    assert command(capsys, "compare", float_model(tmp_path), *FLAGS).is_mistake("nothing delegated")
+    ran = command(capsys, "compare", float_model(tmp_path), *FLAGS, "--json")
+    assert (ran.status, ran.json["passed"], ran.json["checked_nodes"]) == (2, False, 0)
 
 
 @needs_shared
@@ -161,7 +163,7 @@ def test_measuring_a_tensor_takes_less_memory_than_it_does():
     values, expected = np.zeros(1 << 23, np.int8), np.ones(1 << 23, np.int8)
     tracemalloc.start()
     try:
-        assert error_in_steps(values, expected) == Error(1, 1)
+        assert error_in_steps(values, expected) == TensorError(1, 1)
         assert tracemalloc.get_traced_memory()[1] < 1.1 * values.nbytes
     finally:
         tracemalloc.stop()

@@ -181,10 +181,11 @@ def test_scores_too_flat_for_the_reference_softmax_get_exact_arithmetic(dtype, p
         return compare(model, options=OPTIONS | {"policy": policy})
 
     steep, flat = compare_with(scale=0.01), compare_with(scale=0.0005)
-    assert (steep.passed, notes(steep), flat.passed, notes(flat)) == (True, {}, True, {0: reference.TOO_FLAT})
+    assert (notes(steep), notes(flat)) == ({}, {0: reference.TOO_FLAT})
+    assert steep.passed == flat.passed == (policy == "all")  # or else there is no layer to check
     assert flat.layers[0].delegated == (policy == "all")
     plant(monkeypatch, lambda values: values + 3)
-    assert compare_with(scale=0.0005).passed == (policy == "fast")
+    assert compare_with(scale=0.0005).layers[0].beyond_bound == (policy == "all")
 
 
 def swelling(net, then):

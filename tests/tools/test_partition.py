@@ -130,10 +130,10 @@ def test_every_subgraph_is_reported():
 
 
 @pytest.mark.parametrize("name", ["partition", "bench", "compare", "disasm"])
-def test_a_model_without_operations_is_no_error(capsys, tmp_path, name):
+def test_a_model_without_operations_is_said_to_have_none(capsys, tmp_path, name):
     net = Net(0, "int8")
     ran = command(capsys, name, saved(tmp_path, net, net.input((1, 4))), *FLAGS)
-    assert (ran.status, "the model has no operations" in ran.out) == (0, True)
+    assert (ran.status, "the model has no operations" in ran.out + ran.err) == (2 if name == "compare" else 0, True)
 
 
 @pytest.mark.parametrize("name", ["partition", "bench", "compare", "disasm"])

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from pydelegate.npu.registers import CNA
-from pydelegate.simulator.playback import absolute_errors
 from pydelegate.streams.capture import load_capture
+from pydelegate.tensor_error import absolute_errors
 from tests.support.shared import SHARED, needs_shared
 from tests.support.tools import SMALL_CAPTURE, capture_with_field, command, saved_capture
 

@@ -19,8 +19,8 @@ from pydelegate.driver.device import Device, LoadedProgram
 from pydelegate.driver.overflow import fits_half_precision
 from pydelegate.graph import Operation, Tensor
 from pydelegate.program import Program
+from pydelegate.tensor_error import TensorError, error_in_steps
 from pydelegate.tools.layers.arithmetic import Array
-from pydelegate.tools.layers.errors import Error, error_in_steps
 from pydelegate.tools.layers.expectation import expect
 from pydelegate.tools.layers.fused_tables import nearest_allowed
 
@@ -35,7 +35,7 @@ NOT_A_NUMBER = "not compared on inputs for which the CPU's own values are NaN"
 NOT_ALONE = "not compared, since the results are too large to hand over"
 
 
-class Runner:
+class ProgramRunner:
     def __init__(self, device: Device) -> None:
         self._device, self._room = device, _MOST_KEPT_BYTES
         self._kept: dict[Program, LoadedProgram] = {}
@@ -68,8 +68,8 @@ class Layer:
     is_written: bool  # fusion leaves its results for others to read
     program: Program | None
     note: str | None
-    isolated: list[Error] = field(default_factory=list)
-    in_place: list[Error] = field(default_factory=list)
+    isolated: list[TensorError] = field(default_factory=list)
+    in_place: list[TensorError] = field(default_factory=list)
 
 
 class PartitionCheck:
@@ -105,7 +105,7 @@ class PartitionCheck:
                 note=NOT_ALONE if alone is None else EXACT if is_exact else None,
             )
 
-    def add(self, runner: Runner, reference: Source, delegated: Source) -> dict[int, Error]:
+    def add(self, runner: ProgramRunner, reference: Source, delegated: Source) -> dict[int, TensorError]:
         """Both have just run on the same input. Returns the accumulated errors, by tensor."""
 
         def handed(index: int) -> Array:
@@ -156,7 +156,7 @@ class PartitionCheck:
             values = nearest_allowed(layer.operations, found, values, read)
             layer.isolated.append(self._error(tensor.index, found, _saturated(values), steps))
 
-    def _error(self, index: int, values: Array, expected: Array, steps: Array | None = None) -> Error:
+    def _error(self, index: int, values: Array, expected: Array, steps: Array | None = None) -> TensorError:
         return error_in_steps(self._at_least(OPEN, index, values), self._at_least(OPEN, index, expected), steps)
 
     def _at_least(self, floor: float, index: int, values: Array) -> Array:

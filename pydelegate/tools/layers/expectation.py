@@ -10,8 +10,8 @@ from typing import NamedTuple
 import numpy as np
 
 from pydelegate.graph import Operation, Tensor
+from pydelegate.tensor_error import HALF_STEP
 from pydelegate.tools.layers.arithmetic import BLENDS, FUNCTIONS, PRODUCTS, Array, activated, real, stored
-from pydelegate.tools.layers.errors import HALF_STEP
 
 Reader = Callable[[Tensor], Array]  # gives the reference's values
 
