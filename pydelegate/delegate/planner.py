@@ -12,7 +12,7 @@ from pydelegate.delegate.notices import notify
 from pydelegate.delegate.session import Session
 from pydelegate.delegate.state import DelegateState
 from pydelegate.graph import Graph
-from pydelegate.verify.proof import prove
+from pydelegate.verify.plans import verify_plan
 
 NOT_KEPT = Rule("The option keep_on_cpu does not name the node.", "Take it out of that option.")
 
@@ -46,11 +46,11 @@ class Planner:
         if state.board is None:
             plan = compile_plan(state.options.cores, frozenset(), {})
         else:
-            proven = prove(compile_plan, open_device, state.options, state.board)
-            plan = proven.plan
-            self._session.dispatches.update({part.program: proven.dispatch for part in plan.partitions})
-            state.turned_off |= proven.turned_off
-            for notice in proven.notices:
+            verified = verify_plan(compile_plan, open_device, state.options, state.board)
+            plan = verified.plan
+            self._session.dispatches.update({part.program: verified.dispatch for part in plan.partitions})
+            state.turned_off |= verified.turned_off
+            for notice in verified.notices:
                 _notify_once(state, notice)
         for failure in filter(None, (part.program.sharing_failure for part in plan.partitions)):
             _notify_once(state, f"a partition runs on one core, since it does not compile for several: {failure}")

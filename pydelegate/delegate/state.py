@@ -7,7 +7,7 @@ from pydelegate.compiler.plan import Plan
 from pydelegate.delegate.record import PlanRecord
 from pydelegate.npu.commands import Target
 from pydelegate.options import Options
-from pydelegate.verify.verdicts import Identity
+from pydelegate.verify.verdicts import BoardIdentity
 
 
 @dataclass(eq=False)
@@ -16,7 +16,7 @@ class DelegateState:
     target: Target
     simulated: bool
     in_process: bool  # false under `emulate`, whose own options choose the engine
-    board: Identity | None = None  # of a device that programs are checked on
+    board: BoardIdentity | None = None  # of a device that programs are checked on
     turned_off: dict[str, str] = field(default_factory=dict)  # what failed the check, and how
     notices: set[str] = field(default_factory=set)  # those that have been given, and need not be again
     compile_seconds: float = 0.0  # reading the graph, compiling, checking and loading

@@ -14,8 +14,8 @@ from pydelegate.delegate.state import DelegateState
 from pydelegate.driver.overflow import fits_half_precision
 from pydelegate.errors import DeviceError, DeviceRunError, PydelegateError, StreamError
 from pydelegate.program import Program
-from pydelegate.verify.proof import note_hang
-from pydelegate.verify.ration import is_hang
+from pydelegate.verify.hangs import is_hang
+from pydelegate.verify.plans import record_invoke_hang
 
 
 class Step(Protocol):
@@ -46,7 +46,9 @@ class NpuStep:
         except PydelegateError as error:
             session.mid_run = False  # the driver has cleaned up after its own error
             if self._state.board and is_hang(error):
-                note_hang(self._state.options, self._state.board, self._program, session.dispatches[self._program])
+                record_invoke_hang(
+                    self._state.options, self._state.board, self._program, session.dispatches[self._program]
+                )
             if isinstance(error, DeviceError | StreamError):
                 raise DeviceRunError(str(error)) from None
             raise

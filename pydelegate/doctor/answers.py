@@ -16,8 +16,8 @@ from pydelegate.program import Program
 from pydelegate.simulator.engines import EngineChoice
 from pydelegate.verify import verdicts
 from pydelegate.verify.cases import CASES
-from pydelegate.verify.ration import Ration
-from pydelegate.verify.trial import Trial, TrialResult
+from pydelegate.verify.hangs import HangBudget
+from pydelegate.verify.verifier import Verifier, VerifierResult
 
 PASSED, FAILED, NOT_RUN = "passed", "failed", "not run"
 WRONG, HUNG, REFUSED = verdicts.WRONG, verdicts.HUNG, verdicts.REFUSED
@@ -39,8 +39,8 @@ def compile_graph(graph: Graph, target: Target, cores: int = 1) -> Program:
 
 
 def known_answers(
-    device: Device, ration: Ration, cores: Sequence[int | None] = (None,)
-) -> Iterator[tuple[Answer, TrialResult]]:
+    device: Device, budget: HangBudget, cores: Sequence[int | None] = (None,)
+) -> Iterator[tuple[Answer, VerifierResult]]:
     """Each case on each of the cores, where None is the device's own choice. Cores share a case for several.
 
     A core that does not finish a plain copy is left out. After any other hang nothing is run, because a core that hangs
@@ -51,25 +51,29 @@ def known_answers(
         groups = [group for group in RKNPU_CORE_GROUPS if len(group) <= case.cores and working.issuperset(group)]
         together = max(groups, key=len, default=())
         program = cache(partial(compile_graph, case.graph(), device.target))
-        asked: dict[tuple[int, ...], tuple[Answer, TrialResult]] = {}
+        asked: dict[tuple[int, ...], tuple[Answer, VerifierResult]] = {}
         for core in cores:
             where = together if core in together else () if core is None else (core,)
             if core in working and where not in asked:
-                asked[where] = _ask(device, ration, Dispatch(where), case.name, program(len(where) or 1))
-            answer, result = asked.get(where) or (Answer(case.name, NOT_RUN), TrialResult())
+                asked[where] = _ask(device, budget, Dispatch(where), case.name, program(len(where) or 1))
+            answer, result = asked.get(where) or (Answer(case.name, NOT_RUN), VerifierResult())
             if answer.result in (HUNG, REFUSED, FAILED):
                 working = set() if index or answer.strategies else working - {core}
                 if working and answer.result == HUNG:  # that core gets no more jobs, and the others have not suffered
-                    ration.verdicts.hangs[-1].count = 0
+                    budget.verdicts.hangs[-1].count = 0
             yield replace(answer, core=core), result
 
 
-def _ask(device: Device, ration: Ration, dispatch: Dispatch, name: str, program: Program) -> tuple[Answer, TrialResult]:
+def _ask(
+    device: Device, budget: HangBudget, dispatch: Dispatch, name: str, program: Program
+) -> tuple[Answer, VerifierResult]:
     try:
-        result = Trial(device, program, dispatch, ration, EngineChoice("reference")).run(explore=False)
+        result = Verifier(device, program, dispatch, budget, EngineChoice("reference")).run(explore=False)
     except DeviceError as error:
-        return Answer(name, REFUSED if isinstance(error, RefusedJobError) else FAILED, detail=str(error)), TrialResult()
-    answer = Answer(name, PASSED, strategies=tuple(sorted(result.proven)))
+        return Answer(
+            name, REFUSED if isinstance(error, RefusedJobError) else FAILED, detail=str(error)
+        ), VerifierResult()
+    answer = Answer(name, PASSED, strategies=tuple(sorted(result.passed)))
     if result.values:
         answer = replace(answer, max_error=round(result.steps, 3), differing=round(result.differing / result.values, 5))
     if not result.failures:

@@ -8,28 +8,28 @@ from pydelegate.doctor.answers import NOT_RUN, PASSED
 from pydelegate.doctor.cores import ABSENT, CoreResult
 from pydelegate.npu.commands import Target
 from pydelegate.verify.cases import CASES_BY_STRATEGY
-from pydelegate.verify.remedies import describe
-from pydelegate.verify.trial import TrialResult
-from pydelegate.verify.verdicts import Failure, Remedy
+from pydelegate.verify.verdicts import Failure, Workaround
+from pydelegate.verify.verifier import VerifierResult
+from pydelegate.verify.workarounds import describe
 
-Results = Mapping[tuple[str, int | None], TrialResult]  # by case and core
+Results = Mapping[tuple[str, int | None], VerifierResult]  # by case and core
 
 
-def blame(cores: Sequence[CoreResult], results: Results, target: Target) -> Remedy:
-    remedy = Remedy(cores=_failed_cores(cores))
-    sound = {key: result for key, result in results.items() if key[1] not in remedy.cores}
-    proven = {name for result in sound.values() for name in result.proven}
+def blame(cores: Sequence[CoreResult], results: Results, target: Target) -> Workaround:
+    workaround = Workaround(cores=_failed_cores(cores))
+    sound = {key: result for key, result in results.items() if key[1] not in workaround.cores}
+    proven = {name for result in sound.values() for name in result.passed}
     failures = [(case, core, failure) for (case, core), result in sound.items() for failure in result.failures]
     for case, core, failure in failures:
         why = f"in doctor's case {case!r}, {describe(failure)}"
         if failure.strategies:
-            if remedy.strategies.keys().isdisjoint(failure.strategies):
-                remedy.strategies |= dict.fromkeys(_culprits(case, failure, proven), why)
-        elif sum(result is sound[case, core] for result in sound.values()) > 1:  # several cores shared the trial
-            remedy.strategies.setdefault(SEVERAL_CORES.name, why)
+            if workaround.strategies.keys().isdisjoint(failure.strategies):
+                workaround.strategies |= dict.fromkeys(_culprits(case, failure, proven), why)
+        elif sum(result is sound[case, core] for result in sound.values()) > 1:  # several cores shared the check
+            workaround.strategies.setdefault(SEVERAL_CORES.name, why)
         elif failure.nodes and target == Target.RKNPU:
-            remedy.ping_pong = remedy.ping_pong or why
-    return remedy
+            workaround.ping_pong = workaround.ping_pong or why
+    return workaround
 
 
 def _failed_cores(cores: Sequence[CoreResult]) -> dict[int, str]:

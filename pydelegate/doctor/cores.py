@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pydelegate.doctor.answers import FAILED, HUNG, NOT_RUN, PASSED, REFUSED, WRONG, Answer
 from pydelegate.npu import abi
 from pydelegate.npu.commands import Target
-from pydelegate.verify.trial import OPTIONAL_CORE
+from pydelegate.verify.verifier import OPTIONAL_CORE
 
 ABSENT = "absent"
 _BEST_FIRST = (NOT_RUN, PASSED, WRONG, FAILED, REFUSED, HUNG)

@@ -16,10 +16,10 @@ from pydelegate.driver.device import Device
 from pydelegate.errors import DeviceError
 from pydelegate.npu.abi import RKNPU_CORE_GROUPS
 from pydelegate.options import Options
-from pydelegate.verify import remedies
-from pydelegate.verify.ration import Ration
+from pydelegate.verify import workarounds
+from pydelegate.verify.hangs import HangBudget
 from pydelegate.verify.report import DOCTORS_REPORT, FaultReport
-from pydelegate.verify.verdicts import Store, identity_of
+from pydelegate.verify.verdicts import VerdictStore, identity_of
 
 
 @dataclass
@@ -36,48 +36,48 @@ class Examination:
 def examine(device: Device, options: Options) -> Examination:
     with ExitStack() as held:
         cache = Path(held.enter_context(tempfile.TemporaryDirectory())) if device.in_process else options.cache
-        store = Store(cache, identity_of(device))
+        store = VerdictStore(cache, identity_of(device))
         held.enter_context(store.locked())
         found = Examination(cleared_hangs=store.read().hang_count)
         store.clear()
-        ration = Ration(store, store.read())
-        _run_cases(device, options, ration, FaultReport(store, DOCTORS_REPORT), found)
+        budget = HangBudget(store, store.read())
+        _run_cases(device, options, budget, FaultReport(store, DOCTORS_REPORT), found)
         if not device.in_process:
-            _run_measurements(device, options, ration, found)
-        ration.journal.tidy()
+            _run_measurements(device, options, budget, found)
+        budget.journal.tidy()
         found.unkept = store.problem
     return found
 
 
-def _run_cases(device: Device, options: Options, ration: Ration, report: FaultReport, found: Examination) -> None:
-    asked = list(known_answers(device, ration, cores_to_test(device.target, options.cores)))
+def _run_cases(device: Device, options: Options, budget: HangBudget, report: FaultReport, found: Examination) -> None:
+    asked = list(known_answers(device, budget, cores_to_test(device.target, options.cores)))
     found.cores = judge_cores([answer for answer, _ in asked])
-    remedy = blame(found.cores, {(answer.name, answer.core): result for answer, result in asked}, device.target)
+    workaround = blame(found.cores, {(answer.name, answer.core): result for answer, result in asked}, device.target)
     results = {id(result): result for _, result in asked}.values()  # cores may have shared one
     failures = [(failure, result.captures.get(failure)) for result in results for failure in result.failures]
-    if failures and failures[-1][0].core in remedy.cores and ration.verdicts.hangs:
-        ration.verdicts.hangs[-1].traits = frozenset()  # the core was to blame, and not the layer
-    ration.verdicts.everywhere = remedy
-    ration.save()
+    if failures and failures[-1][0].core in workaround.cores and budget.verdicts.hangs:
+        budget.verdicts.hangs[-1].features = frozenset()  # the core was to blame, and not the layer
+    budget.verdicts.everywhere = workaround
+    budget.save()
     if device.in_process:
         return
-    found.turned_off = remedies.turned_off(remedy)
-    if remedy.cores or any(failure.nodes or failure.core is None for failure, _ in failures):
+    found.turned_off = workarounds.turned_off(workaround)
+    if workaround.cores or any(failure.nodes or failure.core is None for failure, _ in failures):
         firsts = {failure.strategies: failure for failure, capture in reversed(failures) if capture}
         kept = [report.with_capture(f, capture if firsts.get(f.strategies) is f else None) for f, capture in failures]
-        report.write(msgspec.structs.replace(remedy, failures=kept), ration.verdicts)
+        report.write(msgspec.structs.replace(workaround, failures=kept), budget.verdicts)
         found.report = report.folder
 
 
-def _run_measurements(device: Device, options: Options, ration: Ration, found: Examination) -> None:
+def _run_measurements(device: Device, options: Options, budget: HangBudget, found: Examination) -> None:
     """Never after a hang, unless that has only ruled out another core."""
-    everywhere = ration.verdicts.everywhere
-    cores = remedies.usable_cores(options.cores, everywhere.cores)
-    if cores is None or ration.verdicts.hang_count or any(a.result == NOT_RUN for a in worst_answers(found.cores)):
+    everywhere = budget.verdicts.everywhere
+    cores = workarounds.usable_cores(options.cores, everywhere.cores)
+    if cores is None or budget.verdicts.hang_count or any(a.result == NOT_RUN for a in worst_answers(found.cores)):
         return
     passed = {core.core for core in found.cores if core.result == PASSED}
     together = max((group for group in RKNPU_CORE_GROUPS if passed.issuperset(group)), key=len, default=())
     try:
-        found.measurements.extend(measure(device, ration, Dispatch(cores[:1], bool(everywhere.ping_pong)), together))
+        found.measurements.extend(measure(device, budget, Dispatch(cores[:1], bool(everywhere.ping_pong)), together))
     except DeviceError as error:
         found.unmeasured = str(error)

@@ -20,8 +20,8 @@ from pydelegate.npu.latency import TABLE_UPLOAD_MS, estimate, uploads_table
 from pydelegate.npu.platforms import PLATFORMS
 from pydelegate.program import Program
 from pydelegate.verify.cases.builder import GraphBuilder
+from pydelegate.verify.hangs import HangBudget
 from pydelegate.verify.layers import in_layers
-from pydelegate.verify.ration import Ration
 
 RUNS = 15  # after one to warm up
 _CHAIN = 48  # enough tasks for their cost to stand clear of a job's
@@ -37,9 +37,9 @@ class Measurement:
     assumed: float | None  # by the latency model, if it has such a figure
 
 
-def measure(device: Device, ration: Ration, dispatch: Dispatch, together: tuple[int, ...]) -> Iterator[Measurement]:
+def measure(device: Device, budget: HangBudget, dispatch: Dispatch, together: tuple[int, ...]) -> Iterator[Measurement]:
     """`dispatch` is for one core, and `together` names several if they may share a run. Raises DeviceError."""
-    platform, timed = PLATFORMS[device.target], partial(_run_ms, device, ration)
+    platform, timed = PLATFORMS[device.target], partial(_run_ms, device, budget)
     plain = Dispatch(dispatch.cores, plain=True)
     chain = compile_graph(_chain_of_sums(), device.target)
     job_ms = timed("job", in_layers(chain)[0], dispatch)
@@ -100,7 +100,7 @@ def _words(program: Program) -> list[list[list[int]]]:
     return [[program.commands[t.offset // WORD_BYTES :][: t.words].tolist() for t in job.tasks] for job in program.jobs]
 
 
-def _run_ms(device: Device, ration: Ration, name: str, program: Program, dispatch: Dispatch) -> float:
+def _run_ms(device: Device, budget: HangBudget, name: str, program: Program, dispatch: Dispatch) -> float:
     """From the submit to the end of the wait."""
     inputs, outputs = (
         [np.zeros(each.shape, each.dtype) for each in bindings] for bindings in (program.inputs, program.outputs)
@@ -113,7 +113,7 @@ def _run_ms(device: Device, ration: Ration, name: str, program: Program, dispatc
                 loaded.run(inputs, outputs)
                 times.append(loaded.device_seconds)
 
-        ration.attempt(f"measuring {name}", run)
+        budget.attempt(f"measuring {name}", run)
     return 1000 * float(np.median(np.diff(times)))
 
 

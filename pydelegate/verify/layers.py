@@ -44,7 +44,7 @@ class LayerJob:
         return frozenset().union(*(task.strategies for task in own))
 
     @cached_property
-    def traits(self) -> frozenset[str]:
+    def features(self) -> frozenset[str]:
         """What might be to blame if it hangs: its strategies, and each field that chooses a mode or holds a size."""
         return self.strategies.union(*map(_settings, set(self.words.tolist())))
 
@@ -65,8 +65,8 @@ def _settings(word: int) -> tuple[str, ...]:
     return tuple(found)
 
 
-def without_sizes(traits: frozenset[str]) -> frozenset[str]:
-    return frozenset(trait for trait in traits if not trait.startswith(_SIZE_MARK))
+def without_sizes(features: frozenset[str]) -> frozenset[str]:
+    return frozenset(feature for feature in features if not feature.startswith(_SIZE_MARK))
 
 
 def in_layers(program: Program) -> tuple[Program, list[LayerJob]]:

@@ -16,8 +16,8 @@ from pydelegate.npu.description import Description
 from pydelegate.simulator.recorder import recorded_outputs
 from pydelegate.streams.capture import Capture, CapturedBuffer, CaptureFolder
 from pydelegate.verify.layers import LayerJob
-from pydelegate.verify.mirror import Mirror
-from pydelegate.verify.verdicts import Failure, Remedy, Store, Verdicts
+from pydelegate.verify.shadow import ShadowMemory
+from pydelegate.verify.verdicts import Failure, Verdicts, VerdictStore, Workaround
 
 FORMAT = 1
 DOCTORS_REPORT = "doctor"
@@ -25,15 +25,15 @@ WEIGHTS_WARNING = "each capture holds its layer's weights"
 
 
 def layer_capture(
-    mirror: Mirror, layer: LayerJob, device: Device, note: str, task: Description | None = None
+    shadow: ShadowMemory, layer: LayerJob, device: Device, note: str, task: Description | None = None
 ) -> Capture:
     """The layer's commands and the bytes that it reads, with zeros elsewhere, and what the board wrote for `task`."""
-    streams = mirror.streams(layer)
-    copies = {buffer: np.zeros(buffer.data.size, np.uint8) for buffer in mirror.buffers.values()}
+    streams = shadow.streams(layer)
+    copies = {buffer: np.zeros(buffer.data.size, np.uint8) for buffer in shadow.buffers.values()}
     ranges = [(stream.address, stream.address + stream.words * WORD_BYTES) for stream in streams]
-    for start, stop in [*ranges, *bytes_read(mirror.describe(layer)).ranges.tolist()]:
+    for start, stop in [*ranges, *bytes_read(shadow.describe(layer)).ranges.tolist()]:
         while start < stop:  # a range may run on into the next buffer
-            buffer, offset = mirror.memory.locate(start, 1)
+            buffer, offset = shadow.memory.locate(start, 1)
             size = min(stop, buffer.end) - start
             copies[buffer][offset : offset + size] = buffer.data[offset : offset + size]
             start += size
@@ -42,9 +42,9 @@ def layer_capture(
         model=f"nodes {' '.join(map(str, layer.nodes))}",
         note=f"{note}; strategies: {', '.join(sorted(layer.strategies))}; it holds this layer's weights",
         expected_from="nothing" if task is None else "simulator" if device.simulated else "silicon",
-        buffers=tuple(CapturedBuffer(region.value, b.address, copies[b]) for region, b in mirror.buffers.items()),
+        buffers=tuple(CapturedBuffer(region.value, b.address, copies[b]) for region, b in shadow.buffers.items()),
         jobs=(streams,),
-        outputs=tuple(map(allow_ties, recorded_outputs(mirror.board.view, [task] if task else []))),
+        outputs=tuple(map(allow_ties, recorded_outputs(shadow.board.view, [task] if task else []))),
         target=device.target,
     )
 
@@ -52,7 +52,7 @@ def layer_capture(
 class FaultReport:
     """A folder for one plan, or for `doctor`."""
 
-    def __init__(self, store: Store, name: str) -> None:
+    def __init__(self, store: VerdictStore, name: str) -> None:
         self._store, self.folder = store, store.folder / f"report-{name}"
         self.file = self.folder / "report.json"
 
@@ -63,14 +63,18 @@ class FaultReport:
                 return msgspec.structs.replace(failure, capture=path.name)
         return failure
 
-    def write(self, remedy: Remedy, verdicts: Verdicts) -> None:
+    def write(self, workaround: Workaround, verdicts: Verdicts) -> None:
         content = {
             "version": FORMAT,
             "note": f"Please send this folder to the pydelegate project, if you may: {WEIGHTS_WARNING}.",
             "machine": msgspec.structs.asdict(verdicts.machine) | {"architecture": platform.machine()},
-            "failures": remedy.failures,
-            "turned_off": {"strategies": remedy.strategies, "cores": remedy.cores, "ping_pong": remedy.ping_pong},
-            "nodes_on_cpu": remedy.nodes,
+            "failures": workaround.failures,
+            "turned_off": {
+                "strategies": workaround.strategies,
+                "cores": workaround.cores,
+                "ping_pong": workaround.ping_pong,
+            },
+            "nodes_on_cpu": workaround.nodes,
             "hangs": [{"count": hang.count, "suspects": sorted(hang.suspects)} for hang in verdicts.hangs],
         }
         with self._store.tolerant():

@@ -17,13 +17,13 @@ from pydelegate.driver.base import Dispatch
 from pydelegate.driver.device import Device
 from pydelegate.program import Program
 
-WRONG, HUNG, FEARED, REFUSED, UNMODELLED = "wrong", "hung", "feared", "refused", "unmodelled"
+WRONG, HUNG, SKIPPED, REFUSED, UNMODELLED = "wrong", "hung", "skipped", "refused", "unmodelled"
 MAX_HANGS = 3  # some dozens are reported to kill a core until the power is cut
 _MAX_KEPT = 2048  # programs, and plans: a host that resizes its input makes new ones for ever
 _DIGEST_BYTES = 12
 
 
-class Identity(Struct, frozen=True):
+class BoardIdentity(Struct, frozen=True):
     """A verdict holds for as long as all of this stays the same."""
 
     chip: tuple[str, ...]
@@ -44,7 +44,7 @@ class Failure(Struct, frozen=True):
     capture: str = ""  # a file beside the report
 
 
-class Remedy(Struct):
+class Workaround(Struct):
     """What one plan has to do without. Each entry has the reason."""
 
     strategies: dict[str, str] = {}
@@ -58,25 +58,25 @@ class Remedy(Struct):
 class Hang(Struct):
     attempt: str  # what hung
     count: int = 1
-    traits: frozenset[str] = frozenset()  # a layer's
+    features: frozenset[str] = frozenset()  # a layer's
     suspects: frozenset[str] = frozenset()  # those of them that no other layer has cleared
 
 
 class Verdicts(Struct):
-    machine: Identity
+    machine: BoardIdentity
     hangs: list[Hang] = []
-    everywhere: Remedy = msgspec.field(default_factory=Remedy)  # for every plan on this board; never nodes
+    everywhere: Workaround = msgspec.field(default_factory=Workaround)  # for every plan on this board; never nodes
     passed: list[str] = []  # programs, by digest
-    remedies: dict[str, Remedy] = {}  # by the digest of the plan that needed one
+    workarounds: dict[str, Workaround] = {}  # by the digest of the plan that needed one
 
     @property
     def hang_count(self) -> int:
         return sum(hang.count for hang in self.hangs)
 
 
-def identity_of(device: Device) -> Identity:
+def identity_of(device: Device) -> BoardIdentity:
     driver = f"{device.target} {device.node.version}".strip()
-    return Identity(device.chip, f"{platform.release()} {platform.version()}", driver, pydelegate.__version__)
+    return BoardIdentity(device.chip, f"{platform.release()} {platform.version()}", driver, pydelegate.__version__)
 
 
 def digest(*parts: bytes | memoryview) -> str:
@@ -99,8 +99,8 @@ def default_cache() -> Path:
 _unsaved: dict[Path, bytes] = {}  # what could not be written, so that at least this process remembers it
 
 
-class Store:
-    def __init__(self, cache: Path | None, machine: Identity) -> None:
+class VerdictStore:
+    def __init__(self, cache: Path | None, machine: BoardIdentity) -> None:
         self.machine = machine
         self.folder = (cache or default_cache()).absolute() / f"board-{digest(msgspec.json.encode(machine))}"
         self.journal = self.folder / "attempts"
@@ -117,7 +117,7 @@ class Store:
 
     def write(self, verdicts: Verdicts) -> None:
         del verdicts.passed[:-_MAX_KEPT]
-        verdicts.remedies = dict(list(verdicts.remedies.items())[-_MAX_KEPT:])
+        verdicts.workarounds = dict(list(verdicts.workarounds.items())[-_MAX_KEPT:])
         _unsaved[self._file] = text = msgspec.json.encode(verdicts)
         with self.tolerant():
             draft = self._file.with_suffix(".new")

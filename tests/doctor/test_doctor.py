@@ -15,7 +15,7 @@ from pydelegate.npu.latency import estimate
 from pydelegate.simulator import faults
 from pydelegate.simulator.kernel.base import AddressSpace, fail
 from pydelegate.verify.cases import CASES, CASES_BY_STRATEGY
-from pydelegate.verify.trial import Trial
+from pydelegate.verify.verifier import Verifier
 from synthetic.graphs import model_of
 from tests.support.boards import WatchedBoard, both_targets, program_for
 from tests.support.checked import STRIDE_2, board_with, start, strided_model
@@ -55,17 +55,17 @@ def results(report):
 
 @both_targets
 def test_without_an_npu_it_runs_every_strategy_on_the_simulator(target, doctor, monkeypatch, tmp_path):
-    board, trials, run = WatchedBoard(target), [], Trial.run
-    monkeypatch.setattr(Trial, "run", lambda *args, **more: trials.append(run(*args, **more)) or trials[-1])
+    board, checks, run = WatchedBoard(target), [], Verifier.run
+    monkeypatch.setattr(Verifier, "run", lambda *args, **more: checks.append(run(*args, **more)) or checks[-1])
     board.files, board.openers = {}, {}
     status, output = doctor(board, "--json", "-o", f"target:{target}" + ";cores:0" * (target == Target.RKNPU))
     report = json.loads(output)
     assert (status, report["version"], report["target"], report["simulated"]) == (0, 1, target, True)
     assert results(report) == [PASSED] * len(CASES) and not report["measurements"] and not list(tmp_path.iterdir())
-    for answer, trial in zip(report["answers"], trials, strict=True):
+    for answer, check in zip(report["answers"], checks, strict=True):
         tasks = program_for(target, answer["name"]).tasks
         assert set(answer["strategies"]) == {name for task in tasks for name in task.strategies}
-        assert trial.variety > 0.15, f"{answer['name']} is so flat that a wrong device could match it"
+        assert check.variety > 0.15, f"{answer['name']} is so flat that a wrong device could match it"
     assert doctor(board, "-o", "device:npu")[0] == 1
 
 

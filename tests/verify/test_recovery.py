@@ -12,7 +12,7 @@ from pydelegate.npu import abi, cbuf
 from pydelegate.npu.description import Convolution, Cube, DpuTask
 from pydelegate.simulator import faults
 from pydelegate.simulator.engines.reference import run_task
-from pydelegate.verify import mirror
+from pydelegate.verify import shadow
 from pydelegate.verify.cases import CASES
 from synthetic.graphs import model_of
 from synthetic.nets import Net
@@ -165,13 +165,13 @@ def behind_a_flat_layer():
     return net.build(net.conv(flat, 16, (1, 1), (2, 2), zero=0, spread=0))
 
 
-@pytest.mark.parametrize(("enough", "on_cpu"), [(mirror.ENOUGH_VARIETY, [1]), (0, [])])
+@pytest.mark.parametrize(("enough", "on_cpu"), [(shadow.ENOUGH_VARIETY, [1]), (0, [])])
 def test_a_layer_whose_results_are_flat_gets_noise_of_its_own(enough, on_cpu, tmp_path, monkeypatch):
     def ignore_stride(machine, task):
         run_task(machine.memory, replace(task, source=replace(task.source, stride=(1, 1))))
 
     monkeypatch.setattr(faults, "_spoil", ignore_stride)
-    monkeypatch.setattr("pydelegate.verify.trial.ENOUGH_VARIETY", enough)
+    monkeypatch.setattr("pydelegate.verify.verifier.ENOUGH_VARIETY", enough)
     assert start(board_with("rocket", f"wrong:{STRIDE_2}"), behind_a_flat_layer(), tmp_path).on_cpu == on_cpu
 
 

@@ -28,7 +28,7 @@ def test_a_tie_that_a_table_widens(tmp_path, monkeypatch, capsys):
     small = builder.node("MUL", [builder.value(), factor], builder.value())
     model = model_of(builder.graph(builder.node("TANH", [small], builder.value())))
     assert start(board, model, tmp_path, fp16=1).state.turned_off == {} and not capsys.readouterr().err
-    monkeypatch.setattr("pydelegate.verify.mirror.rounding", lambda ties: rounding(Ties.EVEN))
+    monkeypatch.setattr("pydelegate.verify.shadow.rounding", lambda ties: rounding(Ties.EVEN))
     assert start(board, model, tmp_path / "other", fp16=1).state.turned_off
 
 

@@ -8,7 +8,7 @@ from contextlib import suppress
 from pydelegate.driver.base import UnfinishedJobError, UnservedJobError
 from pydelegate.errors import DeviceError
 from pydelegate.verify.layers import LayerJob, without_sizes
-from pydelegate.verify.verdicts import MAX_HANGS, Hang, Store, Verdicts
+from pydelegate.verify.verdicts import MAX_HANGS, Hang, Verdicts, VerdictStore
 
 MAX_UNANSWERED = 2  # the first may be a user who killed the process
 # One mode sets a handful of fields. More suspects than this include what nearly every layer has.
@@ -20,7 +20,7 @@ class HangError(DeviceError):
     """A job hung just now."""
 
 
-class FearedError(DeviceError):
+class SkippedJobError(DeviceError):
     """A job was not tried, since it or its like has hung before."""
 
 
@@ -32,10 +32,10 @@ def is_hang(error: Exception) -> bool:
     return isinstance(error, UnfinishedJobError) and not isinstance(error, UnservedJobError)
 
 
-class Journal:
+class JobJournal:
     """A line before each attempt and one after it, so that the next process sees which never came back."""
 
-    def __init__(self, store: Store) -> None:
+    def __init__(self, store: VerdictStore) -> None:
         self._store = store
         self.unanswered: Counter[str] = Counter()
         self._ended: set[str] = set()
@@ -82,18 +82,18 @@ def _subject(attempt: str) -> str:
     return attempt.partition(" ")[0]
 
 
-class Ration:
+class HangBudget:
     """The store must be locked."""
 
-    def __init__(self, store: Store, verdicts: Verdicts) -> None:
-        self._store, self.verdicts, self.journal = store, verdicts, Journal(store)
+    def __init__(self, store: VerdictStore, verdicts: Verdicts) -> None:
+        self._store, self.verdicts, self.journal = store, verdicts, JobJournal(store)
         self._finished: list[LayerJob] = []
 
     def attempt(self, name: str, job: Callable[[], None], layer: LayerJob | None = None) -> None:
         """Raises one of the errors above, or whatever else `job` does."""
         hangs, strikes = self.verdicts.hang_count, self.journal.unanswered[name]
-        if any(hang.attempt == name for hang in self.verdicts.hangs) or (layer and self.fears(layer)):
-            raise FearedError("it is not tried, since the like of it has hung on this board")
+        if any(hang.attempt == name for hang in self.verdicts.hangs) or (layer and self.matches_a_hang(layer)):
+            raise SkippedJobError("it is not tried, since the like of it has hung on this board")
         if strikes >= MAX_UNANSWERED:
             self._record(name, strikes, layer)
             raise HangError(f"{strikes} processes have ended while they waited for it")
@@ -113,19 +113,19 @@ class Ration:
         if layer:
             self._finished.append(layer)
             for hang in self.verdicts.hangs:
-                hang.suspects -= layer.traits
+                hang.suspects -= layer.features
 
-    def fears(self, layer: LayerJob) -> bool:
+    def matches_a_hang(self, layer: LayerJob) -> bool:
         """Whether it has all that is suspected of a hang; or, when the next would be the last, any of it.
 
         Most layers have new sizes, so those are suspected only where no mode is.
         """
         last_chance = self.verdicts.hang_count >= MAX_HANGS - 1
-        for hang in (hang for hang in self.verdicts.hangs if hang.traits):
+        for hang in (hang for hang in self.verdicts.hangs if hang.features):
             likeliest = without_sizes(hang.suspects) or hang.suspects
-            if (likeliest or hang.traits) <= layer.traits:
+            if (likeliest or hang.features) <= layer.features:
                 return True
-            if last_chance and len(likeliest) <= _FEW_SUSPECTS and likeliest & layer.traits:
+            if last_chance and len(likeliest) <= _FEW_SUSPECTS and likeliest & layer.features:
                 return True
         return False
 
@@ -139,7 +139,10 @@ class Ration:
     def _record(self, name: str, count: int, layer: LayerJob | None) -> None:
         new = Hang(name, count)
         if layer:
-            new.traits, new.suspects = layer.traits, layer.traits.difference(*(each.traits for each in self._finished))
+            new.features, new.suspects = (
+                layer.features,
+                layer.features.difference(*(each.features for each in self._finished)),
+            )
             for old in self.verdicts.hangs:
                 if shared := old.suspects & new.suspects:  # one cause is likelier than two
                     old.suspects = new.suspects = shared

@@ -37,7 +37,7 @@ ENOUGH_VARIETY = 0.05
 Snapshot = list[tuple[Buffer, int, NDArray[np.uint8]]]
 
 
-class Difference(NamedTuple):
+class LayerDifference(NamedTuple):
     task: int = 0  # the worst of the layer's
     steps: float = 0.0
     differing: int = 0
@@ -45,14 +45,14 @@ class Difference(NamedTuple):
 
 
 @dataclass(frozen=True)
-class MirrorRun:
-    """A layer that the mirror has run."""
+class ShadowRun:
+    """A layer that the shadow has run."""
 
     tasks: Sequence[Description]
     before: Snapshot  # what it wrote over
 
 
-class Mirror:
+class ShadowMemory:
     """`engine` must work on the buffers' own data, as all but OpenCL do."""
 
     def __init__(self, probe: Probe, program: Program, engine: EngineChoice) -> None:
@@ -80,11 +80,11 @@ class Mirror:
         """Raises StreamError."""
         return self.machine.describe(self.streams(layer))
 
-    def run(self, layer: LayerJob) -> MirrorRun:
+    def run(self, layer: LayerJob) -> ShadowRun:
         tasks = self.describe(layer)
         before = self.snapshot(cube for task in tasks for cube in cubes_written(task))
         self.machine.run(self.streams(layer))
-        return MirrorRun(tasks, before)
+        return ShadowRun(tasks, before)
 
     def finish(self, layer: LayerJob) -> None:
         """The layer's results stay, and it will not run again."""
@@ -110,12 +110,12 @@ class Mirror:
             self.machine.write(buffer, offset, data)
 
     def upload(self) -> None:
-        """Give the board what the mirror holds."""
+        """Give the board what the shadow holds."""
         for region in (Region.INPUT, *WRITTEN):
             self._probe.write(region, self.buffers[region].data)
 
-    def download(self, run: MirrorRun) -> bool:
-        """Read the board after a layer, and say whether it holds the very bytes that the mirror does."""
+    def download(self, run: ShadowRun) -> bool:
+        """Read the board after a layer, and say whether it holds the very bytes that the shadow does."""
         writes_output = any(buffer is self.buffers[Region.OUTPUT] for buffer, _, _ in run.before)
         self._downloaded = WRITTEN if writes_output else (Region.SCRATCH,)
         for region in self._downloaded:
@@ -128,8 +128,8 @@ class Mirror:
         for region in self._downloaded:
             self.machine.write(self.buffers[region], 0, self._on_board(region))
 
-    def judge(self, run: MirrorRun) -> Difference:
-        """Compare the board's results with the mirror's, which it may overwrite."""
+    def judge(self, run: ShadowRun) -> LayerDifference:
+        """Compare the board's results with the shadow's, which it may overwrite."""
         for task in run.tasks:
             for cube in cubes_written(task):
                 _mark(self._marks, cube, False)
@@ -144,7 +144,7 @@ class Mirror:
         wide = self._difference(run.tasks, [np.min(each, 0) for each in ranges], [np.max(each, 0) for each in ranges])
         return wide._replace(differing=plain.differing)
 
-    def strays(self, run: MirrorRun) -> Memory | None:
+    def strays(self, run: ShadowRun) -> Memory | None:
         """Marks on the bytes that the board changed and the layer does not write, if there are any."""
         for region in WRITTEN:
             marks = self._marks.locate(self.buffers[region].address, 1)[0].data
@@ -194,7 +194,7 @@ class Mirror:
                 self.memory.scatter(cube, noise)
         self.restore(self.snapshot(self.inputs(tasks)))  # tells the machine, in case they serve as weights too
 
-    def _rounded(self, run: MirrorRun, ties: Ties) -> list[Values]:
+    def _rounded(self, run: ShadowRun, ties: Ties) -> list[Values]:
         self.restore(run.before)
         with rounding(ties):
             for task in run.tasks:
@@ -206,7 +206,7 @@ class Mirror:
         tasks: Sequence[Description],
         lowest: Sequence[Values],
         highest: Sequence[Values],
-    ) -> Difference:
+    ) -> LayerDifference:
         largest, differing, count = [], 0, 0
         for task, low, high in zip(tasks, lowest, highest, strict=True):
             defined = self._marks.gather(task.output)[..., :: output_element(task).bytes].view(bool)
@@ -215,7 +215,7 @@ class Mirror:
             largest.append(error_in_steps(found, allowed, steps).max)
             differing += int(np.count_nonzero(absolute_errors(found, allowed)))
             count += found.size
-        return Difference(int(np.argmax(largest)), max(largest), differing, count)
+        return LayerDifference(int(np.argmax(largest)), max(largest), differing, count)
 
     def _blank(self) -> Memory:
         memory = Memory()

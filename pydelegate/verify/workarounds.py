@@ -9,12 +9,12 @@ from pydelegate.node_lists import spell_nodes
 from pydelegate.npu.abi import RKNPU_CORE_GROUPS, RKNPU_CORES
 from pydelegate.npu.commands import Target
 from pydelegate.program import Program
-from pydelegate.verify.verdicts import FEARED, HUNG, REFUSED, UNMODELLED, WRONG, Failure, Remedy
+from pydelegate.verify.verdicts import HUNG, REFUSED, SKIPPED, UNMODELLED, WRONG, Failure, Workaround
 
 _VERBS = {
     WRONG: "gave wrong values",
     HUNG: "hung",
-    FEARED: "is like what hung",
+    SKIPPED: "is like what hung",
     REFUSED: "was refused by the kernel",
     UNMODELLED: "has settings that boards are known to get wrong",
 }
@@ -24,21 +24,23 @@ def describe(failure: Failure) -> str:
     verb = _VERBS.get(failure.outcome, "failed")
     if failure.strategies:
         return f"a layer of node {failure.nodes[0]} {verb}, with the strategies {', '.join(failure.strategies)}"
-    verb = _VERBS[HUNG] if failure.outcome == FEARED else verb
+    verb = _VERBS[HUNG] if failure.outcome == SKIPPED else verb
     if failure.nodes:
         return f"the whole run of nodes {spell_nodes(failure.nodes)} {verb}"
     strategies = f", with the strategies {', '.join(failure.suspects)}" if failure.suspects else ""
     return f"a job on {'the NPU' if failure.core is None else f'core {failure.core}'} {verb}{strategies}"
 
 
-def mend(remedy: Remedy, everywhere: Remedy, failures: Sequence[Failure], program: Program, dispatch: Dispatch) -> None:
+def work_around(
+    workaround: Workaround, everywhere: Workaround, failures: Sequence[Failure], program: Program, dispatch: Dispatch
+) -> None:
     """A hang of a core, or of a way to submit, is held against the whole board."""
     used = {name for task in program.tasks for name in task.strategies}
     for failure in failures:
-        why, scope = describe(failure), everywhere if failure.outcome in (HUNG, FEARED) else remedy
-        remedy.failures.append(failure)
+        why, scope = describe(failure), everywhere if failure.outcome in (HUNG, SKIPPED) else workaround
+        workaround.failures.append(failure)
         if failure.strategies:
-            _avoid_layer(remedy, failure)
+            _avoid_layer(workaround, failure)
         elif not failure.nodes:  # an idle rknpu chooses core 0
             cores = [failure.core or 0] if program.target == Target.RKNPU else range(RKNPU_CORES)
             scope.cores |= dict.fromkeys(cores, why)
@@ -49,24 +51,24 @@ def mend(remedy: Remedy, everywhere: Remedy, failures: Sequence[Failure], progra
         elif SEVERAL_CORES.name in used:
             scope.strategies[SEVERAL_CORES.name] = why
         else:
-            remedy.nodes |= dict.fromkeys(failure.nodes, why)
+            workaround.nodes |= dict.fromkeys(failure.nodes, why)
 
 
-def _avoid_layer(remedy: Remedy, failure: Failure) -> None:
+def _avoid_layer(workaround: Workaround, failure: Failure) -> None:
     """Another strategy for its node, while there is one to try, and then the CPU for that node alone."""
     node, why = failure.nodes[0], describe(failure)
-    if node in remedy.nodes:
+    if node in workaround.nodes:
         return
     names = [name for name in failure.suspects if STRATEGIES[name].otherwise]
     if names:
-        if failure.outcome not in (HUNG, FEARED):  # a wrong guess then costs only a compile
-            names = [next((name for name in names if name in remedy.strategies), names[0])]
-        remedy.tried[node] = [*remedy.tried.get(node, []), *names]
-        remedy.strategies = dict.fromkeys(names, why) | remedy.strategies
+        if failure.outcome not in (HUNG, SKIPPED):  # a wrong guess then costs only a compile
+            names = [next((name for name in names if name in workaround.strategies), names[0])]
+        workaround.tried[node] = [*workaround.tried.get(node, []), *names]
+        workaround.strategies = dict.fromkeys(names, why) | workaround.strategies
         return
-    remedy.nodes[node] = why
-    for name in set(remedy.tried.pop(node, ())).difference(*remedy.tried.values()):
-        del remedy.strategies[name]  # it was not to blame
+    workaround.nodes[node] = why
+    for name in set(workaround.tried.pop(node, ())).difference(*workaround.tried.values()):
+        del workaround.strategies[name]  # it was not to blame
 
 
 def usable_cores(chosen: tuple[int, ...], failed: Collection[int]) -> tuple[int, ...] | None:
@@ -78,28 +80,28 @@ def usable_cores(chosen: tuple[int, ...], failed: Collection[int]) -> tuple[int,
     return max(groups + singles, key=len, default=None)
 
 
-def turned_off(remedy: Remedy) -> dict[str, str]:
+def turned_off(workaround: Workaround) -> dict[str, str]:
     """Each thing that is done without, and why."""
-    found = {f"strategy {name}": why for name, why in remedy.strategies.items()}
-    found |= {f"core {core}": why for core, why in sorted(remedy.cores.items())}
-    found |= {"ping-pong": remedy.ping_pong} if remedy.ping_pong else {}
-    for why in dict.fromkeys(remedy.nodes.values()):
-        nodes = [node for node, reason in remedy.nodes.items() if reason == why]
+    found = {f"strategy {name}": why for name, why in workaround.strategies.items()}
+    found |= {f"core {core}": why for core, why in sorted(workaround.cores.items())}
+    found |= {"ping-pong": workaround.ping_pong} if workaround.ping_pong else {}
+    for why in dict.fromkeys(workaround.nodes.values()):
+        nodes = [node for node, reason in workaround.nodes.items() if reason == why]
         found[f"the NPU for node{'s' * (len(nodes) > 1)} {spell_nodes(nodes)}"] = why
     return found
 
 
-def summary(remedy: Remedy) -> str:
+def summary(workaround: Workaround) -> str:
     """For the one line on stderr."""
-    layers = [failure for failure in remedy.failures if failure.strategies]
-    causes = [describe(failure) for failure in remedy.failures if not failure.strategies]
+    layers = [failure for failure in workaround.failures if failure.strategies]
+    causes = [describe(failure) for failure in workaround.failures if not failure.strategies]
     if layers:
         nodes = {failure.nodes[0] for failure in layers}
         verbs = " or ".join(dict.fromkeys(_VERBS.get(failure.outcome, "failed") for failure in layers))
         names = ", ".join(sorted({name for failure in layers for name in failure.strategies}))
         where = f"node {spell_nodes(nodes)}" if len(nodes) == 1 else f"each of nodes {spell_nodes(nodes)}"
         causes.append(f"a layer of {where} {verbs}, with the strategies {names}")
-    without = turned_off(Remedy(remedy.strategies, {}, remedy.cores, remedy.ping_pong))
+    without = turned_off(Workaround(workaround.strategies, {}, workaround.cores, workaround.ping_pong))
     cures = [f"Turned off: {', '.join(without)}"] if without else []
-    cures += [f"Nodes on the CPU: {spell_nodes(remedy.nodes)}"] if remedy.nodes else []
+    cures += [f"Nodes on the CPU: {spell_nodes(workaround.nodes)}"] if workaround.nodes else []
     return ". ".join(["; ".join(dict.fromkeys(causes or without.values())), *cures])
