@@ -10,7 +10,8 @@ import numpy as np
 
 from benchmarks.networks import SHARED
 from pydelegate.npu.commands import Target
-from pydelegate.npu.latency import Estimate, TaskEstimate, estimate
+from pydelegate.npu.latency import estimate
+from pydelegate.npu.timing import Estimate, TaskEstimate
 from pydelegate.streams.capture import load_capture
 from pydelegate.tools.jobs import capture_jobs
 

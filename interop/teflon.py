@@ -18,6 +18,7 @@ from interop.debian import unpack
 from pydelegate.npu.commands import Target
 from pydelegate.npu.elements import ATOM_BYTES
 from pydelegate.npu.latency import estimate
+from pydelegate.npu.timing import stock_timing
 from pydelegate.simulator.emulate.launch import CROSS_COMPILER
 from pydelegate.streams.capture import Capture, ExpectedOutput, load_capture, save_capture
 from pydelegate.vision.photos import read_image
@@ -60,7 +61,7 @@ def classify(teflon: Teflon) -> bool:
     jobs = [[capture.words(stream) for stream in job] for capture in captures for job in capture.jobs]
     label = labels[scores.argmax()]
     print(f"{teflon.name} on the virtual NPU: {scores.max() / 255:.6f}: {label}")
-    milliseconds = estimate(jobs, Target.ROCKET).ms
+    milliseconds = estimate(jobs, stock_timing(Target.ROCKET)).ms
     print(f"{len(jobs)} jobs, {sum(map(len, jobs))} tasks; estimated for a board: {milliseconds:.1f} ms")
     return label == EXPECTED_LABEL and abs(milliseconds / PUBLISHED_MS - 1) <= 0.25
 

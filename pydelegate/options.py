@@ -7,11 +7,12 @@ from pathlib import Path
 from typing import Any
 
 from pydelegate.compiler.settings import POLICIES, Settings
+from pydelegate.compiler.target import Target
 from pydelegate.driver.base import check_cores
 from pydelegate.errors import InputError
 from pydelegate.node_lists import NodeList, parse_nodes
 from pydelegate.npu.abi import RKNPU_CORES
-from pydelegate.npu.commands import Target
+from pydelegate.npu.commands import KernelDriver
 from pydelegate.simulator.engines import ENGINE_NAMES, EngineChoice
 
 ENVIRONMENT_VARIABLE = "PYDELEGATE_OPTIONS"
@@ -27,7 +28,7 @@ def default_threads() -> int:
 @dataclass(frozen=True)
 class Options:
     device: str = "auto"
-    target: Target = Target.ROCKET
+    target: KernelDriver = KernelDriver.ROCKET
     engine: str = "native"
     threads: int = field(default_factory=default_threads)
     opencl_device: str = ""
@@ -45,9 +46,9 @@ class Options:
     def engine_choice(self) -> EngineChoice:
         return EngineChoice(self.engine, self.threads, self.opencl_device)
 
-    def settings(self, target: Target) -> Settings:
+    def settings(self, target: KernelDriver) -> Settings:
         """What to ask of the compiler. A real device decides the target, whatever the option says."""
-        return Settings(target, self.policy, self.fp16, cores=len(self.cores) or 1)
+        return Settings(Target.of(target), self.policy, self.fp16, cores=len(self.cores) or 1)
 
 
 def _one_of(values: Mapping[str, object]) -> Callable[[str], object]:
@@ -87,7 +88,7 @@ _switch = _one_of({"0": False, "1": True, "false": False, "true": True})
 
 _CONVERTERS: dict[str, Callable[[str], Any]] = {
     "device": _one_of({name: name for name in DEVICES}),
-    "target": _one_of({target.value: target for target in Target}),
+    "target": _one_of({target.value: target for target in KernelDriver}),
     "engine": _one_of({name: name for name in ENGINE_NAMES}),
     "threads": _threads,
     "opencl_device": str,
@@ -139,5 +140,5 @@ def resolve_options(options: Mapping[str, object]) -> Options:
         raise InputError(f"{ENVIRONMENT_VARIABLE}: {error}") from None
     resolved = Options(**(defaults | _convert(options)))
     # Which driver a real device has shows only when it is opened.
-    check_cores(resolved.cores, resolved.target if resolved.device == "sim" else Target.RKNPU)
+    check_cores(resolved.cores, resolved.target if resolved.device == "sim" else KernelDriver.RKNPU)
     return resolved

@@ -8,9 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pydelegate.binding import Binding
-from pydelegate.npu.commands import VALUE_SHIFT, Enable, Target
+from pydelegate.npu.commands import VALUE_SHIFT, Enable, KernelDriver
 from pydelegate.npu.cores import submits
-from pydelegate.npu.workload import Workload
+from pydelegate.npu.timing import Workload
 
 TOKEN_BYTES = 16
 
@@ -57,7 +57,7 @@ class Job:
 
 @dataclass(frozen=True, eq=False)
 class Program:
-    target: Target
+    target: KernelDriver
     commands: NDArray[np.uint64]
     relocations: Mapping[Region, NDArray[np.intp]]  # commands whose value is an offset into that region
     constants: NDArray[np.uint8]

@@ -6,7 +6,8 @@ from dataclasses import replace
 from benchmarks.goals import Row, Setup, Unmeasured
 from benchmarks.networks import SHARED
 from pydelegate.compiler import plan_graph
-from pydelegate.npu.commands import Target
+from pydelegate.compiler.target import Target
+from pydelegate.npu.commands import KernelDriver
 from pydelegate.tools.partition import PartitionReport, report_plans
 from pydelegate.tools.session import plan_model
 
@@ -18,9 +19,9 @@ def _reports() -> Iterator[tuple[PartitionReport, PartitionReport]]:
     for path in sorted(SHARED.glob("corpus/*/*.tflite")):
         read = plan_model(path, {"device": "sim", "policy": "all"})
         has_floats = any(t.dtype == "float32" for plan in read for op in plan.graph.operations for t in op.outputs)
-        for target in Target:
+        for target in KernelDriver:
             for fp16 in {False, has_floats}:
-                settings = replace(read[0].settings, target=target, fp16=fp16)
+                settings = replace(read[0].settings, target=Target.of(target), fp16=fp16)
                 fast, everything = (
                     report_plans(path.stem, [plan_graph(plan.graph, replace(settings, policy=policy)) for plan in read])
                     for policy in ("fast", "all")
@@ -33,7 +34,7 @@ def measure(setup: Setup) -> Iterator[Row | Unmeasured]:
         yield Unmeasured("the default plans of the corpus")
         return
     pairs = [(fast, everything) for fast, everything in _reports() if everything.partitions]
-    for target in Target:
+    for target in KernelDriver:
         own = [pair for pair in pairs if pair[0].target == target]
         # A plan that is the same as its peer is level with it, and says nothing.
         against = {

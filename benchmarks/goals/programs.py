@@ -9,7 +9,8 @@ from benchmarks.vendor import vendor_estimate
 from pydelegate.compiler import plan_graph
 from pydelegate.compiler.passes.widen import TWO_HALVES
 from pydelegate.npu.commands import Target
-from pydelegate.npu.latency import Estimate, estimate
+from pydelegate.npu.latency import estimate
+from pydelegate.npu.timing import Estimate, stock_timing
 from pydelegate.streams.capture import load_capture
 from pydelegate.tools.jobs import capture_jobs, program_jobs
 from pydelegate.tools.partition import report_plans
@@ -33,7 +34,9 @@ _NETWORKS = (
 
 def _ours(model: str, target: Target) -> Estimate:
     (plan,) = plan_model(shared_model(model), {"device": "sim", "target": target})
-    return estimate([job for partition in plan.partitions for job in program_jobs(partition.program)], target)
+    return estimate(
+        [job for partition in plan.partitions for job in program_jobs(partition.program)], stock_timing(target)
+    )
 
 
 def measure(setup: Setup) -> Iterator[Row | Unmeasured]:
@@ -51,11 +54,14 @@ def measure(setup: Setup) -> Iterator[Row | Unmeasured]:
     yield Row(f"{name}: traffic", ours.traffic_bytes / 1e6, "Rockchip", vendor.traffic_bytes / 1e6, "MB", 1)
 
     ours = _ours("mobilenet_v2_1.0_224_quant", Target.ROCKET)
-    mesa = estimate(capture_jobs(load_capture(SHARED / "captures/mesa/mobilenet_v2_1.0_224.npz")), Target.ROCKET)
+    mesa = estimate(
+        capture_jobs(load_capture(SHARED / "captures/mesa/mobilenet_v2_1.0_224.npz")), stock_timing(Target.ROCKET)
+    )
     yield Row("MobileNetV2 on rocket", ours.ms, "Mesa", mesa.ms, "ms", 1)
     yield Row("MobileNetV2 on rocket: jobs", len(ours.jobs), "Mesa", len(mesa.jobs), "", 1 / len(mesa.jobs))
 
     (plan,) = plan_model(setup.models.mobiledet.path, {"device": "sim"})
-    narrow = plan_graph(plan.graph, replace(plan.settings, turned_off=frozenset({TWO_HALVES.name})))
+    target = replace(plan.settings.target, turned_off=frozenset({TWO_HALVES.name}))
+    narrow = plan_graph(plan.graph, replace(plan.settings, target=target))
     with_it, without = (report_plans("", [each]).estimated_ms for each in (plan, narrow))
     yield Row("MobileDet on rocket", with_it, f"without {TWO_HALVES.name}", without, "ms", 0.99)

@@ -3,12 +3,11 @@
 from pydelegate.compiler.ir.layers import Conv, Layer, Map
 from pydelegate.compiler.ir.views import View
 from pydelegate.compiler.ir.weights import kernel_bytes, stored_kernels
+from pydelegate.compiler.target import Target
 from pydelegate.npu.commands import WORD_BYTES
-from pydelegate.npu.cores import on_cores
 from pydelegate.npu.cycles import convolution_cycles, depthwise_cycles, pass_cycles
 from pydelegate.npu.elements import ATOM_BYTES
-from pydelegate.npu.latency import Estimate, estimate_workloads
-from pydelegate.npu.workload import Workload
+from pydelegate.npu.timing import Estimate, Workload
 from pydelegate.program import Program
 
 # A slow NPU: rocket's clock, with memory and task starts at the bad end of the published figures.
@@ -49,9 +48,9 @@ def workload_of(task: Layer, words: int) -> Workload:
     return Workload(cycles, traffic + output.channels * _OPERAND_BYTES)
 
 
-def quick_estimate(program: Program) -> Estimate:
+def program_estimate(program: Program, target: Target) -> Estimate:
     workloads = ((task.workload for task in job.tasks) for job in program.jobs)
-    return on_cores(estimate_workloads(workloads, program.target), program.job_cores)
+    return target.timing.estimate_jobs(workloads, program.job_cores)
 
 
 def _bytes(view: View) -> int:

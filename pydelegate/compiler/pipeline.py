@@ -22,6 +22,7 @@ from pydelegate.compiler.rewrites.fusion import fold_pads, fuse_epilogues, fuse_
 from pydelegate.compiler.rewrites.images import choose_image_forms
 from pydelegate.compiler.rewrites.tables import share_tables
 from pydelegate.compiler.settings import Settings
+from pydelegate.compiler.target import Target
 from pydelegate.program import Program
 
 _REWRITES = (cut_patches, fuse_silu, fold_pads, fuse_epilogues, share_tables)
@@ -41,31 +42,32 @@ def compile_network(network: Network, settings: Settings) -> Program:
 
 
 def prepare(network: Network, settings: Settings) -> Prepared:
+    target = settings.target
     for rewrite in _REWRITES:
-        network = rewrite(network, settings)
-    edges = fold_edges(network, settings)
-    lowered = lower(edges, choose_image_forms(edges.core, settings), settings)
-    return Prepared(network, lowered, legalise(lowered.work, settings))
+        network = rewrite(network, target)
+    edges = fold_edges(network, settings.fp16)
+    lowered = lower(edges, choose_image_forms(edges.core, target), target)
+    return Prepared(network, lowered, legalise(lowered.work, target))
 
 
 def finish(prepared: Prepared, settings: Settings) -> Program:
     """For one core, if more would not gain, or if their larger program does not compile."""
     failure = ""
     try:
-        if shared := schedule(prepared.layers, settings):
-            program = _assemble(shared, prepared.lowered, settings)
+        if shared := schedule(prepared.layers, settings.cores, settings.target):
+            program = _assemble(shared, prepared.lowered, settings.target)
             check_races(program)
             return program
     except Exception as error:  # whatever it is, one core is better than the CPU
         failure = refusal_for(error).value
-    return replace(_assemble(prepared.layers, prepared.lowered, settings), sharing_failure=failure)
+    return replace(_assemble(prepared.layers, prepared.lowered, settings.target), sharing_failure=failure)
 
 
 def draft(prepared: Prepared, settings: Settings) -> Program:
     """The program for one core with blank commands: good for an estimate, and made in half the time."""
-    return _assemble(prepared.layers, prepared.lowered, settings, blank=True)
+    return _assemble(prepared.layers, prepared.lowered, settings.target, blank=True)
 
 
-def _assemble(layers: list[Work], lowered: Lowered, settings: Settings, blank: bool = False) -> Program:
-    tasks, places = allocate(tile(widen(layers, settings), settings), lowered.boundary, settings)
-    return link(emit(cut_into_jobs(tasks), places, blank), lowered, places, settings.platform)
+def _assemble(layers: list[Work], lowered: Lowered, target: Target, blank: bool = False) -> Program:
+    tasks, places = allocate(tile(widen(layers, target), target), lowered.boundary, target)
+    return link(emit(cut_into_jobs(tasks, target), places, target, blank), lowered, places, target)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from types import TracebackType
 
 from pydelegate.graph import Operation
+from pydelegate.npu.chip import Chip
 from pydelegate.npu.fields import FieldOverflowError
 
 MAX_PROGRAM_BYTES = 1 << 31  # half of the NPU's address space
@@ -47,7 +48,7 @@ class NodesError(Exception):
         self.refusals = refusals
 
 
-Check = Callable[[Operation], str | None]
+Check = Callable[[Operation, Chip], str | None]
 
 
 @dataclass(frozen=True)
@@ -63,9 +64,18 @@ class Rule:
         return CompileError(self.refusal(value))
 
 
-def rule(advice: str) -> Callable[[Check], Rule]:
-    """The function's docstring is the rule, as reports and the operator page give it."""
-    return lambda check: Rule(" ".join((check.__doc__ or check.__name__).split()), advice, check)
+def rule(advice: str) -> Callable[[Callable[[Operation], str | None]], Rule]:
+    """Make a rule of a function that returns the offending value. Its docstring is the rule's text, for reports."""
+    return lambda check: Rule(_text_of(check), advice, lambda op, _: check(op))
+
+
+def chip_rule(advice: str) -> Callable[[Check], Rule]:
+    """Make a rule of a function that also needs the chip's limits."""
+    return lambda check: Rule(_text_of(check), advice, check)
+
+
+def _text_of(check: Callable[..., object]) -> str:
+    return " ".join((check.__doc__ or check.__name__).split())
 
 
 FIELDS_FIT = Rule(

@@ -62,7 +62,9 @@ class Planner:
         settings = replace(self._state.options, cores=cores, policy=policy).settings(self._state.target)
         nodes = {op.index for op in graph.operations}
         kept = tuple(item for item in {**failed, **self._kept}.items() if item[0] in nodes)
-        return compiler.plan_graph(graph, replace(settings, turned_off=off, kept_on_cpu=kept))
+        return compiler.plan_graph(
+            graph, replace(settings, target=replace(settings.target, turned_off=off), kept_on_cpu=kept)
+        )
 
 
 def _notify_once(state: DelegateState, notice: str) -> None:

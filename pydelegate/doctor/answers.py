@@ -6,12 +6,13 @@ from functools import cache, partial
 
 from pydelegate.compiler import compile_nodes
 from pydelegate.compiler.plan import Settings
+from pydelegate.compiler.target import Target
 from pydelegate.driver.base import Dispatch, RefusedJobError
 from pydelegate.driver.device import Device
 from pydelegate.errors import DeviceError
 from pydelegate.graph import Graph
 from pydelegate.npu.abi import RKNPU_CORE_GROUPS
-from pydelegate.npu.commands import Target
+from pydelegate.npu.commands import KernelDriver
 from pydelegate.program import Program
 from pydelegate.simulator.engines import EngineChoice
 from pydelegate.verify import verdicts
@@ -34,8 +35,10 @@ class Answer:
     strategies: tuple[str, ...] = ()  # those of the layer that failed, or else all that the case used
 
 
-def compile_graph(graph: Graph, target: Target, cores: int = 1) -> Program:
-    return compile_nodes(graph, range(len(graph.operations)), Settings(target, "all", fp16=True, cores=cores))
+def compile_graph(graph: Graph, target: KernelDriver, cores: int = 1) -> Program:
+    return compile_nodes(
+        graph, range(len(graph.operations)), Settings(Target.of(target), "all", fp16=True, cores=cores)
+    )
 
 
 def known_answers(

@@ -15,9 +15,8 @@ from pydelegate.driver.device import Device
 from pydelegate.graph import Graph
 from pydelegate.npu.abi import PAGE_BYTES
 from pydelegate.npu.commands import WORD_BYTES
-from pydelegate.npu.cores import on_cores
-from pydelegate.npu.latency import TABLE_UPLOAD_MS, estimate, uploads_table
-from pydelegate.npu.platforms import PLATFORMS
+from pydelegate.npu.latency import estimate, uploads_table
+from pydelegate.npu.timing import stock_timing
 from pydelegate.program import Program
 from pydelegate.verify.cases.builder import GraphBuilder
 from pydelegate.verify.hangs import HangBudget
@@ -39,28 +38,28 @@ class Measurement:
 
 def measure(device: Device, budget: HangBudget, dispatch: Dispatch, together: tuple[int, ...]) -> Iterator[Measurement]:
     """`dispatch` is for one core, and `together` names several if they may share a run. Raises DeviceError."""
-    platform, timed = PLATFORMS[device.target], partial(_run_ms, device, budget)
+    timing, timed = stock_timing(device.target), partial(_run_ms, device, budget)
     plain = Dispatch(dispatch.cores, plain=True)
     chain = compile_graph(_chain_of_sums(), device.target)
     job_ms = timed("job", in_layers(chain)[0], dispatch)
-    yield Measurement("job", "ms", job_ms, platform.job_ms)
+    yield Measurement("job", "ms", job_ms, timing.job_ms)
 
     further = len(chain.tasks) - 1
     task_ms = (timed("task", chain, dispatch) - job_ms) / further
-    yield Measurement("task", "ms", task_ms, platform.task_ms)
-    if platform.chains_tasks:
+    yield Measurement("task", "ms", task_ms, timing.task_ms)
+    if device.target.chains_tasks:
         task_ms = (timed("plain task", chain, plain) - job_ms) / further
-        yield Measurement("task without ping-pong", "ms", task_ms, platform.task_ms)
+        yield Measurement("task without ping-pong", "ms", task_ms, timing.task_ms)
 
     tables = compile_graph(_chain_of_tables(), device.target)
     uploads = sum(uploads_table(words) for job in _words(tables) for words in job)
     upload_ms = (timed("table", tables, plain) - job_ms - task_ms * (len(tables.tasks) - 1)) / uploads
-    yield Measurement("table upload", "ms", upload_ms, TABLE_UPLOAD_MS)
+    yield Measurement("table upload", "ms", upload_ms, timing.table_upload_ms)
 
     for name, unit, graph in (("memory", "GB/s", _large_sum()), ("multiplications", "G/s", _large_convolution())):
         for way in (dispatch, Dispatch(together, dispatch.plain))[: 1 + bool(together)]:
             program = compile_graph(graph, device.target, len(way.cores) or 1)
-            model = on_cores(estimate(_words(program), program.target), program.job_cores)
+            model = estimate(_words(program), timing, program.job_cores)
             giga = (model.traffic_bytes if name == "memory" else graph.operations[0].macs) / 1e6
             label = name if way is dispatch else f"{name} on {len(together)} cores"
             yield Measurement(label, unit, giga / timed(label, program, way), giga / model.ms)

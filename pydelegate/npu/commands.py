@@ -16,7 +16,7 @@ MARKER_TARGET = 0x0041
 START_TARGET = 0x0081
 
 
-class Target(str, enum.Enum):
+class KernelDriver(str, enum.Enum):
     """The kernel driver that a program is compiled for."""
 
     ROCKET = "rocket"
@@ -24,6 +24,19 @@ class Target(str, enum.Enum):
 
     def __str__(self) -> str:
         return self.value
+
+    @property
+    def chains_tasks(self) -> bool:
+        """Whether the NPU follows links from task to task. Otherwise the kernel starts each."""
+        return self is KernelDriver.RKNPU
+
+    @property
+    def runs_pools(self) -> bool:
+        """Whether the kernel hears that the pooling unit has finished (hazard 29)."""
+        return self is KernelDriver.RKNPU
+
+
+Target = KernelDriver
 
 
 class Enable(enum.IntFlag):

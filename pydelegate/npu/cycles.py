@@ -4,8 +4,8 @@ The formulas for convolutions give exactly what Rockchip's compiler logs for eac
 """
 
 from pydelegate.npu.alignment import ceil_div, round_up
-from pydelegate.npu.cbuf import DENSE_GROUP_ATOMS, DEPTHWISE_GROUP_ATOMS, channel_group, kernel_group
 from pydelegate.npu.elements import Element
+from pydelegate.npu.groups import DENSE_GROUP_ATOMS, DEPTHWISE_GROUP_ATOMS, channel_group, kernel_group
 
 PIXEL_BATCH = 16  # the MAC array takes this many output pixels through one set of weights
 DRAIN_CYCLES = 4  # the DPU takes this long over one pixel's group of kernels, however short their sums

@@ -1,105 +1,64 @@
-"""Estimates how long register streams take on one core. Nothing here was measured by us on a board.
+"""Estimates how long finished register streams take, ours or another compiler's, by decoding them."""
 
-docs/internals/cost.md gives the published figures behind the constants, and the error against them.
-"""
+from collections.abc import Sequence
 
-import math
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
-
-from pydelegate.errors import InputError
-from pydelegate.npu.commands import WORD_BYTES, Command, Target
+from pydelegate.npu.access import constants_read, cubes_read
+from pydelegate.npu.commands import WORD_BYTES, Command
+from pydelegate.npu.cycles import convolution_cycles, depthwise_cycles, pass_cycles
 from pydelegate.npu.decode import decode_task, load_job
-from pydelegate.npu.description import TABLE_ENTRIES, Description
-from pydelegate.npu.platforms import PLATFORMS
+from pydelegate.npu.description import TABLE_ENTRIES, Convolution, Cube, Description, DpuTask
+from pydelegate.npu.elements import ATOM_BYTES
 from pydelegate.npu.registers import DPU
-from pydelegate.npu.workload import Workload, compute_cycles, traffic_bytes
-
-BUS_BYTES_PER_CYCLE = 23.6
-DRAM_BYTES_PER_MS = 10e6  # what one core gets, however fast its clock
-TABLE_UPLOAD_MS = 0.046  # fitted to the board times of four YOLOs, which ask for 0.033 to 0.058
+from pydelegate.npu.timing import Estimate, Timing, Workload
 
 
-@dataclass(frozen=True)
-class TaskEstimate:
-    compute_cycles: int
-    traffic_bytes: int
-    cycles: int  # the larger of computing and moving data, which is how Rockchip's compiler counts
-    ms: float  # with the cost of starting the task
-
-
-@dataclass(frozen=True)
-class JobEstimate:
-    tasks: tuple[TaskEstimate, ...]
-    ms: float  # with the cost of a submit, if it needs one of its own
-
-
-@dataclass(frozen=True)
-class Estimate:
-    target: Target
-    clock_mhz: float
-    jobs: tuple[JobEstimate, ...]
-
-    @property
-    def tasks(self) -> list[TaskEstimate]:
-        return [task for job in self.jobs for task in job.tasks]
-
-    @property
-    def cycles(self) -> int:
-        return sum(task.cycles for task in self.tasks)
-
-    @property
-    def traffic_bytes(self) -> int:
-        return sum(task.traffic_bytes for task in self.tasks)
-
-    @property
-    def ms(self) -> float:
-        return sum(job.ms for job in self.jobs)
-
-
-def estimate(jobs: Sequence[Sequence[Sequence[int]]], target: Target, clock_mhz: float | None = None) -> Estimate:
+def estimate(jobs: Sequence[Sequence[Sequence[int]]], timing: Timing, cores: Sequence[int] = ()) -> Estimate:
     """Estimate one run's jobs, each a list of its tasks' command words. An undecodable task is a StreamError."""
-    workloads = (map(_workload, map(decode_task, load_job(job)), job) for job in jobs)
-    return estimate_workloads(workloads, target, clock_mhz)
+    return timing.estimate_jobs((map(decoded_workload, map(decode_task, load_job(job)), job) for job in jobs), cores)
 
 
-def estimate_workloads(jobs: Iterable[Iterable[Workload]], target: Target, clock_mhz: float | None = None) -> Estimate:
-    clock_mhz = resolve_clock(target, clock_mhz)
-    platform = PLATFORMS[target]
-    estimates: list[JobEstimate] = []
-    for job in jobs:
-        tasks = tuple(_timed(workload, target, clock_mhz) for workload in job)
-        submit_ms = 0 if estimates and platform.queues_jobs else platform.submit_ms
-        estimates.append(JobEstimate(tasks, submit_ms + sum(task.ms for task in tasks)))
-    return Estimate(target, clock_mhz, tuple(estimates))
-
-
-def resolve_clock(target: Target, clock_mhz: float | None) -> float:
-    if clock_mhz is None:
-        return PLATFORMS[target].clock_mhz
-    if not 1 <= clock_mhz < math.inf:
-        raise InputError(f"the clock must be at least 1 MHz, not {clock_mhz:g}")
-    return clock_mhz
-
-
-def estimate_task(task: Description, words: Sequence[int], target: Target, clock_mhz: float) -> TaskEstimate:
-    return _timed(_workload(task, words), target, clock_mhz)
-
-
-def _workload(task: Description, words: Sequence[int]) -> Workload:
+def decoded_workload(task: Description, words: Sequence[int]) -> Workload:
     return Workload(compute_cycles(task), traffic_bytes(task) + len(words) * WORD_BYTES, uploads_table(words))
-
-
-def _timed(workload: Workload, target: Target, clock_mhz: float) -> TaskEstimate:
-    compute, traffic, uploads = workload
-    transfer = round(traffic / BUS_BYTES_PER_CYCLE)
-    # Published times fit the sum of the two, not the larger: boards overlap them little.
-    busy_ms = max((compute + transfer) / (clock_mhz * 1000), traffic / DRAM_BYTES_PER_MS)
-    busy_ms += TABLE_UPLOAD_MS * uploads
-    return TaskEstimate(compute, traffic, max(compute, transfer), busy_ms + PLATFORMS[target].task_ms)
 
 
 def uploads_table(words: Sequence[int]) -> bool:
     if len(words) < TABLE_ENTRIES:
         return False
     return sum(Command.decode(word).address == DPU.LUT_ACCESS_DATA.address for word in words) >= TABLE_ENTRIES
+
+
+def compute_cycles(task: Description) -> int:
+    if not (isinstance(task, DpuTask) and isinstance(task.source, Convolution)):
+        return pass_cycles(max(task.features.atoms, task.output.atoms))
+    source, element = task.source, task.types.input
+    pixels, taps = task.output.height * task.output.width, source.kernel[0] * source.kernel[1]
+    if source.depthwise:
+        cycles = depthwise_cycles(pixels, taps, task.channels, element)
+    else:
+        cycles = convolution_cycles(pixels, taps, len(task.features.surfaces) * element.lanes, task.channels, element)
+    # Those formulas are for an output as wide as the input. A wider one has more atoms to pass through the DPU.
+    return max(cycles, pass_cycles(task.output.atoms)) if task.types.output.bits > element.bits else cycles
+
+
+def traffic_bytes(task: Description) -> int:
+    """Bytes read and written, apart from the commands."""
+    total = sum(map(_bytes, cubes_read(task))) + _bytes(task.output) + _covered(constants_read(task))
+    if isinstance(task, DpuTask) and isinstance(task.source, Convolution):
+        total -= task.source.weight_bytes if task.source.keeps_weights else 0
+        total -= _bytes(task.source.features) if task.source.keeps_features else 0
+    return total
+
+
+def _bytes(cube: Cube) -> int:
+    if not cube.pixel_stride:  # a broadcast operand is fetched once
+        return len(cube.surfaces) * ATOM_BYTES
+    return len(set(cube.surfaces)) * cube.height * cube.width * cube.pixel_bytes
+
+
+def _covered(constants: list[Cube]) -> int:
+    """Per-channel operands are interleaved, so their spans overlap and are fetched together."""
+    total = reached = 0
+    for start, stop in sorted((cube.start, cube.stop) for cube in constants):
+        total += max(0, stop - max(start, reached))
+        reached = max(reached, stop)
+    return total

@@ -6,8 +6,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pydelegate.npu.alignment import ceil_div
-from pydelegate.npu.cbuf import DEPTHWISE_GROUP_ATOMS, channel_group, kernel_group
 from pydelegate.npu.description import OPERAND_BLOCK, Convolution, DpuTask, Operand, PerChannel
+from pydelegate.npu.groups import DEPTHWISE_GROUP_ATOMS, channel_group, kernel_group
 from pydelegate.simulator.memory import Memory, as_stored
 
 

@@ -8,9 +8,9 @@ from pydelegate.errors import StreamError
 from pydelegate.npu.commands import MARKER_TARGET, NO_OPS, START_TARGET, Command, Enable, Target, write
 from pydelegate.npu.decode import CoreState, TaskRegisters, decode_task
 from pydelegate.npu.hazards import HazardError, Standing, find_hazards
-from pydelegate.npu.latency import estimate_task, uploads_table
-from pydelegate.npu.platforms import PLATFORMS
+from pydelegate.npu.latency import decoded_workload, uploads_table
 from pydelegate.npu.registers import BY_ADDRESS, PC
+from pydelegate.npu.timing import stock_timing
 from pydelegate.streams.summary import summarize, summarize_registers
 
 RESERVED = "reserved"  # the field that holds a register's unnamed bits, in place
@@ -81,7 +81,7 @@ def _list_task(
         return ListedTask(index, node, "unreadable task", _as_hazard(state), str(state), None, commands, ())
     try:
         task, refusal = decode_task(state), None
-        summary, ms = summarize(task), estimate_task(task, words, target, PLATFORMS[target].clock_mhz).ms
+        summary, ms = summarize(task), stock_timing(target).estimate_task(decoded_workload(task, words)).ms
     except StreamError as error:
         summary, ms, refusal = summarize_registers(state), None, error
     if uploads_table(words):

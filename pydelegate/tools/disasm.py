@@ -112,7 +112,7 @@ def _places(cores: Sequence[int]) -> Iterator[tuple[str, int | None]]:
 
 def _model(path: Path, options: DelegateOptions) -> Disassembly:
     _, plans = plan_for_npu(path, options)
-    target = plans[0].settings.target
+    target = plans[0].settings.target.kernel
     jobs, parts = [], [part for plan in plans for part in plan.partitions]
     for number, part in enumerate(parts):
         names = {operation.index: f"{operation.op} {operation.index}" for operation in part.operations}

@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 
 from pydelegate.npu.commands import WORD_BYTES, Target
-from pydelegate.npu.cores import on_cores
-from pydelegate.npu.latency import Estimate, estimate
+from pydelegate.npu.latency import estimate
+from pydelegate.npu.timing import Estimate, stock_timing
 from pydelegate.options import resolve_options
 from pydelegate.program import Program, Region
 from pydelegate.streams.capture import Capture
@@ -39,4 +39,4 @@ def capture_target(capture: Capture, options: DelegateOptions) -> Target:
 
 
 def estimate_program(program: Program, clock_mhz: float | None = None) -> Estimate:
-    return on_cores(estimate(program_jobs(program), program.target, clock_mhz), program.job_cores)
+    return estimate(program_jobs(program), stock_timing(program.target, clock_mhz), program.job_cores)

@@ -10,7 +10,7 @@ from pydelegate.compiler.plan import Partition, Plan, Refusal, processor
 from pydelegate.graph import Operation, Tensor
 from pydelegate.host.model import Kernels, check_model
 from pydelegate.npu.commands import Target
-from pydelegate.npu.latency import Estimate, resolve_clock
+from pydelegate.npu.timing import Estimate, stock_timing
 from pydelegate.tools.advice import with_sound_advice
 from pydelegate.tools.jobs import DelegateOptions, estimate_program
 from pydelegate.tools.session import open_delegated
@@ -115,7 +115,7 @@ class PartitionReport:
 
 def partition(model: Path, options: DelegateOptions | None = None, clock_mhz: float | None = None) -> PartitionReport:
     """Let the delegate partition and compile a model, and report what it did."""
-    resolve_clock(Target.ROCKET, clock_mhz)  # a bad clock is refused before the work
+    stock_timing(Target.ROCKET, clock_mhz)  # a bad clock is refused before the work
     check_model(model)
     planned = open_delegated(model, options, kernels=Kernels.BUILT_IN)
     report = report_plans(Path(model).name, list(map(with_sound_advice, planned.plans)), clock_mhz)
@@ -124,7 +124,7 @@ def partition(model: Path, options: DelegateOptions | None = None, clock_mhz: fl
 
 def report_plans(name: str, plans: Sequence[Plan], clock_mhz: float | None = None) -> PartitionReport:
     settings = plans[0].settings
-    clock_mhz = resolve_clock(settings.target, clock_mhz)
+    clock_mhz = stock_timing(settings.target.kernel, clock_mhz).clock_mhz
     details: list[PartitionDetails] = []
     nodes: list[NodeReport] = []
     for subgraph, plan in enumerate(plans):
@@ -138,7 +138,7 @@ def report_plans(name: str, plans: Sequence[Plan], clock_mhz: float | None = Non
     cpu_nodes_ms = math.fsum(node.estimated_cpu_ms for node in nodes if not node.delegated)
     return PartitionReport(
         model=name,
-        target=settings.target,
+        target=settings.target.kernel,
         policy=settings.policy,
         clock_mhz=clock_mhz,
         partitions=len(details),

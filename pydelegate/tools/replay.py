@@ -5,8 +5,8 @@ from pathlib import Path
 
 from pydelegate.errors import StreamError
 from pydelegate.npu.commands import Target
-from pydelegate.npu.cores import on_cores
-from pydelegate.npu.latency import estimate, resolve_clock
+from pydelegate.npu.latency import estimate
+from pydelegate.npu.timing import stock_timing
 from pydelegate.options import resolve_options
 from pydelegate.simulator.playback import replay
 from pydelegate.streams.capture import load_capture
@@ -47,12 +47,12 @@ def replay_file(path: Path, options: DelegateOptions | None = None, clock_mhz: f
     options = options or {}
     resolved, capture = resolve_options(options), load_capture(path)
     target = capture_target(capture, options)
-    clock_mhz = resolve_clock(target, clock_mhz)
+    clock_mhz = stock_timing(target, clock_mhz).clock_mhz
     results, cost, error = [], None, None
     warnings: list[str] = []
     try:
         results = replay(capture, resolved.engine_choice, None if resolved.strict else warnings.append)
-        cost = None if warnings else on_cores(estimate(capture_jobs(capture), target, clock_mhz), capture.cores)
+        cost = None if warnings else estimate(capture_jobs(capture), stock_timing(target, clock_mhz), capture.cores)
     except StreamError as refusal:
         error = str(refusal)
     return ReplayReport(

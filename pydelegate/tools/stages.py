@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from pydelegate.npu.abi import RKNPU_CORES
 from pydelegate.npu.cores import submits
-from pydelegate.npu.latency import Estimate
+from pydelegate.npu.timing import Estimate
 from pydelegate.program import Program
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pydelegate.compiler.plan.policy import QUICKER_ON_THE_CPU, WORTH_THE_TRIP
 from pydelegate.compiler.refusals import NoChangeNeeded
 from pydelegate.npu.commands import Target
-from pydelegate.npu.platforms import PLATFORMS
+from pydelegate.npu.timing import stock_timing
 from pydelegate.tools import units, wording
 from pydelegate.tools.partition import NodeReport, PartitionReport
 
@@ -55,7 +55,7 @@ def _changes(report: PartitionReport) -> Iterator[tuple[float, str]]:
         elif advice := [line for line in reason.advice if reason.cuts or not isinstance(line, NoChangeNeeded)]:
             yield reason.estimated_ms, f"{wording.tally(reason.ops)} on the CPU: {' '.join(advice)}"
     if report.target == Target.ROCKET:
-        rocket, rknpu = PLATFORMS[Target.ROCKET], PLATFORMS[Target.RKNPU]
+        rocket, rknpu = stock_timing(Target.ROCKET), stock_timing(Target.RKNPU)
         yield (
             report.estimated_ms + by_policy,
             f"Rockchip's kernel runs the NPU at {rknpu.clock_mhz:g} MHz, and saves rocket's {1000 * rocket.task_ms:g} "

@@ -11,7 +11,6 @@ from numpy.typing import NDArray
 
 from pydelegate.npu.alignment import round_up
 from pydelegate.npu.commands import TASK_ALIGNMENT, TRAILER_WORDS, WORD_BYTES, Command, Stream, trailer
-from pydelegate.npu.platforms import PLATFORMS
 from pydelegate.npu.registers import BY_ADDRESS, PC
 from pydelegate.program import Job, Program, Region, Task
 
@@ -108,7 +107,7 @@ class _Writer:
 
     def append(self, tasks: Sequence[Task]) -> tuple[Task, ...]:
         """Copies of the tasks, linked as one job."""
-        copies, chains = [], PLATFORMS[self._source.target].chains_tasks
+        copies, chains = [], self._source.target.chains_tasks
         for task, following in itertools.zip_longest(tasks, tasks[1:]):
             copies.append(replace(task, offset=self._bytes))
             size, start = round_up(task.words, TASK_ALIGNMENT // WORD_BYTES), task.offset // WORD_BYTES

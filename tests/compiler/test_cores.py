@@ -1,19 +1,17 @@
 """One inference on several cores: the same bytes, no race, and no loss of time."""
 
-from dataclasses import replace
-
 import numpy as np
 import pytest
 
 from pydelegate.compiler import emit, pipeline
-from pydelegate.compiler.cost import quick_estimate
 from pydelegate.compiler.emit import link
 from pydelegate.compiler.ir.layers import Map, Merge, Turn, Work
 from pydelegate.compiler.ir.views import new_view
-from pydelegate.compiler.passes import allocate, jobs, schedule
+from pydelegate.compiler.passes import allocate, schedule
 from pydelegate.compiler.passes.schedule import search, stages, timing
 from pydelegate.compiler.plan import policy
-from pydelegate.compiler.settings import Settings
+from pydelegate.compiler.target import Target
+from pydelegate.npu.commands import KernelDriver
 from pydelegate.npu.elements import INT8
 from pydelegate.npu.fields import FieldOverflowError
 from pydelegate.program import Region
@@ -35,6 +33,7 @@ from tests.support.cores import (
 from tests.support.generators import SEEDS
 from tests.support.hazards import broken_as_reported
 from tests.support.running import registers_of
+from tests.support.targets import retarget
 
 ONE_OPERATION = [
     *(generators.conv_2d, generators.depthwise_conv_2d, generators.transpose_conv, generators.fully_connected),
@@ -148,7 +147,7 @@ def test_each_core_loads_its_own_table_once():
 
 
 def test_long_stages_and_long_networks_are_cut(eager, monkeypatch):
-    monkeypatch.setattr(jobs, "_MOST_TASKS", 3)
+    retarget(monkeypatch, max_job_tasks=7)
     monkeypatch.setattr(search, "_WINDOW", 3)
     monkeypatch.setattr(search, "_LONGEST_WINDOW", 5)
     eager(3e-4)
@@ -195,19 +194,11 @@ def test_the_search_reckons_as_the_latency_model_does(model, monkeypatch):
     assert found[0][0].ms == pytest.approx(ms, rel=0.03)
 
 
-def test_a_draft_is_estimated_as_the_program_for_one_core_is():
-    for seed in SEEDS[: len(SEEDS) // 8]:
-        plan = on("auto", random_graph(seed, computed))[1]
-        (part,) = plan.partitions
-        blank = pipeline.draft(pipeline.prepare(part.network, plan.settings), replace(plan.settings, cores=3))
-        assert quick_estimate(blank) == quick_estimate(part.program)
-
-
 def test_a_node_that_fails_only_in_emission_stays_on_the_cpu_on_any_number_of_cores(monkeypatch):
-    def overflowing(conv, constants, emit_convolution=emit.emit_convolution):
+    def overflowing(conv, *others, emit_convolution=emit.emit_convolution):
         if conv.kernel == (5, 5):
             raise FieldOverflowError("planted")
-        return emit_convolution(conv, constants)
+        return emit_convolution(conv, *others)
 
     net = Net(0, "int8")
     model = net.build(net.conv(net.conv(net.input((1, 60, 60, 64)), 64), 16, (5, 5)))
@@ -217,8 +208,8 @@ def test_a_node_that_fails_only_in_emission_stays_on_the_cpu_on_any_number_of_co
 
 
 def drop_barriers(monkeypatch):
-    def without_barriers(work, settings):
-        pieces = sorted(schedule.schedule(work, settings), key=lambda piece: piece.turn.core)
+    def without_barriers(*given):
+        pieces = sorted(schedule.schedule(*given), key=lambda piece: piece.turn.core)
         return [piece._replace(turn=Turn(0, piece.turn.core)) for piece in pieces]
 
     monkeypatch.setattr(pipeline, "schedule", without_barriers)
@@ -288,5 +279,5 @@ def test_a_concatenation_within_another_is_placed_whichever_core_meets_it_first(
         on_core(1, part, inner.channel_range(16, 16), into_inner),
         on_core(1, inner.channel_range(16, 16), outer.channel_range(32, 16), into_outer),
     ]
-    kept, memory = allocate.allocate(tasks, [outer], Settings())
+    kept, memory = allocate.allocate(tasks, [outer], Target.of(KernelDriver.RKNPU))
     assert (len(kept), memory.address(part)) == (2, (Region.OUTPUT, 128))

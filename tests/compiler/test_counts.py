@@ -7,6 +7,7 @@ import pytest
 from pydelegate.compiler import plan_graph
 from pydelegate.npu.commands import Target
 from pydelegate.npu.latency import estimate
+from pydelegate.npu.timing import stock_timing
 from pydelegate.program import Region
 from pydelegate.streams.capture import load_capture
 from pydelegate.tools.jobs import estimate_program
@@ -54,7 +55,9 @@ def test_a_program_costs_what_it_did(path):
 def ours_and_theirs(model, capture, target):
     (partition,) = delegated(corpus_model(model), target=target.value)[1].partitions
     theirs = load_capture(SHARED / "captures" / capture)
-    return estimate_program(partition.program), estimate([list(map(theirs.words, job)) for job in theirs.jobs], target)
+    return estimate_program(partition.program), estimate(
+        [list(map(theirs.words, job)) for job in theirs.jobs], stock_timing(target)
+    )
 
 
 @needs_shared

@@ -5,9 +5,8 @@ import os
 import numpy as np
 import pytest
 
-from pydelegate.compiler.passes import allocate, splits, tile
+from pydelegate.compiler.passes import allocate
 from pydelegate.compiler.plan.grouping import group_nodes
-from pydelegate.npu import cbuf
 from pydelegate.program import Region
 from synthetic.nets import Net
 from tests.support.running import (
@@ -20,6 +19,7 @@ from tests.support.running import (
     largest_difference,
     noise,
 )
+from tests.support.targets import retarget
 from tests.support.tools import on_cpu_only
 
 SEEDS = range(int(os.environ.get("PYDELEGATE_TEST_SEEDS", "40")))
@@ -100,10 +100,7 @@ def test_tiling_and_memory_reuse_change_no_byte(monkeypatch):
             plain = delegated(model, **options)
         usual = delegated(model, **options)
         with monkeypatch.context() as patch:
-            patch.setattr(cbuf, "MAX_INPUT_ROWS", 15)
-            patch.setattr(cbuf, "MAX_TASK_ATOMS", 60)
-            for module in (splits, tile):
-                patch.setattr(module, "MAX_TASK_CHANNELS", 64)
+            retarget(patch, max_input_rows=15, max_task_atoms=60, max_task_channels=64)
             tiled = delegated(model, **options)
         assert not plain[1].refusals and not usual[1].refusals and not tiled[1].refusals, seed
         for inputs in (noise(plain[0], 1), noise(plain[0], 2)):

@@ -7,6 +7,7 @@ from pydelegate.npu.commands import Enable
 from pydelegate.npu.registers import CNA, DPU
 from synthetic.nets import RELU6, Net
 from tests.support.running import TARGETS, assert_matches_reference, computing_tasks, delegated, registers_of
+from tests.support.targets import retarget
 
 
 def with_add(net, x):
@@ -153,7 +154,7 @@ def test_row_tiles_keep_resident_weights():
 
 @pytest.mark.parametrize("target", TARGETS)
 def test_a_long_program_is_cut_into_jobs_that_stand_alone(target, monkeypatch):
-    monkeypatch.setattr("pydelegate.compiler.passes.jobs.MAX_JOB_US", 0)
+    retarget(monkeypatch, longest_job_ms=0)
     net = Net(0)
     x = net.conv(net.input((1, 90, 80, 64)), 8, (1, 1))
     y = net.unary("TANH", net.input((1, 4, 4, 8)))

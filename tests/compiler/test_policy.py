@@ -6,7 +6,7 @@ import math
 import numpy as np
 import pytest
 
-from pydelegate.compiler.cost import quick_estimate
+from pydelegate.compiler.cost import program_estimate
 from pydelegate.compiler.plan.mincut import cheapest_side
 from pydelegate.tools.jobs import estimate_program
 from pydelegate.tools.partition import report_plans
@@ -116,7 +116,8 @@ def test_the_default_plan_is_never_slower_than_either_extreme(target):
         ours, theirs = report_plans("", [fast]), report_plans("", [everything])
         assert ours.estimated_total_ms <= min(theirs.estimated_total_ms, ours.estimated_cpu_only_ms), seed
         for part in everything.partitions:
-            assert quick_estimate(part.program).ms == pytest.approx(estimate_program(part.program).ms, rel=0.005)
+            priced = program_estimate(part.program, everything.settings.target)
+            assert priced.ms == pytest.approx(estimate_program(part.program).ms, rel=0.005)
         kernels = [node for node in interpreter._get_ops_details() if node["op_name"] == "DELEGATE"]
         assert len(kernels) == ours.partitions
         cut += 0 < ours.ops_delegated < theirs.ops_delegated

@@ -9,7 +9,8 @@ from pydelegate.compiler.catalogue import STRATEGIES
 from pydelegate.compiler.refusals import STRATEGY_IS_ON
 from pydelegate.compiler.settings import Settings
 from pydelegate.compiler.strategy import Proof
-from pydelegate.npu.commands import Target
+from pydelegate.compiler.target import Target
+from pydelegate.npu.commands import KernelDriver
 from pydelegate.npu.decode import load_job
 from pydelegate.streams.capture import load_capture
 from pydelegate.tools.jobs import capture_jobs
@@ -24,7 +25,9 @@ def used_by(program):
 
 
 def settings_for(case, target, *turned_off):
-    return Settings(Target(target), "all", True, frozenset(turned_off), case.cores if target == "rknpu" else 1)
+    return Settings(
+        Target.of(KernelDriver(target), frozenset(turned_off)), "all", True, case.cores if target == "rknpu" else 1
+    )
 
 
 @cache

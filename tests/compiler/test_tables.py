@@ -7,12 +7,13 @@ import pytest
 
 from pydelegate.compiler import plan_graph
 from pydelegate.compiler.ops.weighted import Weighted
-from pydelegate.compiler.passes import jobs
 from pydelegate.compiler.rewrites.tables import SHARED_TABLE
+from pydelegate.compiler.target import Target
 from pydelegate.host.runtime import OpResolverType
 from synthetic.nets import NONE, RELU6, Net
 from tests.support.fused_tables import steps_from_nearest_input
 from tests.support.running import assert_close, computing_tasks, delegated, interpreter_for, invoke, noise
+from tests.support.targets import retarget
 
 XNNPACK = OpResolverType.AUTO
 
@@ -86,7 +87,15 @@ def silu_chain(layers, size=8):
 def test_a_chain_of_layers_loads_one_table():
     plan = delegated(silu_chain(6), policy="all")[1]
     assert uploads(plan) == 1
-    assert uploads(plan_graph(plan.graph, replace(plan.settings, turned_off=frozenset({SHARED_TABLE.name})))) == 6
+    assert (
+        uploads(
+            plan_graph(
+                plan.graph,
+                replace(plan.settings, target=Target.of(plan.settings.target.kernel, frozenset({SHARED_TABLE.name}))),
+            )
+        )
+        == 6
+    )
 
 
 def test_the_tiles_of_a_layer_follow_one_upload():
@@ -96,7 +105,7 @@ def test_the_tiles_of_a_layer_follow_one_upload():
 
 def test_each_job_loads_its_table_again(monkeypatch):
     whole = delegated(silu_chain(3), policy="all")[0]
-    monkeypatch.setattr(jobs, "MAX_JOB_US", 0)
+    retarget(monkeypatch, longest_job_ms=0)
     apart, plan = delegated(silu_chain(3), policy="all")
     assert uploads(plan) == len(plan.partitions[0].program.jobs) == 3
     assert np.array_equal(invoke(apart, noise(whole))[0], invoke(whole, noise(whole))[0])

@@ -12,6 +12,7 @@ from pydelegate.doctor.answers import HUNG, NOT_RUN, PASSED, WRONG
 from pydelegate.npu import abi
 from pydelegate.npu.commands import Target
 from pydelegate.npu.latency import estimate
+from pydelegate.npu.timing import stock_timing
 from pydelegate.simulator import faults
 from pydelegate.simulator.kernel.base import AddressSpace, fail
 from pydelegate.verify.cases import CASES, CASES_BY_STRATEGY
@@ -177,7 +178,9 @@ def test_a_wrong_answer_from_one_core_is_not_hidden_by_the_others(doctor, monkey
 def test_on_a_board_as_slow_as_the_model_it_measures_what_the_model_assumes(target, doctor, monkeypatch):
     def run(space, streams):
         key = tuple(space.machine.words(streams[0])), streams
-        times[key] = times.get(key) or estimate([list(map(space.machine.words, streams))], target).ms / 1000
+        times[key] = (
+            times.get(key) or estimate([list(map(space.machine.words, streams))], stock_timing(target)).ms / 1000
+        )
         clock.append(clock[-1] + times[key])
         real_run(space, streams)
 

@@ -21,6 +21,7 @@ from tests.support.boards import (
     run_without_driver,
     with_first_task_changed,
 )
+from tests.support.targets import retarget
 
 
 @pytest.mark.parametrize(
@@ -53,7 +54,7 @@ def test_a_failed_job_is_an_error_and_the_next_run_works(target, fault, message,
 
 @both_targets
 def test_a_hang_in_the_first_of_several_jobs_is_noticed(target, monkeypatch):
-    monkeypatch.setattr("pydelegate.compiler.passes.jobs.MAX_JOB_US", 1)
+    retarget(monkeypatch, longest_job_ms=0)
     board, program = WatchedBoard(target, hangs=1), program_for.__wrapped__(target, "convolution split by rows")
     loaded = Device(board).load(program)
     assert len(program.jobs) > 1

@@ -3,13 +3,11 @@
 import pytest
 
 from pydelegate.npu.commands import Target
-from pydelegate.npu.cores import on_cores
-from pydelegate.npu.latency import estimate_workloads
-from pydelegate.npu.workload import Workload
+from pydelegate.npu.timing import Workload, stock_timing
 
 
 def estimated_ms(job_cores, *workloads):
-    return on_cores(estimate_workloads([[workload] for workload in workloads], Target.RKNPU), job_cores).ms
+    return stock_timing(Target.RKNPU).estimate_jobs([[workload] for workload in workloads], job_cores).ms
 
 
 def test_a_submit_takes_its_barrier_and_its_slowest_core():

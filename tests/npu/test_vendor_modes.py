@@ -7,8 +7,9 @@ import pytest
 
 from pydelegate.compiler import compile_nodes
 from pydelegate.compiler.plan import Settings
+from pydelegate.compiler.target import Target
 from pydelegate.errors import StreamError
-from pydelegate.npu.commands import Stream, Target
+from pydelegate.npu.commands import KernelDriver, Stream
 from pydelegate.npu.decode import decode_job
 from pydelegate.npu.description import SPARE_BYTE, Pooling
 from pydelegate.npu.modes import PACKED_CHANNELS_BASE, Precision, Width
@@ -30,13 +31,13 @@ def engine(request):
 
 
 def case(name):
-    return program_for(Target.RKNPU, name)
+    return program_for(KernelDriver.RKNPU, name)
 
 
 def convolution(shape, kernels, size, dtype="int8", **options):
     builder = GraphBuilder(dtype)
     graph = builder.graph(builder.convolve(builder.value(shape), kernels, size, **options))
-    return compile_nodes(graph, [0], Settings(Target.RKNPU, "all", fp16=True))
+    return compile_nodes(graph, [0], Settings(Target.of(KernelDriver.RKNPU), "all", fp16=True))
 
 
 def changed(program, changes):

@@ -4,15 +4,15 @@ from contextlib import closing
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
-from unittest import mock
 
 import numpy as np
 import pytest
 
 from pydelegate.compiler import compile_nodes
 from pydelegate.compiler.plan import Settings
+from pydelegate.compiler.target import Target
 from pydelegate.npu import abi
-from pydelegate.npu.commands import Command, Stream, Target, write
+from pydelegate.npu.commands import Command, KernelDriver, Stream, write
 from pydelegate.program import Region
 from pydelegate.simulator.board import Board
 from pydelegate.simulator.engines import EngineChoice
@@ -22,8 +22,9 @@ from pydelegate.simulator.kernel.rknpu import RknpuBuild
 from pydelegate.simulator.machine import Machine
 from pydelegate.verify.cases import CASES
 from pydelegate.verify.cases.builder import GraphBuilder, random_values
+from tests.support.targets import changed
 
-both_targets = pytest.mark.parametrize("target", list(Target), ids=str)
+both_targets = pytest.mark.parametrize("target", list(KernelDriver), ids=str)
 ADDRESSES = {region: index << 24 for index, region in enumerate(Region, 1)}
 
 
@@ -66,7 +67,9 @@ def open_descriptors():
 def program_for(target, case="convolution 3x3, odd channels", cores=1):
     """One of the doctor's cases."""
     graph = CASES[case].graph()
-    return compile_nodes(graph, range(len(graph.operations)), Settings(target, "all", fp16=True, cores=cores))
+    return compile_nodes(
+        graph, range(len(graph.operations)), Settings(Target.of(target), "all", fp16=True, cores=cores)
+    )
 
 
 @cache
@@ -80,8 +83,7 @@ def program_of_several_jobs(target):
         else:
             value = builder.convolve(value, 32, 1)
     graph = builder.graph(value)
-    with mock.patch("pydelegate.compiler.passes.jobs._MOST_TASKS", 2):
-        return compile_nodes(graph, range(len(graph.operations)), Settings(target, "all"))
+    return compile_nodes(graph, range(len(graph.operations)), Settings(changed(Target.of(target), max_job_tasks=5)))
 
 
 def arrays_for(bindings, seed):

@@ -5,7 +5,7 @@ from contextlib import closing
 import numpy as np
 
 from pydelegate.npu.alignment import ceil_div, round_up
-from pydelegate.npu.cbuf import row_entries
+from pydelegate.npu.chip import RK3588
 from pydelegate.npu.commands import Enable, Stream, trailer, write
 from pydelegate.npu.elements import BFLOAT16, FLOAT32, INT4, INT8, INT16, TFLOAT32
 from pydelegate.npu.modes import TWO_OPERAND_ENGINES, TWO_SOURCE_ENGINES, WIDTHS
@@ -160,7 +160,7 @@ def convolution(shape, kernels, read, written, size=1, pad=0, depthwise=False, w
     )
     task.set(CNA.WEIGHT_SIZE2, weight_kernels=count, weight_height=size, weight_width=size)
     task.set(CNA.CBUF_CON0, data_bank=4, weight_bank=8).set(CNA.CVT_CON0, cvt_bypass=1, data_sign=1)
-    task.set(CNA.CBUF_CON1, data_entries=row_entries(width, channels // read.lanes))
+    task.set(CNA.CBUF_CON1, data_entries=RK3588.row_entries(width, channels // read.lanes))
     task.set(CNA.PAD_CON0, pad_top=pad, pad_left=pad).set(CNA.DCOMP_ADDR0, decompress_addr0=weights)
     task.set(CNA.FEATURE_DATA_ADDR, feature_base_addr=SOURCE)
     task.set(CNA.DMA_CON1, line_stride=4 * width).set(CNA.DMA_CON2, surf_stride=width * (height - 4))

@@ -6,9 +6,9 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from pydelegate.compiler.passes import legalise
 from pydelegate.errors import StreamError
-from pydelegate.npu import abi, cbuf
+from pydelegate.npu import abi
+from pydelegate.npu.chip import RK3588
 from pydelegate.npu.description import Convolution, Cube, DpuTask
 from pydelegate.simulator import faults
 from pydelegate.simulator.engines.reference import run_task
@@ -19,6 +19,7 @@ from synthetic.nets import Net
 from tests.support.boards import both_targets
 from tests.support.checked import STRIDE_2, board_with, on, start, strided_model, submits, table_model
 from tests.support.running import assert_close, interpreter_for, random_values, resize_and_invoke, simulator
+from tests.support.targets import retarget
 from tests.support.tools import command
 
 BOUND = 2
@@ -102,10 +103,9 @@ def test_a_transposed_stride_that_boards_ignore_is_survived_without_the_guard(ta
 
     board = board_with(target, "wrong:CNA.CONV_CON3.deconv_x_stride=2")
     monkeypatch.setattr(faults, "_spoil", ignore_stride)
-    unguarded = type("cbuf", (), {**vars(cbuf), "TRANSPOSED_PADS": cbuf.TRANSPOSED_PADS | {3: 15}})
-    monkeypatch.setattr(legalise, "cbuf", unguarded)
+    retarget(monkeypatch, transposed_pads=RK3588.transposed_pads | {3: 15})
     if not known:
-        monkeypatch.setitem(cbuf.TRANSPOSED_PADS, 3, 15)
+        monkeypatch.setitem(RK3588.transposed_pads, 3, 15)
         assert start(board, transposed_by_three(), tmp_path, verify=0).error > BOUND
     started = start(board, transposed_by_three(), tmp_path)
     assert (started.on_cpu, list(started.state.turned_off), board.log) == ([], ["strategy transposed-stride"], [])

@@ -15,6 +15,7 @@ from pydelegate.compiler.ir.layers import Conv, Flip, Layer, Map, MaxPool, Turn,
 from pydelegate.compiler.ir.views import Storage, View
 from pydelegate.compiler.passes.allocate import MemoryMap
 from pydelegate.compiler.refusals import Blame
+from pydelegate.compiler.target import Target
 from pydelegate.npu.commands import Enable
 from pydelegate.npu.elements import INT8
 from pydelegate.program import TOKEN_BYTES, Region
@@ -32,7 +33,7 @@ class Emitted:
     token_offset: int  # of what each job's last task copies
 
 
-def emit(jobs: Sequence[Sequence[Work]], memory: MemoryMap, blank: bool = False) -> Emitted:
+def emit(jobs: Sequence[Sequence[Work]], memory: MemoryMap, target: Target, blank: bool = False) -> Emitted:
     """With `blank`, the layers' commands have their lengths and nothing else."""
     constants, blame, emitted = Constants(memory), Blame(), []
     token, idle_atoms = _atom(memory, Region.INPUT), dict[int, View]()
@@ -47,7 +48,7 @@ def emit(jobs: Sequence[Sequence[Work]], memory: MemoryMap, blank: bool = False)
                     # As the vendor does: a task that copies an atom onto itself carries the table.
                     written.append((emit_map(Map.copy(idle, idle), constants), task))
                     append_table(written[-1][0], loaded := table)
-                written.append((_blank(task.layer) if blank else _emit_task(task.layer, constants), task))
+                written.append((_blank(task.layer) if blank else _emit_task(task.layer, constants, target), task))
         receipt = Map.copy(token, _atom(memory, Region.OUTPUT))
         written.append((emit_map(receipt, constants), Work(receipt, (), frozenset(), -1)))
         emitted.append(EmittedJob(written, memory.address(receipt.output).offset, turn))
@@ -65,9 +66,9 @@ def _blank(layer: Layer) -> TaskWriter:
     return TaskWriter({Conv: Enable.CONVOLUTION, MaxPool: Enable.POOLING}.get(type(layer), Enable.DPU_ALONE))
 
 
-def _emit_task(layer: Layer, constants: Constants) -> TaskWriter:
+def _emit_task(layer: Layer, constants: Constants, target: Target) -> TaskWriter:
     if isinstance(layer, Conv):
-        return emit_convolution(layer, constants)
+        return emit_convolution(layer, constants, target.chip)
     if isinstance(layer, Flip):
         return emit_flip(layer, constants)
     if isinstance(layer, Unpool):

@@ -5,8 +5,9 @@ from pydelegate.compiler.emit.dpu import emit_dpu
 from pydelegate.compiler.emit.task import TaskWriter
 from pydelegate.compiler.ir.layers import Conv
 from pydelegate.compiler.ir.weights import kernel_bytes, stored_kernels
-from pydelegate.npu.cbuf import BANKS, DEPTHWISE_GROUP_ATOMS, row_entries
+from pydelegate.compiler.target import Chip
 from pydelegate.npu.commands import Enable
+from pydelegate.npu.groups import DEPTHWISE_GROUP_ATOMS
 from pydelegate.npu.modes import LONGEST_BURST, PACKED_CHANNELS_BASE, ConvMode
 from pydelegate.npu.registers import CNA, CORE
 
@@ -19,9 +20,9 @@ _CONVERTERS = {
 }
 
 
-def emit_convolution(conv: Conv, constants: Constants) -> TaskWriter:
+def emit_convolution(conv: Conv, constants: Constants, chip: Chip) -> TaskWriter:
     task = TaskWriter(Enable.CONVOLUTION)
-    _features(task, conv, constants)
+    _features(task, conv, constants, chip)
     _kernels(task, conv, constants)
     output, element = conv.output, conv.source.element
     task.write(CNA.DATA_SIZE2, dataout_width=output.width)
@@ -33,7 +34,7 @@ def emit_convolution(conv: Conv, constants: Constants) -> TaskWriter:
     return task
 
 
-def _features(task: TaskWriter, conv: Conv, constants: Constants) -> None:
+def _features(task: TaskWriter, conv: Conv, constants: Constants, chip: Chip) -> None:
     source = conv.source
     windowed = source.packed or source.line != source.width
     channels = source.atoms * source.lanes
@@ -55,9 +56,12 @@ def _features(task: TaskWriter, conv: Conv, constants: Constants) -> None:
     task.write(CNA.FC_DATA_SIZE0, dma_height=source.height, dma_width=source.width)
     task.write(CNA.FC_DATA_SIZE1, dma_channel=channels)
     task.write(
-        CNA.CBUF_CON0, data_bank=conv.data_banks, weight_bank=BANKS - conv.data_banks, weight_reuse=conv.keeps_weights
+        CNA.CBUF_CON0,
+        data_bank=conv.data_banks,
+        weight_bank=chip.banks - conv.data_banks,
+        weight_reuse=conv.keeps_weights,
     )
-    entries = source.width * source.height if source.packed else row_entries(source.width, source.atoms)
+    entries = source.width * source.height if source.packed else chip.row_entries(source.width, source.atoms)
     task.write(CNA.CBUF_CON1, data_entries=entries)
 
     task.write_address(CNA.FEATURE_DATA_ADDR, constants.memory.address(source))

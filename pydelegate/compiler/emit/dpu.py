@@ -9,10 +9,10 @@ from pydelegate.compiler.emit.task import TaskWriter
 from pydelegate.compiler.ir.layers import Conv, Flip, Map, Unpool
 from pydelegate.compiler.ir.views import View
 from pydelegate.compiler.ir.weights import real_channels
-from pydelegate.npu.cbuf import DENSE_GROUP_ATOMS, DEPTHWISE_GROUP_ATOMS
 from pydelegate.npu.commands import VALUE_SHIFT, Enable, write
 from pydelegate.npu.description import TABLE_ENTRIES, Combine
 from pydelegate.npu.elements import ATOM_BYTES, INT16
+from pydelegate.npu.groups import DENSE_GROUP_ATOMS, DEPTHWISE_GROUP_ATOMS
 from pydelegate.npu.modes import (
     FLIP_GROUP,
     LONGEST_BURST,

@@ -14,19 +14,19 @@ from pydelegate.compiler.passes.allocate import ALIGNMENT, MemoryMap
 from pydelegate.compiler.passes.lowering import Lowered
 from pydelegate.compiler.refusals import MAX_PROGRAM_BYTES, PROGRAM_FITS, PartitionError
 from pydelegate.compiler.strategy import Strategy
+from pydelegate.compiler.target import Target
 from pydelegate.graph import Tensor
 from pydelegate.npu.alignment import round_up
 from pydelegate.npu.commands import TASK_ALIGNMENT, TRAILER_WORDS, WORD_BYTES, Stream, trailer
-from pydelegate.npu.platforms import Platform
-from pydelegate.npu.workload import Workload
+from pydelegate.npu.timing import Workload
 from pydelegate.program import Job, Program, Region, Task
 
 
-def link(emitted: Emitted, lowered: Lowered, memory: MemoryMap, platform: Platform) -> Program:
+def link(emitted: Emitted, lowered: Lowered, memory: MemoryMap, target: Target) -> Program:
     words = array("Q")
     relocations: dict[Region, list[int]] = {region: [] for region in Region}
     linked = [
-        Job(_append(job, words, relocations, platform), job.receipt_offset, job.turn.core, job.turn.shared_by)
+        Job(_append(job, words, relocations, target), job.receipt_offset, job.turn.core, job.turn.shared_by)
         for job in emitted.jobs
     ]
     sizes = {region: max(size, ALIGNMENT) for region, size in memory.sizes.items()}
@@ -37,7 +37,7 @@ def link(emitted: Emitted, lowered: Lowered, memory: MemoryMap, platform: Platfo
     for offset, data in memory.constants:
         constants[offset : offset + data.size] = data
     return Program(
-        target=platform.target,
+        target=target.kernel,
         commands=np.array(words, np.uint64),
         relocations={region: np.array(indices, np.intp) for region, indices in relocations.items()},
         constants=constants,
@@ -50,7 +50,7 @@ def link(emitted: Emitted, lowered: Lowered, memory: MemoryMap, platform: Platfo
 
 
 def _append(
-    job: EmittedJob, words: "array[int]", relocations: dict[Region, list[int]], platform: Platform
+    job: EmittedJob, words: "array[int]", relocations: dict[Region, list[int]], target: Target
 ) -> tuple[Task, ...]:
     # PC fetches pairs of words, so a no-op evens out an odd task.
     lengths = [round_up(len(writer.words), 2) + TRAILER_WORDS for writer, _ in job.tasks]
@@ -58,7 +58,7 @@ def _append(
     for index, (writer, work) in enumerate(job.tasks):
         start, length = len(words), lengths[index]
         end = round_up(start + length, TASK_ALIGNMENT // WORD_BYTES)
-        chained = platform.chains_tasks and index + 1 < len(lengths)
+        chained = target.kernel.chains_tasks and index + 1 < len(lengths)
         following = Stream(end * WORD_BYTES, lengths[index + 1]) if chained else None
         words += writer.words
         words.extend([0] * (len(writer.words) % 2) + trailer(writer.enable, following) + [0] * (end - start - length))

@@ -8,8 +8,8 @@ from numpy.typing import NDArray
 
 from pydelegate.compiler.ir.layers import Conv
 from pydelegate.compiler.ir.weights import stored_atoms, stored_kernels
-from pydelegate.npu.cbuf import CHANNEL_GROUP, DENSE_GROUP_ATOMS, DEPTHWISE_GROUP_ATOMS
 from pydelegate.npu.description import OPERAND_BLOCK
+from pydelegate.npu.groups import CHANNEL_GROUP, DENSE_GROUP_ATOMS, DEPTHWISE_GROUP_ATOMS
 from pydelegate.npu.modes import OPERAND_BYTES, DataUse
 
 

@@ -13,6 +13,7 @@ from pydelegate.compiler.ops import BY_OP, common
 from pydelegate.compiler.ops.norm import NORM
 from pydelegate.compiler.refusals import Refusal, Rule, refusal_for
 from pydelegate.compiler.settings import Settings
+from pydelegate.compiler.target import Chip
 from pydelegate.graph import Graph, Operation, Tensor
 
 _FIRST_RULES = (common.quantization_is_affine, common.shapes_are_static, common.tensors_are_dense)
@@ -40,7 +41,7 @@ class Reading:
 def read(graph: Graph, settings: Settings) -> Reading:
     reader = _Reader(soften_masks(fold_constants(graph, settings.fp16)), settings)
     nodes: dict[int, Node] = {}
-    norms = find_norms(reader.graph) if settings.allows(NORM) else ()
+    norms = find_norms(reader.graph) if settings.target.allows(NORM) else ()
     for op, origins in itertools.chain(norms, find_idioms(reader.graph), find_groups(reader.graph)):
         # Where the operation breaks a rule, each of its nodes is judged alone.
         if nodes.keys().isdisjoint(origins) and isinstance(node := reader.read(op, origins), Node):
@@ -78,7 +79,7 @@ class _Reader:
         if op.op not in BY_OP:
             raise common.HAS_A_LOWERING.error(f"{op.op} is not supported")
         support = BY_OP[op.op]
-        _check_all(op, _FIRST_RULES)
+        _check_all(op, _FIRST_RULES, self._settings.target.chip)
         if op.op == "DEQUANTIZE" and op.input(0).data is not None and not self._settings.fp16:
             raise common.FLOAT_IS_ALLOWED.error("the tensors are float32")
         tensors = [*support.operands(op), *op.outputs]
@@ -89,14 +90,14 @@ class _Reader:
                 raise rule.error(value)
         if computed := common.computed_parameter(op, support):
             raise common.PARAMETERS_ARE_CONSTANT.error(computed)
-        _check_all(op, _LATER_RULES + support.rules)
+        _check_all(op, _LATER_RULES + support.rules, self._settings.target.chip)
         # The host converts floats as it hands them over, with no half precision in between.
         converts = support.converts and not all(map(is_float, tensors))
         if any(map(is_float, tensors)) and not (self._settings.fp16 or converts):
             raise common.FLOAT_IS_ALLOWED.error("the tensors are float32")
 
 
-def _check_all(op: Operation, rules: tuple[Rule, ...]) -> None:
+def _check_all(op: Operation, rules: tuple[Rule, ...], chip: Chip) -> None:
     for rule in rules:
-        if rule.check and (value := rule.check(op)):
+        if rule.check and (value := rule.check(op, chip)):
             raise rule.error(value)

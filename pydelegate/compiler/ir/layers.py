@@ -9,9 +9,9 @@ from numpy.typing import NDArray
 from pydelegate.compiler.ir.views import Pair, Storage, View
 from pydelegate.compiler.strategy import Strategy
 from pydelegate.npu.alignment import round_up
-from pydelegate.npu.cbuf import DENSE_GROUP_ATOMS, DEPTHWISE_GROUP_ATOMS
 from pydelegate.npu.description import Combine
 from pydelegate.npu.elements import Element
+from pydelegate.npu.groups import DENSE_GROUP_ATOMS, DEPTHWISE_GROUP_ATOMS
 
 
 @dataclass(frozen=True, eq=False)

@@ -13,7 +13,7 @@ from pydelegate.compiler.ir.views import Storage, View, constant_view, new_view
 from pydelegate.compiler.lower.relayout import Grid, Placed, relayout
 from pydelegate.compiler.lower.worklist import Worklist
 from pydelegate.compiler.refusals import RELAYOUT_PAYS, CompileError
-from pydelegate.compiler.settings import Settings
+from pydelegate.compiler.target import Target
 from pydelegate.npu.alignment import round_up
 from pydelegate.npu.elements import ATOM_BYTES, Element
 from pydelegate.program import Region
@@ -31,8 +31,8 @@ class ImageForm(NamedTuple):
 class Builder(Worklist):
     """A value stays where its producer left it, until a reader asks for it in another order."""
 
-    def __init__(self, settings: Settings, images: Mapping[Value, ImageForm]) -> None:
-        super().__init__(settings)
+    def __init__(self, target: Target, images: Mapping[Value, ImageForm]) -> None:
+        super().__init__(target)
         self.inputs: dict[Value, View] = {}
         self._images = images
         self._places: dict[Value, Placed] = {}

@@ -6,7 +6,7 @@ from contextlib import suppress
 from pydelegate.compiler.ir.network import Node
 from pydelegate.compiler.lower.builder import Builder
 from pydelegate.compiler.refusals import MAX_PROGRAM_TASKS, check_task_count
-from pydelegate.compiler.settings import Settings
+from pydelegate.compiler.target import Target
 
 WORTH_COUNTING = MAX_PROGRAM_TASKS // 16  # layers, which take a tenth of a second to make
 _FEW = 16  # layers, which are simply made
@@ -27,9 +27,9 @@ class _Counter(Builder):
             raise _AnnouncedError
 
 
-def check_the_rest(nodes: Iterable[Node], layers_so_far: int, settings: Settings) -> None:
+def check_the_rest(nodes: Iterable[Node], layers_so_far: int, target: Target) -> None:
     """Raises PartitionError. A node that fails here fails again when it is lowered, and is blamed then."""
-    counter = _Counter(settings, {})
+    counter = _Counter(target, {})
     for node in nodes:
         with suppress(Exception):
             node.op.lower(counter, node)

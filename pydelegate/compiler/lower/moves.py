@@ -10,8 +10,8 @@ from pydelegate.compiler.ir.views import View, new_view
 from pydelegate.compiler.lower.basics import COPY
 from pydelegate.compiler.lower.worklist import Worklist
 from pydelegate.compiler.strategy import Proof, Strategy
+from pydelegate.compiler.target import Target
 from pydelegate.npu.alignment import round_up
-from pydelegate.npu.cbuf import MAX_NOTCH
 from pydelegate.npu.elements import ATOM_BYTES, INT8
 
 _MOST_SQUARES = 512  # a task declares 8 channels for each, and stays below hazard 8's limit
@@ -47,7 +47,9 @@ def flipped(layers: Worklist, source: View) -> View:
     output = new_view(1, round_up(source.channels, INT8.lanes), round_up(source.pixels, INT8.lanes), element)
     # One task takes a row of squares or a column of them. The longer makes fewer tasks.
     across, down = Loop(output.atoms, lanes, output.surface), Loop(output.width // lanes, source.surface, lanes)
-    squares, others = (across, down) if across.size > down.size and output.surface <= MAX_NOTCH else (down, across)
+    squares, others = (
+        (across, down) if across.size > down.size and output.surface <= layers.chip.max_notch else (down, across)
+    )
     layers.expect(others.size)
     for index, first in itertools.product(range(others.size), range(0, squares.size, _MOST_SQUARES)):
         shape = (1, lanes, min(_MOST_SQUARES, squares.size - first) * lanes, lanes)
@@ -62,7 +64,7 @@ def move_atoms(layers: Worklist, source: View, output: View, loops: Sequence[Loo
     """Copies the atoms that the loops reach from each view's start. One task takes three loops."""
     loops = _merged(loops)
     columns = loops.pop() if loops and loops[-1][1:] == (1, 1) else Loop(1, 1, 1)
-    rows, surfaces = _largest_task(loops, columns.size, layers.allows(GATHER))
+    rows, surfaces = _largest_task(loops, columns.size, layers.target)
     others = [loop for loop in loops if loop not in (rows, surfaces)]
     layers.expect(math.prod(loop.size for loop in others))
     shape = (rows.size, columns.size, surfaces.size * INT8.lanes)
@@ -90,11 +92,11 @@ def _gathers(rows: Loop, surfaces: Loop, width: int) -> bool:
     return surfaces.size > 1 and surfaces.source < (rows.size - 1) * rows.source + width
 
 
-def _largest_task(loops: Sequence[Loop], width: int, may_gather: bool) -> tuple[Loop, Loop]:
+def _largest_task(loops: Sequence[Loop], width: int, target: Target) -> tuple[Loop, Loop]:
     """The loops for rows and for surfaces. Writes keep their usual order, which is all that captures show."""
-    one_row, choices = Loop(1, width, width), []
+    one_row, choices, may_gather = Loop(1, width, width), [], target.allows(GATHER)
     for index, rows in enumerate([*loops, one_row]):
-        if rows.source >= width and max(rows.source, rows.target) - width <= MAX_NOTCH:
+        if rows.source >= width and max(rows.source, rows.target) - width <= target.chip.max_notch:
             one_surface = Loop(1, rows.size * rows.source, rows.size * rows.target)
             outer = [loop for loop in loops[:index] if may_gather or not _gathers(rows, loop, width)]
             choices += [(rows, surfaces) for surfaces in [one_surface, *outer]]

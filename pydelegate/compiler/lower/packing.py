@@ -6,8 +6,8 @@ from pydelegate.compiler.lower.basics import fill
 from pydelegate.compiler.lower.moves import Loop, move_atoms
 from pydelegate.compiler.lower.worklist import Worklist
 from pydelegate.npu.alignment import round_up
-from pydelegate.npu.cbuf import CHANNEL_GROUP, DENSE_GROUP_ATOMS
 from pydelegate.npu.elements import ATOM_BYTES, INT8
+from pydelegate.npu.groups import CHANNEL_GROUP, DENSE_GROUP_ATOMS
 
 
 def _atoms(count: int) -> View:

@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from pydelegate.compiler.ir.layers import Conv, Layer, Map, Work
-from pydelegate.compiler.refusals import STRATEGY_IS_ON, check_task_count
-from pydelegate.compiler.settings import Settings
+from pydelegate.compiler.refusals import check_task_count
 from pydelegate.compiler.strategy import Strategy, joined
+from pydelegate.compiler.target import Target
 from pydelegate.npu.elements import BFLOAT16, FLOAT16, INT8, INT16, INT32
 
 # The input, working and output types that captures show together.
@@ -19,8 +19,8 @@ _PROVEN_TYPES = {
 
 
 class Worklist:
-    def __init__(self, settings: Settings) -> None:
-        self.settings = settings
+    def __init__(self, target: Target) -> None:
+        self.target, self.chip = target, target.chip
         self.work: list[Work] = []
         self.nodes: tuple[int, ...] = ()
         self._strategies: frozenset[Strategy] = frozenset()
@@ -29,16 +29,16 @@ class Worklist:
     def begin(self, nodes: tuple[int, ...], strategies: frozenset[Strategy] = frozenset()) -> None:
         """The layers that follow belong to these nodes."""
         for strategy in strategies:
-            require(self.settings, strategy)
+            self.target.require(strategy)
         self.nodes, self._strategies, self._first_of_node = nodes, strategies, len(self.work)
 
     def allows(self, strategy: Strategy) -> bool:
-        return self.settings.allows(strategy)
+        return self.target.allows(strategy)
 
     @contextmanager
     def using(self, strategy: Strategy) -> Iterator[None]:
         """For the layers that are added meanwhile. If the strategy is turned off, the node stays on the CPU."""
-        require(self.settings, strategy)
+        self.target.require(strategy)
         outer, self._strategies = self._strategies, joined(self._strategies, strategy)
         try:
             yield
@@ -55,11 +55,6 @@ class Worklist:
             types = (layer.source.element, layer.post.working, layer.output.element)
             assert types in _PROVEN_TYPES, f"no capture has the input, working and output types {types}"
         for strategy in strategies:
-            require(self.settings, strategy)
+            self.target.require(strategy)
         self.expect(1)
         self.work.append(Work(layer, self.nodes, joined(self._strategies, *strategies)))
-
-
-def require(settings: Settings, strategy: Strategy) -> None:
-    if not settings.allows(strategy):
-        raise STRATEGY_IS_ON.error(f"the strategy {strategy.name} is turned off")

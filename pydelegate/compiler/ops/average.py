@@ -18,7 +18,6 @@ from pydelegate.compiler.refusals import FEW_PIECES, MAX_PIECES
 from pydelegate.compiler.strategy import Proof, Strategy
 from pydelegate.graph import Activation, Operation
 from pydelegate.npu.alignment import ceil_div
-from pydelegate.npu.cbuf import MAX_KERNEL, MAX_STRIDE
 
 DIRECT_WINDOW = 15  # 64 channels of a larger window crowd the convolution buffer with weights
 FINEST_STAGED_RESULT = 20  # steps for one of the input's; past it, even 16 dithers leave over a step
@@ -64,7 +63,7 @@ class Average(Operator):
         if self.window[0] == stride[0] and shape.height == size[0] * stride[0] and max(self.window) <= DIRECT_WINDOW:
             # No window crosses from one image into the next, so the batch is one tall image.
             shape, size = Image(1, shape.batch * shape.height, *shape[2:]), (shape.batch * size[0], size[1])
-        singly = max(self.window) > MAX_KERNEL
+        singly = max(self.window) > builder.chip.max_kernel
         runs = [_runs(shape[1 + axis], size[axis], self.window[axis], stride[axis], singly) for axis in (0, 1)]
         if (pieces := len(runs[0]) * len(runs[1])) > MAX_PIECES:
             raise FEW_PIECES.error(f"it takes {pieces} pieces")
@@ -115,12 +114,15 @@ def _sum_all(builder: Builder, source: View, output: View, scale: float, zeros: 
     """
     budget, largest = _STAGE_BUDGET, DIRECT_WINDOW
     while max(source.height, source.width) > largest:
-        height, width = ceil_div(source.height, MAX_STRIDE), ceil_div(source.width, MAX_STRIDE)
+        height, width = (
+            ceil_div(source.height, builder.chip.max_stride),
+            ceil_div(source.width, builder.chip.max_stride),
+        )
         tile = (ceil_div(source.height, height), ceil_div(source.width, width))
         area = tile[0] * tile[1]
         worst = 0.0 if source.element.is_float else 0.5 * scale * area * height * width
         down, across = _dither_grid(worst / budget)
-        if max(down * height, across * width) > MAX_KERNEL:
+        if max(down * height, across * width) > builder.chip.max_kernel:
             budget /= 2  # another stage follows
             down, across = _dither_grid(worst / budget)
         averages = new_view(down * height, across * width, source.channels, source.element)
@@ -129,7 +131,7 @@ def _sum_all(builder: Builder, source: View, output: View, scale: float, zeros: 
             part = averages.window(index // across * height, index % across * width, height, width)
             with builder.using(STAGED_MEAN):
                 _sum_windows(builder, source, part, tile, tile, 1 / area, (zeros[0], zeros[0]), bias)
-        source, scale, largest = averages, scale * area / (down * across), MAX_KERNEL
+        source, scale, largest = averages, scale * area / (down * across), builder.chip.max_kernel
     _sum_windows(builder, source, output, (source.height, source.width), (1, 1), scale, zeros)
 
 

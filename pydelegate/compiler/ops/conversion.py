@@ -7,7 +7,6 @@ from pydelegate.compiler.ir.values import is_float
 from pydelegate.compiler.lower.builder import Builder
 from pydelegate.compiler.lower.halves import dequantized, narrowed
 from pydelegate.compiler.ops.activations import Rescale
-from pydelegate.compiler.ops.common import FLOAT_IS_ALLOWED
 from pydelegate.compiler.ops.support import Support
 from pydelegate.graph import Operation
 
@@ -17,8 +16,6 @@ class Convert(Operator):
     """Between 8 bits and float."""
 
     def lower(self, builder: Builder, node: Node) -> None:
-        if not builder.settings.fp16:
-            raise FLOAT_IS_ALLOWED.error("the tensors are float32")
         order, quant = builder.natural_order(node.source), node.output.quant
         source = builder.arranged(node.source, order)
         if source.element.is_float:

@@ -18,12 +18,13 @@ from pydelegate.compiler.lower.basics import pad_into, select
 from pydelegate.compiler.lower.builder import Builder
 from pydelegate.compiler.ops.support import Support
 from pydelegate.compiler.ops.weighted import PASSES_BY_SCALE, Filter, Geometry, Weighted, weight_rules
-from pydelegate.compiler.refusals import rule
+from pydelegate.compiler.refusals import chip_rule
 from pydelegate.compiler.strategy import Proof, Strategy
+from pydelegate.compiler.target import Chip
 from pydelegate.graph import Operation
 from pydelegate.npu.alignment import ceil_div, round_up
-from pydelegate.npu.cbuf import CHANNEL_GROUP, MAX_DILATION, MAX_KERNEL, MAX_STRIDE
 from pydelegate.npu.elements import ATOM_BYTES
+from pydelegate.npu.groups import CHANNEL_GROUP
 
 _FEWEST_STACKED = 4  # stacking takes up to three tasks of its own
 _MOST_STACKED_PIXELS = 1024  # copying a larger image takes longer than starting a task for it
@@ -176,23 +177,23 @@ def _takes_patches(op: Operation) -> bool:
     return op.op == "CONV_2D" and op.input(1).shape[1:] == (*op.stride, op.input(0).shape[-1]) and op.dilation == (1, 1)
 
 
-@rule(advice="Use several smaller kernels.")
-def kernel_fits(op: Operation) -> str | None:
+@chip_rule(advice="Use several smaller kernels.")
+def kernel_fits(op: Operation, chip: Chip) -> str | None:
     """Kernels are at most 31 by 31, unless a dense kernel is as large as its stride."""
     kernel = op.input(1).shape[1:3]
-    return None if max(kernel) <= MAX_KERNEL or _takes_patches(op) else f"the kernel is {kernel[0]} by {kernel[1]}"
+    return None if max(kernel) <= chip.max_kernel or _takes_patches(op) else f"the kernel is {kernel[0]} by {kernel[1]}"
 
 
-@rule(advice="Spread the stride over two layers.")
-def stride_fits(op: Operation) -> str | None:
+@chip_rule(advice="Spread the stride over two layers.")
+def stride_fits(op: Operation, chip: Chip) -> str | None:
     """Strides are at most 7, unless a dense kernel is as large as its stride."""
-    return None if max(op.stride) <= MAX_STRIDE or _takes_patches(op) else f"stride is {op.stride}"
+    return None if max(op.stride) <= chip.max_stride or _takes_patches(op) else f"stride is {op.stride}"
 
 
-@rule(advice="Use a smaller dilation.")
-def dilation_fits(op: Operation) -> str | None:
+@chip_rule(advice="Use a smaller dilation.")
+def dilation_fits(op: Operation, chip: Chip) -> str | None:
     """Dilations are at most 32."""
-    return None if max(op.dilation) <= MAX_DILATION else f"dilation is {op.dilation}"
+    return None if max(op.dilation) <= chip.max_dilation else f"dilation is {op.dilation}"
 
 
 SUPPORTS = (

@@ -16,10 +16,6 @@ from pydelegate.compiler.ops.weighted import Geometry, Weighted
 from pydelegate.compiler.refusals import Rule
 from pydelegate.compiler.strategy import Proof, Strategy
 from pydelegate.npu.alignment import round_up
-from pydelegate.npu.cbuf import BANK_BYTES, BANKS, MAX_DEPTH, MAX_KERNEL
-
-_MAX_KERNEL_BYTES = BANKS * BANK_BYTES // 3  # two kernels and their input share the buffer
-
 
 DENSE = Strategy(
     "fully-connected",
@@ -39,7 +35,7 @@ class Dense(Weighted):
         kernels, *_, depth = self.filter.values.shape
         if depth == node.source.size and (flattened := self._flattened(builder, node)):
             return flattened
-        if round_up(depth, node.source.element.lanes) > MAX_DEPTH:
+        if round_up(depth, node.source.element.lanes) > builder.chip.max_depth:
             raise DEPTH_FITS.error(f"it reads {depth} values")
         source, rows = builder.in_rows(node.source, depth)
         size, layout = (source.height, source.width), Layout.of([*rows, Factor(kernels, 1, in_lanes=True)])
@@ -57,11 +53,16 @@ class Dense(Weighted):
             or extent(f for f in layout.factors if not f.in_lanes) > pixels
         ):
             return None
-        kernel, depth, surface = _covering_kernel(pixels), round_up(channels, element.lanes), surface_pixels(pixels)
-        if kernel and (depth > MAX_DEPTH or pixels * depth * element.bytes > _MAX_KERNEL_BYTES):
+        kernel, depth, surface = (
+            _covering_kernel(pixels, builder.chip.max_kernel),
+            round_up(channels, element.lanes),
+            surface_pixels(pixels),
+        )
+        largest = builder.chip.buffer_bytes // 3  # two kernels and their input share the buffer
+        if kernel and (depth > builder.chip.max_depth or pixels * depth * element.bytes > largest):
             return None
         # Without a kernel, the pixels that pad a surface are read too, and a zero weight does not cancel every float.
-        if not kernel and (surface * depth > MAX_DEPTH or (element.is_float and surface > pixels)):
+        if not kernel and (surface * depth > builder.chip.max_depth or (element.is_float and surface > pixels)):
             return None
         source = builder.laid_out(node.source, Layout(layout.factors), (*(kernel or (1, pixels)), channels))
         places = positions(f if f.in_lanes else f._replace(stride=f.stride * channels) for f in layout.factors)
@@ -89,7 +90,7 @@ class Dense(Weighted):
         )
 
 
-def _covering_kernel(pixels: int) -> Pair | None:
+def _covering_kernel(pixels: int, longest_side: int) -> Pair | None:
     """The squarest kernel with so many taps, if its sides fit their fields."""
     rows = next(rows for rows in range(math.isqrt(pixels), 0, -1) if pixels % rows == 0)
-    return (rows, pixels // rows) if pixels // rows <= MAX_KERNEL else None
+    return (rows, pixels // rows) if pixels // rows <= longest_side else None

@@ -21,6 +21,7 @@ from pydelegate.compiler.ops.weighted import Filter, weight_rules
 from pydelegate.compiler.quantize.scales import scale_pair
 from pydelegate.compiler.refusals import Rule, rule
 from pydelegate.compiler.strategy import Proof, Strategy
+from pydelegate.compiler.target import Chip
 from pydelegate.graph import Activation, Operation, Tensor
 from pydelegate.npu.elements import INT8, INT32
 
@@ -165,8 +166,10 @@ def _read(op: Operation) -> Operator:
 
 
 def _for_filters(general: Rule) -> Rule:
-    check = general.check
-    return replace(general, check=check and (lambda op: check(_as_fully_connected(op)) if _has_filter(op) else None))
+    def check(op: Operation, chip: Chip) -> str | None:
+        return general.check(_as_fully_connected(op), chip) if general.check and _has_filter(op) else None
+
+    return replace(general, check=check)
 
 
 @rule(advice="Convert the model without shuffled weights.")

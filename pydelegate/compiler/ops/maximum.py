@@ -14,12 +14,9 @@ from pydelegate.compiler.modes import modes_of
 from pydelegate.compiler.ops.support import Support
 from pydelegate.compiler.refusals import FEW_PIECES
 from pydelegate.compiler.strategy import Proof, Strategy
+from pydelegate.compiler.target import Target
 from pydelegate.graph import Activation
-from pydelegate.npu.cbuf import MAX_DPU_SIZE, MAX_POOL_KERNEL, widest_pool
 from pydelegate.npu.description import Combine
-
-# A chain's largest window, and that of its links. Boards have run both; the smaller allows wider rows (hazard 27).
-_CHAINS = ((MAX_POOL_KERNEL, 5), (4, 3))
 
 POOL = Strategy(
     "pool",
@@ -57,9 +54,11 @@ class WindowMaximum(Operator):
             1 if before.height == after.height * self.stride[0] and self.window[0] <= self.stride[0] else before.batch
         )
         builder.expect(images)
+        # A chain's largest window, and that of its links. Boards have run both; the smaller allows wider rows.
+        windows = ((builder.chip.max_pool_kernel, 5), (4, 3))
         sources, result = builder.image(node.source).items(images), builder.result(node.output)
         for source, output in zip(sources, result.items(images), strict=True):
-            chains = (_pools(source, output, self.window, self.stride, (top, left), *each) for each in _CHAINS)
+            chains = (_pools(source, output, self.window, self.stride, (top, left), *each) for each in windows)
             if pools := next((chain for chain in chains if chain and _may_run(builder, chain)), None):
                 for pool in pools:
                     builder.add(pool, *_strategies(pools))
@@ -75,7 +74,8 @@ def _strategies(pools: list[MaxPool]) -> tuple[Strategy, ...]:
 
 def _may_run(builder: Builder, pools: list[MaxPool]) -> bool:
     strategies = (*_strategies(pools), *(mode for pool in pools for mode in modes_of(pool)))
-    return builder.settings.platform.runs_pools and all(map(_is_safe, pools)) and all(map(builder.allows, strategies))
+    is_safe = all(_is_safe(pool, builder.target) for pool in pools)
+    return builder.target.kernel.runs_pools and is_safe and all(map(builder.allows, strategies))
 
 
 def _read_part(source: View, output: View, kernel: Pair, stride: Pair, padding: Pair) -> tuple[View, Pair]:
@@ -119,14 +119,14 @@ def _pools(
     return [*pools, MaxPool(_read_part(source, output, kernel, stride, padding)[0], output, kernel, stride, padding)]
 
 
-def _is_safe(pool: MaxPool) -> bool:
+def _is_safe(pool: MaxPool, target: Target) -> bool:
     """Whether the task keeps clear of hazards 27 and 28."""
     for kernel, stride, *padding in zip(pool.kernel, pool.stride, pool.padding, pool.trailing_padding, strict=True):
         if stride > kernel or max(padding) >= kernel:
             return False
-    widest = widest_pool(pool.kernel, pool.stride)
+    longest = max(pool.source.height, pool.source.atoms * pool.source.lanes)
     return (
-        pool.output.width <= widest and max(pool.source.height, pool.source.atoms * pool.source.lanes) <= MAX_DPU_SIZE
+        pool.output.width <= target.chip.widest_pool(pool.kernel, pool.stride) and longest <= target.chip.max_dpu_size
     )
 
 

@@ -20,7 +20,6 @@ from pydelegate.compiler.quantize.floats import linear
 from pydelegate.compiler.refusals import FEW_PIECES, MAX_PIECES, NoChangeNeeded, rule
 from pydelegate.compiler.strategy import Proof, Strategy
 from pydelegate.graph import Operation
-from pydelegate.npu.cbuf import MAX_DPU_SIZE, MAX_NOTCH, MAX_TASK_ATOMS
 from pydelegate.npu.elements import INT8
 
 _FIXED_ONE = 1024
@@ -128,7 +127,11 @@ class Resize(Operator):
         rows, columns = map(self._nearest_indices, before[1:3], after[1:3])
         height, width = source.height * _UNPOOL_FACTOR, source.width * _UNPOOL_FACTOR
         repeats = all(np.array_equal(indices, np.arange(len(indices)) // _UNPOOL_FACTOR) for indices in (rows, columns))
-        fits = width < MAX_NOTCH and source.height <= MAX_DPU_SIZE and height * width <= MAX_TASK_ATOMS
+        fits = (
+            width < builder.chip.max_notch
+            and source.height <= builder.chip.max_dpu_size
+            and height * width <= builder.chip.max_task_atoms
+        )
         if not (repeats and fits and builder.allows(UNPOOL)):
             with builder.using(REPEATING_COPIES):
                 return _gather(

@@ -4,10 +4,10 @@ from pydelegate.compiler.ir.layers import leading_padding
 from pydelegate.compiler.ops.convolution import Convolution
 from pydelegate.compiler.ops.support import Support, at
 from pydelegate.compiler.ops.weighted import Filter, weight_rules
-from pydelegate.compiler.refusals import rule
+from pydelegate.compiler.refusals import chip_rule
+from pydelegate.compiler.target import Chip
 from pydelegate.graph import Operation
 from pydelegate.npu.alignment import ceil_div
-from pydelegate.npu.cbuf import MAX_PADDING, TRANSPOSED_PADS
 
 
 def _read(op: Operation) -> Convolution:
@@ -19,11 +19,11 @@ def _read(op: Operation) -> Convolution:
     return Convolution(filter=weights, activation=op.activation, upsampling=op.stride, padding=(padding[0], padding[1]))
 
 
-@rule(advice="Upsample in two layers.")
-def upsampling_fits(op: Operation) -> str | None:
+@chip_rule(advice="Upsample in two layers.")
+def upsampling_fits(op: Operation, chip: Chip) -> str | None:
     """A transposed convolution has strides of at most 8, and a kernel of at most 16 by 16."""
     kernel = op.input(1).shape[1:3]
-    fits = max(op.stride) <= max(TRANSPOSED_PADS) and max(kernel) <= MAX_PADDING + 1
+    fits = max(op.stride) <= max(chip.transposed_pads) and max(kernel) <= chip.max_padding + 1
     return None if fits else f"stride is {op.stride} and the kernel is {kernel}"
 
 

@@ -15,8 +15,8 @@ from numpy.typing import NDArray
 from pydelegate.compiler.ir.access import reads, writes
 from pydelegate.compiler.ir.layers import Layer, Map, Merge, Turn, Work
 from pydelegate.compiler.ir.views import Storage, View
-from pydelegate.compiler.settings import Settings
 from pydelegate.compiler.strategy import Proof, Strategy, joined
+from pydelegate.compiler.target import Target
 from pydelegate.npu.alignment import round_up
 from pydelegate.program import Region
 
@@ -60,7 +60,7 @@ class MemoryMap:
         return address
 
 
-def allocate(tasks: Sequence[Work], boundary: Iterable[View], settings: Settings) -> tuple[list[Work], MemoryMap]:
+def allocate(tasks: Sequence[Work], boundary: Iterable[View], target: Target) -> tuple[list[Work], MemoryMap]:
     """The tasks that are still needed, and where everything lies. `boundary` is what the host reads and writes."""
     sizes = {view.storage: view.storage.size for view in boundary}
     accesses = [list(_accesses(task.layer)) for task in tasks]
@@ -70,7 +70,7 @@ def allocate(tasks: Sequence[Work], boundary: Iterable[View], settings: Settings
 
     merges: dict[Storage, Merge] = {}
     needed = [True] * len(tasks)
-    for index in _innermost_first(tasks) if settings.allows(IN_PLACE) else ():
+    for index in _innermost_first(tasks) if target.allows(IN_PLACE) else ():
         needed[index] = not _is_merged_away(tasks[index].layer, merges, sizes)
     kept: list[Work] = []
     lifetimes: Lifetimes = {}

@@ -6,16 +6,17 @@ from dataclasses import replace
 
 from pydelegate.compiler.cost import slowest_task_us
 from pydelegate.compiler.ir.layers import Conv, Work
-from pydelegate.npu.abi import RKNPU_TASKS_PER_START
-
-MAX_JOB_US = 200_000  # of rocket's 500 ms, by a pessimistic estimate
-_MOST_TASKS = (RKNPU_TASKS_PER_START - 1) // 2  # each may need a table loaded first, and a receipt follows
+from pydelegate.compiler.target import Target
 
 
-def cut_into_jobs(tasks: Sequence[Work]) -> list[list[Work]]:
+def cut_into_jobs(tasks: Sequence[Work], target: Target) -> list[list[Work]]:
     """In the result, a turn is a submit and a job's place in it. A kernel starts no group of cores that has a gap."""
     jobs: list[list[Work]] = []
-    submits = (together for stage in _by_turns(tasks) for together in itertools.zip_longest(*map(_cut, stage)))
+    submits = (
+        together
+        for stage in _by_turns(tasks)
+        for together in itertools.zip_longest(*(_cut(own, target) for own in stage))
+    )
     for number, together in enumerate(submits):
         for core, job in enumerate(filter(None, together)):
             turn = job[0].turn._replace(stage=number, core=core)
@@ -29,12 +30,13 @@ def _by_turns(tasks: Sequence[Work]) -> list[list[list[Work]]]:
     return [[list(own) for _, own in itertools.groupby(stage, lambda task: task.turn.core)] for _, stage in stages]
 
 
-def _cut(tasks: Sequence[Work]) -> list[list[Work]]:
+def _cut(tasks: Sequence[Work], target: Target) -> list[list[Work]]:
     jobs: list[list[Work]] = [[]]
+    most_tasks = (target.chip.max_job_tasks - 1) // 2  # each may need a table loaded first, and a receipt follows
     elapsed = 0.0
     for task in tasks:
         time = slowest_task_us(task.layer)
-        if jobs[-1] and (elapsed + time > MAX_JOB_US or len(jobs[-1]) == _MOST_TASKS):
+        if jobs[-1] and (elapsed + time > 1000 * target.timing.longest_job_ms or len(jobs[-1]) == most_tasks):
             jobs.append([])
             elapsed = 0.0
             if isinstance(task.layer, Conv):  # the next job may run on another core

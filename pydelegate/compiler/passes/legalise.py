@@ -14,13 +14,12 @@ from pydelegate.compiler.modes import LONG_PAD, MAX_SHOWN_PAD, TRANSPOSED
 from pydelegate.compiler.passes.splits import fits_buffer
 from pydelegate.compiler.passes.tile import KERNEL_TILES
 from pydelegate.compiler.refusals import Blame
-from pydelegate.compiler.settings import Settings
 from pydelegate.compiler.strategy import Proof, Strategy
-from pydelegate.npu import cbuf
+from pydelegate.compiler.target import Chip, Target
 from pydelegate.npu.alignment import ceil_div
+from pydelegate.npu.groups import DEPTHWISE_GROUP_ATOMS
 
 _SURELY_FITS_BYTES = 2048  # of one kernel: 32 of them take two banks
-_CROWDED_ENTRIES = cbuf.BANKS * cbuf.BANK_ENTRIES // 2  # past half of the buffer, most of each tile is overlap
 _FEW_OUTPUTS = 8  # up to here, a task for each is no dearer than two layers
 
 _PixelByPixel = TypeVar("_PixelByPixel", Conv, Map)
@@ -58,8 +57,8 @@ FEW_KERNELS = Strategy(
 STRATEGIES = (SPREAD_BY_COPY, PAD_BY_COPY, ROWS_AS_CHANNELS, INTERLACED, FEW_KERNELS)
 
 
-def legalise(work: Sequence[Work], settings: Settings) -> list[Work]:
-    layers, blame = _Legal(settings), Blame()
+def legalise(work: Sequence[Work], target: Target) -> list[Work]:
+    layers, blame = _Legal(target), Blame()
     for layer, nodes, strategies, *_ in work:
         with blame.on(nodes):
             layers.begin(nodes, strategies)
@@ -72,22 +71,22 @@ class _Legal(Worklist):
     """What a mend adds is checked in its turn."""
 
     def add(self, layer: Layer, *strategies: Strategy) -> None:
-        if isinstance(layer, Map) and layer.output.width > cbuf.MAX_TABLE_COLUMNS:
-            narrowest = ceil_div(layer.output.pixels, cbuf.MAX_DPU_SIZE)
-            layer = _in_other_rows(layer, range(cbuf.MAX_TABLE_COLUMNS, narrowest - 1, -1)) or layer
+        if isinstance(layer, Map) and layer.output.width > self.chip.max_table_columns:
+            narrowest = ceil_div(layer.output.pixels, self.chip.max_dpu_size)
+            layer = _in_other_rows(layer, range(self.chip.max_table_columns, narrowest - 1, -1)) or layer
         if not isinstance(layer, Conv) or not any(mend(self, layer) for mend in _MENDS):
             super().add(layer, *strategies)
 
 
-def _is_too_deep(conv: Conv) -> bool:
-    return not conv.depthwise and cbuf.is_too_deep(conv.kernel, conv.source.atoms * conv.source.lanes)
+def _is_too_deep(conv: Conv, chip: Chip) -> bool:
+    return not conv.depthwise and chip.is_too_deep(conv.kernel, conv.source.atoms * conv.source.lanes)
 
 
 def _spread_by_copy(layers: Worklist, conv: Conv) -> bool:
     """Hazards 35 and 36."""
-    source, in_hardware = conv.source, layers.allows(TRANSPOSED) and not _is_too_deep(conv)
+    source, in_hardware = conv.source, layers.allows(TRANSPOSED) and not _is_too_deep(conv, layers.chip)
     for axis, stride in enumerate(conv.upsampling):
-        if stride > 1 and not (in_hardware and conv.padding[axis] <= cbuf.TRANSPOSED_PADS.get(stride, -1)):
+        if stride > 1 and not (in_hardware and conv.padding[axis] <= layers.chip.transposed_pads.get(stride, -1)):
             runs = source.reshaped(source.pixels, 1) if axis else source
             spread = new_view(runs.height, runs.width * stride, source.channels, source.element)
             size = (source.height, source.width * stride) if axis else (source.height * stride, source.width)
@@ -100,7 +99,9 @@ def _spread_by_copy(layers: Worklist, conv: Conv) -> bool:
 
 
 def _pad_by_copy(layers: Worklist, conv: Conv) -> bool:
-    if max(conv.padding) <= (cbuf.MAX_PADDING if layers.allows(LONG_PAD) else MAX_SHOWN_PAD) or conv.upsampling != (
+    if max(conv.padding) <= (
+        layers.chip.max_padding if layers.allows(LONG_PAD) else MAX_SHOWN_PAD
+    ) or conv.upsampling != (
         1,
         1,
     ):
@@ -114,7 +115,7 @@ def _pad_by_copy(layers: Worklist, conv: Conv) -> bool:
 
 
 def _rows_as_channels(layers: Worklist, conv: Conv) -> bool:
-    if not _is_too_deep(conv):
+    if not _is_too_deep(conv, layers.chip):
         return False
     source, (kernels, rows, columns, channels) = conv.source, conv.weights.shape
     depth, height, stride = source.atoms * source.lanes, conv.output.height, conv.stride[0]
@@ -138,9 +139,11 @@ def _rows_as_channels(layers: Worklist, conv: Conv) -> bool:
 
 def _stride_in_two(layers: Worklist, conv: Conv) -> bool:
     """A stride past the field's range takes a task for each output. So a factor of it goes first, and then the rest."""
-    if max(conv.stride) <= cbuf.MAX_STRIDE:
+    if max(conv.stride) <= layers.chip.max_stride:
         return False
-    down, across = (max(part for part in range(1, cbuf.MAX_STRIDE + 1) if stride % part == 0) for stride in conv.stride)
+    down, across = (
+        max(part for part in range(1, layers.chip.max_stride + 1) if stride % part == 0) for stride in conv.stride
+    )
     output, rest = conv.output, (conv.stride[0] // down, conv.stride[1] // across)
     if (down, across) == (1, 1) or output.pixels <= _FEW_OUTPUTS:
         return False
@@ -157,8 +160,9 @@ def _interlaced(layers: Worklist, conv: Conv) -> bool:
     source, skip = conv.source, conv.dilation[0]
     if not (1 < skip <= source.height and conv.stride[0] == 1) or conv.post.second:
         return False
-    atoms = min(source.atoms, cbuf.DEPTHWISE_GROUP_ATOMS) if conv.depthwise else source.atoms
-    if min(conv.reach[0], source.height) * cbuf.row_entries(source.width, atoms) <= _CROWDED_ENTRIES:
+    atoms = min(source.atoms, DEPTHWISE_GROUP_ATOMS) if conv.depthwise else source.atoms
+    crowded = layers.chip.banks * layers.chip.bank_entries // 2  # past half of the buffer, most of each tile is overlap
+    if min(conv.reach[0], source.height) * layers.chip.row_entries(source.width, atoms) <= crowded:
         return False
     with layers.using(INTERLACED):
         for row in range(min(skip, conv.output.height)):
@@ -175,10 +179,10 @@ def _interlaced(layers: Worklist, conv: Conv) -> bool:
 def _narrower_rows(layers: Worklist, conv: Conv) -> bool:
     """A 1x1 convolution does not care where its rows end, and narrower ones need no split by columns."""
     source = conv.source
-    if cbuf.holds_rows(1, source.width, source.atoms) or not conv.is_pointwise or source.packed:
+    if layers.chip.holds_rows(1, source.width, source.atoms) or not conv.is_pointwise or source.packed:
         return False
-    divisors = (width for width in range(cbuf.MAX_INPUT_COLUMNS, 0, -1) if source.pixels % width == 0)
-    if narrower := _in_other_rows(conv, (w for w in divisors if w == 1 or cbuf.holds_rows(1, w, source.atoms))):
+    divisors = (width for width in range(layers.chip.max_input_columns, 0, -1) if source.pixels % width == 0)
+    if narrower := _in_other_rows(conv, (w for w in divisors if w == 1 or layers.chip.holds_rows(1, w, source.atoms))):
         layers.add(narrower)
     return narrower is not None
 
@@ -211,9 +215,9 @@ def _few_kernels(layers: Worklist, conv: Conv) -> bool:
             first_channel=conv.first_channel + first,
         )
 
-    if isinstance(conv.weights.source, View) or fits_buffer(few(0, 2 * output.lanes, output)):
+    if isinstance(conv.weights.source, View) or fits_buffer(few(0, 2 * output.lanes, output), layers.chip):
         return False
-    if fits_buffer(few(0, output.lanes, output)):
+    if fits_buffer(few(0, output.lanes, output), layers.chip):
         # In rising order, so that each layer overwrites the spare surface of the one before.
         with layers.using(KERNEL_TILES):
             for first in range(0, output.channels, output.lanes):
@@ -222,7 +226,7 @@ def _few_kernels(layers: Worklist, conv: Conv) -> bool:
                     second = replace(second, view=second.view.channel_range(first, layer.output.channels))
                 layers.add(replace(layer, post=replace(conv.post, second=second)))
         return True
-    count = next((count for count in (8, 4, 2) if fits_buffer(few(0, count, output))), None)
+    count = next((count for count in (8, 4, 2) if fits_buffer(few(0, count, output), layers.chip)), None)
     if count is None or conv.post.second:
         return False
     groups, lanes = np.divmod(np.arange(output.channels), count)

@@ -12,7 +12,7 @@ from pydelegate.compiler.lower.builder import Builder, ImageForm
 from pydelegate.compiler.lower.counting import WORTH_COUNTING, check_the_rest
 from pydelegate.compiler.refusals import Blame
 from pydelegate.compiler.rewrites.edges import Edges
-from pydelegate.compiler.settings import Settings
+from pydelegate.compiler.target import Target
 
 
 @dataclass(frozen=True)
@@ -27,16 +27,16 @@ class Lowered:
         return list(dict.fromkeys(crossing.view for crossing in self.inputs + self.outputs))
 
 
-def lower(edges: Edges, images: Mapping[Value, ImageForm], settings: Settings) -> Lowered:
+def lower(edges: Edges, images: Mapping[Value, ImageForm], target: Target) -> Lowered:
     """The results of a node that fails pass for inputs, so that the nodes after it are still tried."""
-    builder, blame, places = Builder(settings, images), Blame(), {}
+    builder, blame, places = Builder(target, images), Blame(), {}
     for done, node in enumerate(edges.core.nodes, 1):
         before = len(builder.work)
         with blame.on(node.origins):
             builder.begin(node.origins, frozenset(node.strategies))
             node.op.lower(builder, node)
         if before < WORTH_COUNTING <= len(builder.work) and not blame.refusals:
-            check_the_rest(edges.core.nodes[done:], len(builder.work), settings)
+            check_the_rest(edges.core.nodes[done:], len(builder.work), target)
     fetched: dict[Value, list[Part]] = {}
     for part in (part for parts in edges.outputs.values() for part in parts):
         fetched.setdefault(part.source, []).append(part)

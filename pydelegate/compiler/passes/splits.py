@@ -9,13 +9,10 @@ from pydelegate.compiler.ir.layers import Conv
 from pydelegate.compiler.ir.views import View
 from pydelegate.compiler.ir.weights import kernel_bytes, stored_kernels
 from pydelegate.compiler.refusals import STRATEGY_IS_ON, WINDOW_FITS
-from pydelegate.npu import cbuf
+from pydelegate.compiler.target import Chip, Target
 from pydelegate.npu.alignment import ceil_div, round_up
-from pydelegate.npu.cbuf import BANK_BYTES, BANKS
-from pydelegate.npu.platforms import Platform
+from pydelegate.npu.groups import DENSE_GROUP_ATOMS, DEPTHWISE_GROUP_ATOMS, KERNEL_GROUP
 
-MAX_TASK_CHANNELS = 4096  # the largest power of two below hazard 8's limit
-_MAX_TASK_CYCLES = 10_000_000  # 50 ms at rocket's clock, so that jobs can be cut well inside its timeout
 # Costs are in bytes moved: about what the bus carries in a cycle, and while a task is started in either way.
 _CYCLE_COST = 24
 _STARTED_TASK_COST = 200_000
@@ -60,31 +57,32 @@ def shape_key(conv: Conv) -> Hashable:
     )
 
 
-def fits_buffer(conv: Conv) -> bool:
+def fits_buffer(conv: Conv, chip: Chip) -> bool:
     """Whether some split fits. The smallest group of channels leaves the most room."""
-    channels = _channel_counts(conv)[-1]
-    return any(_split(conv, channels, BANKS - banks) for banks in _weight_banks(conv, channels))
+    channels = _channel_counts(conv, chip)[-1]
+    return any(_split(conv, channels, chip.banks - banks, chip) for banks in _weight_banks(conv, channels, chip))
 
 
 def _weight_bytes(conv: Conv, channels: int) -> int:
     return kernel_bytes(conv, channels) * stored_kernels(conv, channels)
 
 
-def best_splits(conv: Conv, platform: Platform, allowed: Callable[[Split], bool]) -> list[Split]:
+def best_splits(conv: Conv, target: Target, allowed: Callable[[Split], bool]) -> list[Split]:
     """The cheapest way to cut the layer: a split for each group of its channels."""
+    chip = target.chip
 
     def cost(*splits: Split) -> int:
         return sum(
-            split.cost + split.tasks * (_CHAINED_TASK_COST if platform.chains_tasks else _STARTED_TASK_COST)
+            split.cost + split.tasks * (_CHAINED_TASK_COST if target.kernel.chains_tasks else _STARTED_TASK_COST)
             for split in splits
         )
 
     def cheapest(channels: int) -> Split | None:
-        splits = (_split(conv, channels, BANKS - banks) for banks in _weight_banks(conv, channels))
+        splits = (_split(conv, channels, chip.banks - banks, chip) for banks in _weight_banks(conv, channels, chip))
         return min(filter(allowed, filter(None, splits)), key=cost, default=None)
 
     choices = []
-    for channels in _channel_counts(conv):
+    for channels in _channel_counts(conv, chip):
         groups, rest = divmod(conv.output.channels, channels)
         whole, last = cheapest(channels), cheapest(rest) if rest else None
         if whole and (last or not rest):
@@ -92,21 +90,21 @@ def best_splits(conv: Conv, platform: Platform, allowed: Callable[[Split], bool]
             if channels == conv.output.channels and whole.tasks == 1:
                 break
     if not choices:
-        if fits_buffer(conv):
+        if fits_buffer(conv, chip):
             raise STRATEGY_IS_ON.error("each way to split it into tasks is turned off")
         raise WINDOW_FITS.error(f"a window spans {conv.reach[0] * conv.reach[1] * conv.source.channels} values")
     return min(choices, key=lambda splits: cost(*splits))
 
 
-def _channel_counts(conv: Conv) -> list[int]:
+def _channel_counts(conv: Conv, chip: Chip) -> list[int]:
     """How many output channels a task might take, most first."""
-    total, lanes = min(conv.output.channels, MAX_TASK_CHANNELS), conv.source.lanes
+    total, lanes = min(conv.output.channels, chip.max_task_channels), conv.source.lanes
     if conv.depthwise:
-        group = cbuf.DEPTHWISE_GROUP_ATOMS * lanes
+        group = DEPTHWISE_GROUP_ATOMS * lanes
         counts = [group] if conv.output.step > 1 else [total, 4 * group, 2 * group, 3 * group // 2, group]
         if conv.kernel != (7, 7):  # the one size that a capture shows on many channels
             counts = [
-                count for count in counts if not cbuf.is_too_deep(conv.kernel, round_up(min(count, total), lanes))
+                count for count in counts if not chip.is_too_deep(conv.kernel, round_up(min(count, total), lanes))
             ]
     else:
         # Computed weights lie in whole groups.
@@ -120,36 +118,36 @@ def _spills(conv: Conv, channels: int) -> bool:
     Each task writes whole groups of surfaces. Scheduling goes by what layers write, so it would miss those writes.
     """
     lanes = conv.output.lanes
-    group = (cbuf.DEPTHWISE_GROUP_ATOMS if conv.depthwise else cbuf.DENSE_GROUP_ATOMS) * lanes
+    group = (DEPTHWISE_GROUP_ATOMS if conv.depthwise else DENSE_GROUP_ATOMS) * lanes
     starts = range(0, conv.output.channels, channels)[-2:]
     end = max(start + round_up(min(channels, conv.output.channels - start), group) for start in starts)
     return end > conv.written_atoms * lanes
 
 
-def _weight_banks(conv: Conv, channels: int) -> list[int]:
+def _weight_banks(conv: Conv, channels: int, chip: Chip) -> list[int]:
     """Enough banks to hold the weights, and the fewest through which they can stream (hazard 9)."""
     lanes = conv.source.lanes
-    resident = ceil_div(_weight_bytes(conv, channels), BANK_BYTES)
-    group = lanes * cbuf.DEPTHWISE_GROUP_ATOMS if conv.depthwise else cbuf.KERNEL_GROUP
-    streaming = cbuf.streaming_banks(_weight_bytes(conv, group), spare=not conv.source.element.is_float)
-    return [banks for banks in ([resident, streaming] if streaming < resident else [resident]) if banks < BANKS]
+    resident = ceil_div(_weight_bytes(conv, channels), chip.bank_bytes)
+    group = lanes * DEPTHWISE_GROUP_ATOMS if conv.depthwise else KERNEL_GROUP
+    streaming = chip.streaming_banks(_weight_bytes(conv, group), spare=not conv.source.element.is_float)
+    return [banks for banks in ([resident, streaming] if streaming < resident else [resident]) if banks < chip.banks]
 
 
-def _split(conv: Conv, channels: int, banks: int) -> Split | None:
+def _split(conv: Conv, channels: int, banks: int, chip: Chip) -> Split | None:
     source, output = conv.source, conv.output
     out_atoms = ceil_div(channels, output.lanes)
     atoms = out_atoms if conv.depthwise else source.atoms
-    bank_size = cbuf.PACKED_BANK_PIXELS if source.packed else cbuf.BANK_ENTRIES
+    bank_size = chip.packed_bank_pixels if source.packed else chip.bank_entries
 
     def entries(height: int, width: int) -> int:
-        row = width if source.packed else cbuf.row_entries(width, atoms)
+        row = width if source.packed else chip.row_entries(width, atoms)
         return height * row + (_NARROW_SLACK if width == 1 else 0)
 
     def fits(height: int, width: int) -> bool:
-        return entries(height, width) <= banks * bank_size and cbuf.entry_offset(width, atoms) <= cbuf.MAX_ENTRY_OFFSET
+        return entries(height, width) <= banks * bank_size and chip.entry_offset(width, atoms) <= chip.max_entry_offset
 
     def widest(height: int) -> int:
-        widths = range(1, min(source.width, cbuf.MAX_INPUT_COLUMNS) + 1)
+        widths = range(1, min(source.width, chip.max_input_columns) + 1)
         return (
             len(widths) if fits(height, widths[-1]) else bisect.bisect(widths, False, key=lambda w: not fits(height, w))
         )
@@ -158,25 +156,25 @@ def _split(conv: Conv, channels: int, banks: int) -> Split | None:
     columns = None
     if widest(window_rows) < source.width:
         # Taller tiles fetch fewer rows twice.
-        columns = _spans(conv, 1, widest(min(4 * window_rows, source.height)), cbuf.MAX_INPUT_COLUMNS)
-    columns = columns or _spans(conv, 1, widest(window_rows), cbuf.MAX_INPUT_COLUMNS)
+        columns = _spans(conv, 1, widest(min(4 * window_rows, source.height)), chip.max_input_columns, chip)
+    columns = columns or _spans(conv, 1, widest(window_rows), chip.max_input_columns, chip)
     if not columns:
         return None
 
     width, out_width = max(span.inputs for span in columns), max(span.outputs for span in columns)
-    heights = range(1, min(source.height, cbuf.MAX_INPUT_ROWS) + 1)
+    heights = range(1, min(source.height, chip.max_input_rows) + 1)
     height = bisect.bisect(heights, False, key=lambda h: not all(fits(h, w) for w in (width, columns[-1].inputs)))
     most_rows = min(
-        cbuf.MAX_TASK_ATOMS // (out_width * out_atoms),
-        _MAX_TASK_CYCLES // conv_cycles(conv, out_width, out_atoms),
+        chip.max_task_atoms // (out_width * out_atoms),
+        chip.max_task_cycles // conv_cycles(conv, out_width, out_atoms),
         # An interleaving task counts each row as a group of channels of its own.
-        cbuf.MAX_DPU_SIZE // (cbuf.DEPTHWISE_GROUP_ATOMS * output.lanes if output.step > 1 else 1),
+        chip.max_dpu_size // (DEPTHWISE_GROUP_ATOMS * output.lanes if output.step > 1 else 1),
     )
-    if output.step == 1 and output.line - min(span.outputs for span in columns) > cbuf.MAX_NOTCH:
+    if output.step == 1 and output.line - min(span.outputs for span in columns) > chip.max_notch:
         most_rows = 1
     if conv.post.second and len(columns) > 1:  # no capture shows a second input with a gap after each row
         most_rows = 1
-    rows = _spans(conv, 0, height, max(most_rows, 1))
+    rows = _spans(conv, 0, height, max(most_rows, 1), chip)
     if not rows:
         return None
 
@@ -185,7 +183,7 @@ def _split(conv: Conv, channels: int, banks: int) -> Split | None:
     data_banks = banks if conv.upsampling != (1, 1) else needed  # the vendor gives a transposed layer all it can
     tiles, weights = len(rows) * len(columns), _weight_bytes(conv, channels)
     fetched = sum(span.inputs for span in rows) * sum(span.inputs for span in columns) * atoms * source.pixel_bytes
-    streams = weights > (BANKS - data_banks) * BANK_BYTES
+    streams = weights > (chip.banks - data_banks) * chip.bank_bytes
     cycles = conv_cycles(conv, output.height * output.width, out_atoms)
     return Split(
         fetched + weights * (tiles if streams else 1) + cycles * _CYCLE_COST,
@@ -197,11 +195,11 @@ def _split(conv: Conv, channels: int, banks: int) -> Split | None:
     )
 
 
-def _spans(conv: Conv, axis: int, most_inputs: int, most_outputs: int) -> list[Span]:
+def _spans(conv: Conv, axis: int, most_inputs: int, most_outputs: int, chip: Chip) -> list[Span]:
     """Tiles along one axis, or none if a window does not fit. Positions count the pixels that upsampling inserts."""
     size, outputs = _extent(conv.source, axis), _extent(conv.output, axis)
     reach, stride, spread = (conv.reach[axis], conv.stride[axis], conv.upsampling[axis])
-    if stride > cbuf.MAX_STRIDE:
+    if stride > chip.max_stride:
         most_outputs = 1
     if size <= most_inputs and outputs <= most_outputs:
         return [Span(0, outputs, 0, size, conv.padding[axis])]
@@ -213,7 +211,7 @@ def _spans(conv: Conv, axis: int, most_inputs: int, most_outputs: int) -> list[S
         count = min(outputs - first, most_outputs)
         if start + most_inputs < size:
             count = min(count, ((start + most_inputs) * spread - position - reach) // stride + 1)
-        if count < 1 or most_inputs < 1 or start >= size or start * spread - position > cbuf.MAX_PADDING:
+        if count < 1 or most_inputs < 1 or start >= size or start * spread - position > chip.max_padding:
             return []
         last = min((position + (count - 1) * stride + reach - 1) // spread, size - 1)
         spans.append(Span(first, count, start, max(last - start + 1, 1), start * spread - position))

@@ -4,13 +4,11 @@ from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import replace
 
 from pydelegate.compiler.ir.layers import Conv, Layer, Map, Post, Work
-from pydelegate.compiler.lower.worklist import require
 from pydelegate.compiler.modes import MAX_SHOWN_STEP, modes_of
-from pydelegate.compiler.passes.splits import MAX_TASK_CHANNELS, Split, best_splits, shape_key
+from pydelegate.compiler.passes.splits import Split, best_splits, shape_key
 from pydelegate.compiler.refusals import FEW_PIECES, MAX_PIECES, Blame, check_task_count
-from pydelegate.compiler.settings import Settings
 from pydelegate.compiler.strategy import Proof, Strategy, joined
-from pydelegate.npu import cbuf
+from pydelegate.compiler.target import Chip, Target
 from pydelegate.npu.alignment import ceil_div
 
 ROW_TILES = Strategy(
@@ -48,16 +46,18 @@ KERNEL_TILES = Strategy(
 STRATEGIES = (ROW_TILES, KEPT_WEIGHTS, STREAMED_WEIGHTS, COLUMN_TILES, KERNEL_TILES)
 
 
-def tile(work: Sequence[Work], settings: Settings) -> list[Work]:
+def tile(work: Sequence[Work], target: Target) -> list[Work]:
     """All tasks are counted before any is made, so that too many are refused at once."""
     blame, known, plans = Blame(), dict[Hashable, list[Split]](), list[list[Split]]()
     counts: dict[tuple[int, ...], int] = {}
     for layer, nodes, *_ in work:
         with blame.on(nodes):
             if isinstance(layer, Conv) and (key := shape_key(layer)) not in known:
-                known[key] = _choose(layer, settings)
+                known[key] = _choose(layer, target)
             plans.append(known[key] if isinstance(layer, Conv) else [])
-            counts[nodes] = counts.get(nodes, 0) + (sum(split.tasks for split in plans[-1]) or _map_count(layer))
+            counts[nodes] = counts.get(nodes, 0) + (
+                sum(split.tasks for split in plans[-1]) or _map_count(layer, target.chip)
+            )
             check_task_count(counts[nodes], of_one_node=True)
     blame.settle()
     check_task_count(sum(counts.values()), of_one_node=False)
@@ -65,18 +65,18 @@ def tile(work: Sequence[Work], settings: Settings) -> list[Work]:
     tasks = []
     for number, ((layer, nodes, strategies, _, turn), splits) in enumerate(zip(work, plans, strict=True)):
         with blame.on(nodes):
-            for task, own in _tiles(layer, splits, settings):
+            for task, own in _tiles(layer, splits, target):
                 used = joined(strategies, *own, *modes_of(task))
-                for strategy in used if settings.turned_off else ():
-                    require(settings, strategy)
+                for strategy in used if target.turned_off else ():
+                    target.require(strategy)
                 tasks.append(Work(task, nodes, used, number, turn))
     blame.settle()
     return tasks
 
 
-def _choose(conv: Conv, settings: Settings) -> list[Split]:
-    splits = best_splits(conv, settings.platform, lambda split: all(map(settings.allows, _strategies(conv, split))))
-    if max(conv.stride) > cbuf.MAX_STRIDE and splits[0].tasks > MAX_PIECES:
+def _choose(conv: Conv, target: Target) -> list[Split]:
+    splits = best_splits(conv, target, lambda split: all(map(target.allows, _strategies(conv, split))))
+    if max(conv.stride) > target.chip.max_stride and splits[0].tasks > MAX_PIECES:
         raise FEW_PIECES.error(f"a stride of {conv.stride} takes {splits[0].tasks} pieces")
     return splits
 
@@ -91,11 +91,11 @@ def _strategies(conv: Conv, split: Split) -> list[Strategy]:
     return [strategy for strategy, applies in conditions if applies]
 
 
-def _tiles(layer: Layer, splits: list[Split], settings: Settings) -> Iterator[tuple[Layer, Sequence[Strategy]]]:
+def _tiles(layer: Layer, splits: list[Split], target: Target) -> Iterator[tuple[Layer, Sequence[Strategy]]]:
     if isinstance(layer, Conv):
-        yield from _conv_tiles(layer, splits, settings.allows(KEPT_WEIGHTS))
+        yield from _conv_tiles(layer, splits, target.allows(KEPT_WEIGHTS))
     elif isinstance(layer, Map):
-        yield from ((task, ()) for task in _map_tiles(layer))
+        yield from ((task, ()) for task in _map_tiles(layer, target.chip))
     else:
         yield layer, ()  # lowering uses these only where they fit
 
@@ -107,40 +107,40 @@ def _part(post: Post, first: int, channels: int, window: tuple[int, int, int, in
     return replace(post, second=replace(post.second, view=view if post.second.broadcast else view.window(*window)))
 
 
-def _map_tile_size(layer: Map) -> tuple[int, int, int]:
+def _map_tile_size(layer: Map, chip: Chip) -> tuple[int, int, int]:
     output, second = layer.output, layer.post.second
-    channels, width = min(output.channels, MAX_TASK_CHANNELS), min(output.width, cbuf.MAX_TABLE_COLUMNS)
-    height = min(cbuf.MAX_DPU_SIZE, max(cbuf.MAX_TASK_ATOMS // (width * ceil_div(channels, output.lanes)), 1))
+    channels, width = min(output.channels, chip.max_task_channels), min(output.width, chip.max_table_columns)
+    height = min(chip.max_dpu_size, max(chip.max_task_atoms // (width * ceil_div(channels, output.lanes)), 1))
     narrowest = output.width % width or width
     # No capture shows a second input with a gap after each row.
     second_has_gaps = second and not second.broadcast and second.view.line != narrowest
     in_pairs_with_gaps = output.lanes > layer.source.lanes and layer.source.line != narrowest
-    if second_has_gaps or in_pairs_with_gaps or max(layer.source.line, output.line) - narrowest > cbuf.MAX_NOTCH:
+    if second_has_gaps or in_pairs_with_gaps or max(layer.source.line, output.line) - narrowest > chip.max_notch:
         height = 1
     return height, width, channels
 
 
-def _map_count(layer: Layer) -> int:
+def _map_count(layer: Layer, chip: Chip) -> int:
     if not isinstance(layer, Map):
         return 1
-    (height, width, channels), output = _map_tile_size(layer), layer.output
+    (height, width, channels), output = _map_tile_size(layer, chip), layer.output
     return ceil_div(output.height, height) * ceil_div(output.width, width) * ceil_div(output.channels, channels)
 
 
-def _map_tiles(layer: Map) -> Iterator[Map]:
-    (height, width, channels), output = _map_tile_size(layer), layer.output
+def _map_tiles(layer: Map, chip: Chip) -> Iterator[Map]:
+    (height, width, channels), output = _map_tile_size(layer, chip), layer.output
     if height >= output.height and (width, channels) == (output.width, output.channels):
         yield layer
         return
     for first in range(0, output.channels, channels):
         count = min(channels, output.channels - first)
-        source, target = layer.source.channel_range(first, count), output.channel_range(first, count)
+        source, result = layer.source.channel_range(first, count), output.channel_range(first, count)
         for top in range(0, output.height, height):
             for left in range(0, output.width, width):
                 window = (top, left, min(height, output.height - top), min(width, output.width - left))
                 post = _part(layer.post, first, count, window)
                 yield Map(
-                    source.window(*window), target.window(*window), post, layer.merge, layer.first_channel + first
+                    source.window(*window), result.window(*window), post, layer.merge, layer.first_channel + first
                 )
 
 

@@ -8,8 +8,8 @@ import numpy as np
 
 from pydelegate.compiler.ir.layers import Affine, Conv, Weights, Work
 from pydelegate.compiler.ir.views import View
-from pydelegate.compiler.settings import Settings
 from pydelegate.compiler.strategy import Proof, Strategy, joined
+from pydelegate.compiler.target import Target
 from pydelegate.npu.elements import ATOM_BYTES
 
 _FEWEST_PIXELS = 4096
@@ -26,10 +26,10 @@ TWO_HALVES = Strategy(
 STRATEGIES = (TWO_HALVES,)
 
 
-def widen(work: Sequence[Work], settings: Settings) -> list[Work]:
+def widen(work: Sequence[Work], target: Target) -> list[Work]:
     return [
         each._replace(layer=_widened(each.layer), strategies=joined(each.strategies, TWO_HALVES))
-        if isinstance(each.layer, Conv) and settings.allows(TWO_HALVES) and _can_halve(each.layer)
+        if isinstance(each.layer, Conv) and target.allows(TWO_HALVES) and _can_halve(each.layer)
         else each
         for each in work
     ]

@@ -4,7 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 
-from pydelegate.compiler.cost import quick_estimate
+from pydelegate.compiler.cost import program_estimate
 from pydelegate.compiler.plan import Partition, Plan
 from pydelegate.compiler.plan.grouping import group_nodes
 from pydelegate.compiler.plan.mincut import cheapest_side
@@ -20,7 +20,7 @@ WORTH_THE_TRIP = Rule(
     "With the option policy:fast, a partition, with the handing over of its tensors, is quicker than the CPU.", _ANYWAY
 )
 
-# Of the whole time. A cut that saves less is not worth compiling for, and `quick_estimate` may be wrong by as much.
+# Of the whole time. A cut that saves less is not worth compiling for, and `program_estimate` may be wrong by as much.
 _LEAST_GAIN = 0.01
 # The same, for a cut that gives back layers with weights. It rests on the estimates of both sides, each of which is
 # good only to about this, and it takes a core from the user's other work.
@@ -42,11 +42,12 @@ def quickest_plan(everything: Plan, replan: Replan) -> Plan:
 
 class _Costs:
     def __init__(self, plan: Plan) -> None:
+        self._target = plan.settings.target
         self.cpu_ms = {op.index: node_ms(op) for op in plan.graph.operations}
         self.npu_ms: dict[int, float] = defaultdict(float)  # as that plan runs each node
         self._partitions: dict[int, tuple[Partition, float]] = {}
         for part in plan.partitions:
-            estimate = quick_estimate(part.program)
+            estimate = program_estimate(part.program, self._target)
             for task, cost in zip(part.program.tasks, estimate.tasks, strict=True):
                 if task.nodes:
                     self.npu_ms[task.nodes[0]] += cost.ms
@@ -54,7 +55,7 @@ class _Costs:
 
     def partition_ms(self, part: Partition) -> float:
         if id(part) not in self._partitions:
-            self._partitions[id(part)] = part, quick_estimate(part.program).ms + host_ms(part.program)
+            self._partitions[id(part)] = part, program_estimate(part.program, self._target).ms + host_ms(part.program)
         return self._partitions[id(part)][1]
 
     def total_ms(self, plan: Plan) -> float:
@@ -81,7 +82,7 @@ def _best_cut(plan: Plan, costs: _Costs) -> dict[int, Refusal]:
     place = {index: number for number, unit in enumerate(units) for index in unit}
     gains = [sum(costs.npu_ms[index] - costs.cpu_ms[index] for index in unit) for unit in units]
     ties = list(_ties(plan, place, cpu := len(units)))
-    partition_ms = RUN_MS + plan.settings.platform.job_ms
+    partition_ms = RUN_MS + plan.settings.target.timing.job_ms
     nodes_ms = sum(costs.npu_ms.values()) + sum(costs.cpu_ms[index] for index in plan.refusals)
 
     def foreseen_ms(side: Collection[int]) -> float:

@@ -10,8 +10,8 @@ from pydelegate.compiler.ops.convolution import Convolution
 from pydelegate.compiler.ops.dense import Dense
 from pydelegate.compiler.ops.movement import Slice, Transpose
 from pydelegate.compiler.ops.padding import Pad
-from pydelegate.compiler.settings import Settings
 from pydelegate.compiler.strategy import Proof, Strategy
+from pydelegate.compiler.target import Target
 
 PATCHES = Strategy(
     "patches",
@@ -22,7 +22,7 @@ PATCHES = Strategy(
 STRATEGIES = (PATCHES,)
 
 
-def cut_patches(network: Network, settings: Settings) -> Network:
+def cut_patches(network: Network, target: Target) -> Network:
     return network.replaced(
         {
             node: _as_patches(node, node.op)

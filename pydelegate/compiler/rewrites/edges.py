@@ -14,13 +14,14 @@ from pydelegate.compiler.ir.network import Network, Node
 from pydelegate.compiler.ir.spans import Part, TangledError
 from pydelegate.compiler.ir.values import INT8_MAX, INT8_MIN, Floats, Quant, Value
 from pydelegate.compiler.ops.activations import Rescale
+from pydelegate.compiler.ops.common import FLOAT_IS_ALLOWED
 from pydelegate.compiler.ops.concatenation import Concatenation
 from pydelegate.compiler.ops.conversion import Convert
 from pydelegate.compiler.ops.convolution import Convolution
 from pydelegate.compiler.ops.movement import Reshape, Slice, Transpose
 from pydelegate.compiler.ops.tables import Lookup
 from pydelegate.compiler.quantize.scales import changes_no_byte
-from pydelegate.compiler.settings import Settings
+from pydelegate.compiler.refusals import NodesError
 from pydelegate.graph import Activation
 
 _MOST_PARTS = 256  # of one value; a chain of concatenations could double them at each node
@@ -40,13 +41,13 @@ class Edges:
         return self.inputs.get(value) or [Part.whole(value)]
 
 
-def fold_edges(network: Network, settings: Settings) -> Edges:
+def fold_edges(network: Network, fp16: bool) -> Edges:
     """Nodes are folded only into the edges of real work, so what is asked of the NPU alone still runs there."""
     inputs: Parts = {}
-    before = _fold_inputs(network, settings, inputs)
+    before = _fold_inputs(network, fp16, inputs)
     stuck: set[Node] = set(before)
     while True:
-        after, made = _last_nodes(network, settings, stuck), Parts()
+        after, made = _last_nodes(network, fp16, stuck), Parts()
         if (failed := next((node for node in after if not _fold(node, made)), None)) is None:
             break
         stuck.add(failed)
@@ -57,7 +58,10 @@ def fold_edges(network: Network, settings: Settings) -> Edges:
         for part in parts
     }
     folded = {*before, *after}
-    return Edges(Network(tuple(n for n in network.nodes if n not in folded), tuple(origins)), inputs, outputs, origins)
+    core = tuple(node for node in network.nodes if node not in folded)
+    if not fp16 and (left := [node.origins[0] for node in core if isinstance(node.op, Convert)]):
+        raise NodesError(dict.fromkeys(left, FLOAT_IS_ALLOWED.refusal("the tensors are float32")))
+    return Edges(Network(core, tuple(origins)), inputs, outputs, origins)
 
 
 def is_light(node: Node) -> bool:
@@ -69,7 +73,7 @@ def is_light(node: Node) -> bool:
     return isinstance(node.op, Concatenation) and not node.op.activation
 
 
-def _fold_inputs(network: Network, settings: Settings, made: Parts) -> list[Node]:
+def _fold_inputs(network: Network, fp16: bool, made: Parts) -> list[Node]:
     feeds_work: set[Value] = set()
     for node in reversed(network.nodes):
         if not is_light(node) or not feeds_work.isdisjoint(node.outputs):
@@ -80,7 +84,7 @@ def _fold_inputs(network: Network, settings: Settings, made: Parts) -> list[Node
             continue
         useful = not feeds_work.isdisjoint(node.outputs)
         if isinstance(node.op, Convert):
-            wanted = node.source.element.is_float and (useful or not settings.fp16)
+            wanted = node.source.element.is_float and (useful or not fp16)
         else:  # a value that the NPU needs as it is would be handed over twice
             alone = all(network.only_readers(value) == [node] for value in node.inputs)
             wanted = useful and alone and not _empties_atoms(network, node)
@@ -98,7 +102,7 @@ def _empties_atoms(network: Network, node: Node) -> bool:
     return after < before and not all(isinstance(reader.op, Convolution | Transpose) for reader in readers)
 
 
-def _last_nodes(network: Network, settings: Settings, stuck: Collection[Node]) -> list[Node]:
+def _last_nodes(network: Network, fp16: bool, stuck: Collection[Node]) -> list[Node]:
     """The light nodes whose results only the host and other such nodes read."""
     worked: set[Value] = set()
     for node in network.nodes:
@@ -108,7 +112,7 @@ def _last_nodes(network: Network, settings: Settings, stuck: Collection[Node]) -
     for node in reversed(network.nodes):
         wanted = node.output in worked
         if isinstance(node.op, Convert):
-            wanted = node.output.element.is_float and (wanted or not settings.fp16)
+            wanted = node.output.element.is_float and (wanted or not fp16)
         readers = (reader for value in node.outputs for reader in network.readers.get(value, ()))
         if wanted and is_light(node) and node not in stuck and all(reader in found for reader in readers):
             found[node] = None

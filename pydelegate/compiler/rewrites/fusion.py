@@ -19,10 +19,9 @@ from pydelegate.compiler.ops.weighted import Weighted
 from pydelegate.compiler.quantize.epilogue import then_add, then_table
 from pydelegate.compiler.quantize.tables import Curve, Function
 from pydelegate.compiler.refusals import CompileError
-from pydelegate.compiler.settings import Settings
 from pydelegate.compiler.strategy import Proof, Strategy
+from pydelegate.compiler.target import Target
 from pydelegate.graph import Activation
-from pydelegate.npu import cbuf
 from pydelegate.npu.alignment import ceil_div
 from pydelegate.npu.description import Combine
 
@@ -66,9 +65,9 @@ def _merged(first: Node, second: Node, fused: Node, strategy: Strategy) -> Node:
     return replace(fused, origins=first.origins + second.origins, strategies=strategies)
 
 
-def fuse_silu(network: Network, settings: Settings) -> Network:
+def fuse_silu(network: Network, target: Target) -> Network:
     changes: dict[Node, list[Node]] = {}
-    for gate in network.nodes if settings.allows(SILU) else ():
+    for gate in network.nodes if target.allows(SILU) else ():
         if (
             isinstance(gate.op, Lookup)
             and gate.op.definition is LOGISTIC
@@ -83,17 +82,17 @@ def fuse_silu(network: Network, settings: Settings) -> Network:
     return network.replaced(changes)
 
 
-def fuse_epilogues(network: Network, settings: Settings) -> Network:
+def fuse_epilogues(network: Network, target: Target) -> Network:
     """A layer with weights goes on to the table or the addition that alone reads it."""
     changes: dict[Node, list[Node]] = {}
     # Backwards, so that of two convolutions that meet in an addition, the later takes it.
     for layer in reversed(network.nodes):
         readers = network.only_readers(layer.output)
         if isinstance(layer.op, Weighted) and len(readers) == 1 and (reader := readers[0]) not in changes:
-            if settings.allows(FUSED_TABLE) and (curve := _curve(reader)):
+            if target.allows(FUSED_TABLE) and (curve := _curve(reader)):
                 strategy, op = FUSED_TABLE, _with_table(layer, layer.op, curve)
-            elif settings.allows(FUSED_ADD) and isinstance(reader.op, Binary) and _adds_to(layer, reader):
-                strategy, op = FUSED_ADD, _with_addition(layer, layer.op, reader, reader.op)
+            elif target.allows(FUSED_ADD) and isinstance(reader.op, Binary) and _adds_to(layer, reader):
+                strategy, op = FUSED_ADD, _with_addition(layer, layer.op, reader, reader.op, target)
             else:
                 continue
             inputs = (layer.source, *(value for value in reader.inputs if value is not layer.output))
@@ -111,8 +110,8 @@ def _with_table(layer: Node, op: Weighted, curve: Curve) -> Weighted | None:
     return None
 
 
-def _with_addition(layer: Node, op: Weighted, add: Node, binary: Binary) -> Weighted | None:
-    if not _has_whole_rows(layer, op):
+def _with_addition(layer: Node, op: Weighted, add: Node, binary: Binary, target: Target) -> Weighted | None:
+    if not _has_whole_rows(layer, op, target):
         return None
     if layer.output.element.is_float:
         fits = op.activation != Activation.RELU_N1_TO_1 and binary.activation in (Activation.NONE, Activation.RELU)
@@ -146,23 +145,26 @@ def _adds_to(layer: Node, add: Node) -> bool:
     return dense and adds and add.inputs[0].size == add.inputs[1].size == add.output.size
 
 
-def _has_whole_rows(layer: Node, op: Weighted) -> bool:
+def _has_whole_rows(layer: Node, op: Weighted, target: Target) -> bool:
     """No capture shows a second input with a gap after each row, so a layer that is split by columns would need a task
     for each row. That cannot happen while its rows, and a surface's worth of kernels, each fit half the buffer."""
     source, result, lanes = Image.of(layer.source.shape), Image.of(layer.output.shape), layer.source.element.lanes
     pixels = layer.output.size // len(op.filter.values)
     if isinstance(op, Convolution) and not op.is_pointwise:
         pixels = result.height * result.width
-        if not cbuf.holds_rows(min(op.reach[0], source.height), source.width, ceil_div(source.channels, lanes)):
+        if not target.chip.holds_rows(min(op.reach[0], source.height), source.width, ceil_div(source.channels, lanes)):
             return False
-    return pixels >= FEWEST_COMBINED_PIXELS and lanes * op.filter.values[0].nbytes <= cbuf.BANKS // 2 * cbuf.BANK_BYTES
+    return (
+        pixels >= FEWEST_COMBINED_PIXELS
+        and lanes * op.filter.values[0].nbytes <= target.chip.banks // 2 * target.chip.bank_bytes
+    )
 
 
-def fold_pads(network: Network, settings: Settings) -> Network:
+def fold_pads(network: Network, target: Target) -> Network:
     changes: dict[Node, list[Node]] = {}
-    for pad in network.nodes if settings.allows(FOLDED_PAD) else ():
+    for pad in network.nodes if target.allows(FOLDED_PAD) else ():
         readers = network.only_readers(pad.output)
-        if isinstance(pad.op, Pad) and readers and all(_can_fold(pad, pad.op, reader) for reader in readers):
+        if isinstance(pad.op, Pad) and readers and all(_can_fold(pad, pad.op, reader, target) for reader in readers):
             changes[pad] = []
             for conv in readers:
                 assert isinstance(conv.op, Convolution)
@@ -173,7 +175,7 @@ def fold_pads(network: Network, settings: Settings) -> Network:
     return network.replaced(changes)
 
 
-def _can_fold(pad: Node, op: Pad, reader: Node) -> bool:
+def _can_fold(pad: Node, op: Pad, reader: Node, target: Target) -> bool:
     """Whether a convolution can pad for itself. Every window must still reach a real pixel."""
     conv, before, after = reader.op, pad.source.shape, pad.output.shape
     if not isinstance(conv, Convolution) or pad.output in reader.inputs[1:] or conv.upsampling != (1, 1):
@@ -188,6 +190,6 @@ def _can_fold(pad: Node, op: Pad, reader: Node) -> bool:
         return False
     for axis, reach, stride in zip((1, 2), conv.reach, conv.stride, strict=True):
         trailing = max((reader.output.shape[axis] - 1) * stride + reach, after[axis]) - before[axis] - op.before[axis]
-        if max(op.before[axis], trailing) >= min(reach, cbuf.MAX_PADDING + 1):
+        if max(op.before[axis], trailing) >= min(reach, target.chip.max_padding + 1):
             return False
     return True

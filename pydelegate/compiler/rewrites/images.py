@@ -9,10 +9,10 @@ from pydelegate.compiler.lower.builder import PACKED_WIDTH_MULTIPLE, ImageForm
 from pydelegate.compiler.modes import BLOCKS, LONG_PAD, MAX_SHOWN_PAD, PACKED
 from pydelegate.compiler.ops.activations import Rescale
 from pydelegate.compiler.ops.convolution import Convolution
-from pydelegate.compiler.settings import Settings
-from pydelegate.npu import cbuf
+from pydelegate.compiler.target import Chip, Target
 from pydelegate.npu.alignment import round_up
 from pydelegate.npu.elements import ATOM_BYTES
+from pydelegate.npu.groups import KERNEL_GROUP
 
 _FEWEST_BLOCKED_PIXELS = 128 * 128  # a smaller packed image is one task anyway
 # Blocks save cycles and tasks, but move a third more bytes. Where tasks are cheap, a smaller image stays packed, so
@@ -21,7 +21,7 @@ _FEWEST_CHAINED_PIXELS = 256 * 256
 _PACKED_CHANNELS = (1, 3)  # four are reported to come out wrong (hazard 31)
 
 
-def choose_image_forms(network: Network, settings: Settings) -> dict[Value, ImageForm]:
+def choose_image_forms(network: Network, target: Target) -> dict[Value, ImageForm]:
     """The inputs that only convolutions read, and that need not come as surfaces."""
 
     def final_readers(value: Value) -> Iterator[Node | None]:
@@ -37,23 +37,23 @@ def choose_image_forms(network: Network, settings: Settings) -> dict[Value, Imag
     for value in (value for value in network.inputs if not value.element.is_float):
         readers, image = list(final_readers(value)), Image.of(value.shape)
         convs = [
-            node.op for node in readers if node and isinstance(node.op, Convolution) and _is_plain(node.op, settings)
+            node.op for node in readers if node and isinstance(node.op, Convolution) and _is_plain(node.op, target)
         ]
         zeros = {node.source.quant.zero for node in readers if node}
         grouped = any(conv.filter.values.shape[3] < image.channels for conv in convs)
         if grouped or len(convs) < len(readers) or len(zeros) != 1:
             continue
-        fewest = _FEWEST_CHAINED_PIXELS if settings.platform.chains_tasks else _FEWEST_BLOCKED_PIXELS
-        wanted = settings.allows(BLOCKS) and image.height * image.width >= fewest
+        fewest = _FEWEST_CHAINED_PIXELS if target.kernel.chains_tasks else _FEWEST_BLOCKED_PIXELS
+        wanted = target.allows(BLOCKS) and image.height * image.width >= fewest
         if wanted and all(_gains_from_blocks(image, conv) for conv in convs):
             forms[value] = ImageForm(True, 0)
-        elif settings.allows(PACKED) and all(_fits_packed(image, conv) for conv in convs):
+        elif target.allows(PACKED) and all(_fits_packed(image, conv, target.chip) for conv in convs):
             forms[value] = ImageForm(False, zeros.pop())
     return forms
 
 
-def _is_plain(conv: Convolution, settings: Settings) -> bool:
-    pads_itself = settings.allows(LONG_PAD) or max(conv.padding) <= MAX_SHOWN_PAD
+def _is_plain(conv: Convolution, target: Target) -> bool:
+    pads_itself = target.allows(LONG_PAD) or max(conv.padding) <= MAX_SHOWN_PAD
     return not conv.depthwise and conv.dilation == conv.upsampling == (1, 1) and pads_itself
 
 
@@ -62,9 +62,9 @@ def _gains_from_blocks(image: Image, conv: Convolution) -> bool:
     return fits and min(conv.kernel) > 1
 
 
-def _fits_packed(image: Image, conv: Convolution) -> bool:
+def _fits_packed(image: Image, conv: Convolution, chip: Chip) -> bool:
     """No capture shows a packed image split by columns, so a window's whole rows must fit the buffer."""
     (rows, columns), width = conv.kernel, round_up(image.width, PACKED_WIDTH_MULTIPLE)
-    weight_banks = cbuf.streaming_banks(cbuf.KERNEL_GROUP * rows * columns * ATOM_BYTES, spare=True)
-    room = (cbuf.BANKS - weight_banks) * cbuf.PACKED_BANK_PIXELS
-    return image.channels in _PACKED_CHANNELS and width <= cbuf.MAX_INPUT_COLUMNS and rows * width <= room
+    weight_banks = chip.streaming_banks(KERNEL_GROUP * rows * columns * ATOM_BYTES, spare=True)
+    room = (chip.banks - weight_banks) * chip.packed_bank_pixels
+    return image.channels in _PACKED_CHANNELS and width <= chip.max_input_columns and rows * width <= room

@@ -8,8 +8,8 @@ from pydelegate.compiler.ir.network import Network, Node
 from pydelegate.compiler.ops.tables import Lookup
 from pydelegate.compiler.ops.weighted import Weighted
 from pydelegate.compiler.quantize.tables import SharedTable, TableUse
-from pydelegate.compiler.settings import Settings
 from pydelegate.compiler.strategy import Proof, Strategy
+from pydelegate.compiler.target import Target
 
 # Spans are powers of two, so that a function's corners at whole numbers fall on entries. Calibrated networks stay
 # within 512. Most activations are flat below -12, so those ranges spend their entries above it.
@@ -29,9 +29,9 @@ SHARED_TABLE = Strategy(
 STRATEGIES = (SHARED_TABLE,)
 
 
-def share_tables(network: Network, settings: Settings) -> Network:
+def share_tables(network: Network, target: Target) -> Network:
     """From each layer on, the table that serves the most layers in a row."""
-    users = [(node, use) for node in network.nodes if (use := _use_of(node))] if settings.allows(SHARED_TABLE) else []
+    users = [(node, use) for node in network.nodes if (use := _use_of(node))] if target.allows(SHARED_TABLE) else []
     table_for = cache(SharedTable)
     changes: dict[Node, list[Node]] = {}
 

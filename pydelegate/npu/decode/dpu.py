@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from pydelegate.npu.alignment import ceil_div
-from pydelegate.npu.cbuf import BANK_BYTES, kernel_group
+from pydelegate.npu.chip import RK3588
 from pydelegate.npu.commands import Enable
 from pydelegate.npu.decode import stages
 from pydelegate.npu.decode.convolution import decode_convolution, output_size
@@ -14,6 +14,7 @@ from pydelegate.npu.decode.state import TaskRegisters
 from pydelegate.npu.decode.types import decode_types, unpools
 from pydelegate.npu.description import Convolution, Cube, Description, DpuTask, Fetch, LaneFill, Types
 from pydelegate.npu.elements import FLOAT32, INT8, INT16
+from pydelegate.npu.groups import kernel_group
 from pydelegate.npu.modes import OUTPUT_TO_MEMORY, ConvMode
 from pydelegate.npu.registers import CNA, CORE, DPU, DPU_RDMA
 
@@ -104,7 +105,7 @@ def _is_half_group(task: TaskRegisters, source: Convolution) -> bool:
     """Kernels so deep that only 16 fit the banks. The vendor puts live data right after such a task's one surface."""
     if source.kernels != kernel_group(INT8) // 2:
         return False
-    return 2 * source.weight_bytes > task[CNA.CBUF_CON0].weight_bank * BANK_BYTES
+    return 2 * source.weight_bytes > task[CNA.CBUF_CON0].weight_bank * RK3588.bank_bytes
 
 
 def _check_agreement(task: TaskRegisters, types: Types, source: Convolution, height: int, width: int) -> None:

@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from pydelegate.npu import cbuf
+from pydelegate.npu.chip import RK3588
 from pydelegate.npu.elements import ATOM_BYTES, BY_PRECISION, FLOAT16, INT8
+from pydelegate.npu.groups import DEPTHWISE_GROUP_ATOMS, KERNEL_GROUP, kernel_group
 from pydelegate.npu.hazards.table import Finding, Standing
 from pydelegate.npu.modes import PACKED_CHANNELS_BASE, ConvMode, Precision
 from pydelegate.npu.registers import CNA, CORE, DPU, DPU_RDMA
@@ -30,20 +31,20 @@ def input_buffer(task: TaskRegisters) -> Iterator[Finding]:
     element = BY_PRECISION[mode.in_precision]
     atoms = task[CNA.DATA_SIZE1].datain_channel // element.lanes
     grains = CNA.CONV_CON2.fields["feature_grains"]
-    if height > cbuf.MAX_INPUT_ROWS and task[CNA.CONV_CON2].feature_grains == (height + 1) & grains.mask:
-        yield Finding(8, CNA.CONV_CON2, f"FEATURE_GRAINS has wrapped, as it does past {cbuf.MAX_INPUT_ROWS} rows")
-    elif height > cbuf.MAX_INPUT_ROWS:
-        yield Finding(8, CNA.DATA_SIZE0, f"the input has over {cbuf.MAX_INPUT_ROWS} rows", Standing.TOLERATED)
-    if banks.data_bank + banks.weight_bank > cbuf.BANKS:
-        yield Finding(6, CNA.CBUF_CON0, f"there are only {cbuf.BANKS} banks")
+    if height > RK3588.max_input_rows and task[CNA.CONV_CON2].feature_grains == (height + 1) & grains.mask:
+        yield Finding(8, CNA.CONV_CON2, f"FEATURE_GRAINS has wrapped, as it does past {RK3588.max_input_rows} rows")
+    elif height > RK3588.max_input_rows:
+        yield Finding(8, CNA.DATA_SIZE0, f"the input has over {RK3588.max_input_rows} rows", Standing.TOLERATED)
+    if banks.data_bank + banks.weight_bank > RK3588.banks:
+        yield Finding(6, CNA.CBUF_CON0, f"there are only {RK3588.banks} banks")
     if mode.argb_in:
-        pixels = cbuf.GREY_BANK_PIXELS if mode.argb_in == PACKED_CHANNELS_BASE + 1 else cbuf.PACKED_BANK_PIXELS
+        pixels = RK3588.grey_bank_pixels if mode.argb_in == PACKED_CHANNELS_BASE + 1 else RK3588.packed_bank_pixels
         needed, room, used = width * height, banks.data_bank * pixels // element.bytes, entries
         if element is INT8 and mode.argb_in == PACKED_CHANNELS_BASE + 4 and task[CNA.DMA_CON1].line_stride % 16:
             yield Finding(31, CNA.DMA_CON1, "a four-channel packed image's rows must lie a multiple of 16 pixels apart")
     else:
-        needed, room, used = cbuf.row_entries(width, atoms), banks.data_bank * cbuf.BANK_ENTRIES, entries * height
-        if cbuf.entry_offset(width, atoms) > cbuf.MAX_ENTRY_OFFSET:
+        needed, room, used = RK3588.row_entries(width, atoms), banks.data_bank * RK3588.bank_entries, entries * height
+        if RK3588.entry_offset(width, atoms) > RK3588.max_entry_offset:
             yield Finding(7, CNA.DATA_SIZE0, "rows this wide and this deep come out wrong")
     # The vendor declares no entries for the one row that a vertical stride of zero repeats.
     if entries < needed and task[CNA.CONV_CON3].conv_y_stride:
@@ -67,17 +68,17 @@ def reuse(task: TaskRegisters) -> Iterator[Finding]:
 
 def weight_buffer(task: TaskRegisters) -> Iterator[Finding]:
     mode, shape, banks = task[CNA.CONV_CON1], task[CNA.WEIGHT_SIZE2], task[CNA.CBUF_CON0]
-    room, per_kernel = banks.weight_bank * cbuf.BANK_BYTES, task[CNA.WEIGHT_SIZE1].weight_bytes_per_kernel
+    room, per_kernel = banks.weight_bank * RK3588.bank_bytes, task[CNA.WEIGHT_SIZE1].weight_bytes_per_kernel
     if task[CNA.WEIGHT_SIZE0].weight_bytes <= room:
         return
     if mode.conv_mode == ConvMode.DEPTHWISE:
-        held = reported = shape.weight_height * shape.weight_width * cbuf.DEPTHWISE_GROUP_ATOMS * ATOM_BYTES
+        held = reported = shape.weight_height * shape.weight_width * DEPTHWISE_GROUP_ATOMS * ATOM_BYTES
     else:
-        held = per_kernel * min(shape.weight_kernels, cbuf.kernel_group(BY_PRECISION[mode.in_precision]))
-        reported = per_kernel * cbuf.KERNEL_GROUP
+        held = per_kernel * min(shape.weight_kernels, kernel_group(BY_PRECISION[mode.in_precision]))
+        reported = per_kernel * KERNEL_GROUP
     if held > room:
         yield Finding(9, CNA.CBUF_CON0, f"the weight banks cannot hold one group of kernels, {held} bytes")
-    elif banks.weight_bank < (needed := cbuf.streaming_banks(reported, mode.in_precision == Precision.INT8)):
+    elif banks.weight_bank < (needed := RK3588.streaming_banks(reported, mode.in_precision == Precision.INT8)):
         yield Finding(9, CNA.CBUF_CON0, f"streamed weights are reported to need {needed} banks", Standing.TOLERATED)
     if banks.weight_reuse:
         yield Finding(10, CNA.CBUF_CON0, "weights that stream through their banks cannot be reused")
@@ -88,14 +89,14 @@ def weight_buffer(task: TaskRegisters) -> Iterator[Finding]:
 def large_kernels(task: TaskRegisters) -> Iterator[Finding]:
     mode, shape = task[CNA.CONV_CON1], task[CNA.WEIGHT_SIZE2]
     kernel = (shape.weight_height, shape.weight_width)
-    if not cbuf.is_too_deep(kernel, task[CNA.DATA_SIZE1].datain_channel):
+    if not RK3588.is_too_deep(kernel, task[CNA.DATA_SIZE1].datain_channel):
         return
     effect = f"{kernel[0]}x{kernel[1]} kernels fail on so many channels"
     if mode.conv_mode == ConvMode.DEPTHWISE:
         yield Finding(11, CNA.WEIGHT_SIZE2, effect, Standing.SHOWN if kernel == (7, 7) else Standing.TOLERATED)
         return
-    group = task[CNA.WEIGHT_SIZE1].weight_bytes_per_kernel * cbuf.kernel_group(BY_PRECISION[mode.in_precision])
-    fits = group <= task[CNA.CBUF_CON0].weight_bank * cbuf.BANK_BYTES
+    group = task[CNA.WEIGHT_SIZE1].weight_bytes_per_kernel * kernel_group(BY_PRECISION[mode.in_precision])
+    fits = group <= task[CNA.CBUF_CON0].weight_bank * RK3588.bank_bytes
     yield Finding(11, CNA.WEIGHT_SIZE2, effect, Standing.TOLERATED if fits else Standing.REFUSED)
 
 
@@ -104,9 +105,9 @@ def spreading(task: TaskRegisters) -> Iterator[Finding]:
         return
     steps, pads = task[CNA.CONV_CON3], task[CNA.PAD_CON0]
     for stride, pad in ((steps.deconv_y_stride + 1, pads.pad_top), (steps.deconv_x_stride + 1, pads.pad_left)):
-        if stride not in cbuf.TRANSPOSED_PADS:
+        if stride not in RK3588.transposed_pads:
             yield Finding(35, CNA.CONV_CON3, f"a transposed stride of {stride} is ignored")
-        elif pad > cbuf.TRANSPOSED_PADS[stride]:
+        elif pad > RK3588.transposed_pads[stride]:
             yield Finding(36, CNA.PAD_CON0, f"a pad of {pad} comes out wrong at a transposed stride of {stride}")
 
 
@@ -114,7 +115,7 @@ def convolution_output(task: TaskRegisters) -> Iterator[Finding]:
     mode, sizes = task[CNA.CONV_CON1], task[DPU.BS_OW_CFG]
     read, written = BY_PRECISION[mode.in_precision], BY_PRECISION[task[DPU.DATA_FORMAT].out_precision]
     depthwise = mode.conv_mode == ConvMode.DEPTHWISE
-    channels = cbuf.kernel_group(read) * (2 if depthwise else 1)
+    channels = kernel_group(read) * (2 if depthwise else 1)
     if written is INT8 and (task[CORE.DATAOUT_SIZE_1].dataout_channel + 1) % channels:
         yield Finding(14 if depthwise else 13, CORE.DATAOUT_SIZE_1, f"channels must be padded to {channels}")
     if read is INT8 and written.bits == 32:

@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from pydelegate.npu import cbuf
+from pydelegate.npu.chip import RK3588
 from pydelegate.npu.commands import Enable
 from pydelegate.npu.elements import ATOM_BYTES, BY_PRECISION
 from pydelegate.npu.hazards.table import Finding, Standing
@@ -20,13 +20,13 @@ if TYPE_CHECKING:
 def dpu(task: TaskRegisters) -> Iterator[Finding]:
     data, elementwise = task[DPU.DATA_FORMAT], task[DPU.EW_CFG]
     width = task[DPU.DATA_CUBE_WIDTH].width + 1
-    if width > cbuf.MAX_DPU_SIZE:
-        yield Finding(8, DPU.DATA_CUBE_WIDTH, f"rows past {cbuf.MAX_DPU_SIZE} come out wrong or hang")
-    if not (elementwise.ew_bypass or elementwise.ew_lut_bypass) and width > cbuf.MAX_TABLE_COLUMNS:
-        yield Finding(8, DPU.DATA_CUBE_WIDTH, f"a table fails on rows past {cbuf.MAX_TABLE_COLUMNS}")
+    if width > RK3588.max_dpu_size:
+        yield Finding(8, DPU.DATA_CUBE_WIDTH, f"rows past {RK3588.max_dpu_size} come out wrong or hang")
+    if not (elementwise.ew_bypass or elementwise.ew_lut_bypass) and width > RK3588.max_table_columns:
+        yield Finding(8, DPU.DATA_CUBE_WIDTH, f"a table fails on rows past {RK3588.max_table_columns}")
     for register, name in ((DPU.DATA_CUBE_HEIGHT, "height"), (DPU.DATA_CUBE_CHANNEL, "channel")):
-        if getattr(task[register], name) >= cbuf.MAX_DPU_SIZE:
-            yield Finding(8, register, f"a size is over {cbuf.MAX_DPU_SIZE}", Standing.TOLERATED)
+        if getattr(task[register], name) >= RK3588.max_dpu_size:
+            yield Finding(8, register, f"a size is over {RK3588.max_dpu_size}", Standing.TOLERATED)
     if task[DPU.OUT_CVT_SCALE].out_cvt_scale < 0:
         standing = Standing.REFUSED if task.has(Enable.CNA) else Standing.TOLERATED
         yield Finding(19, DPU.OUT_CVT_SCALE, "bit 15 is a sign, so the output is negated", standing)

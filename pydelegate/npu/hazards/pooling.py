@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from pydelegate.npu import cbuf
+from pydelegate.npu.chip import RK3588
 from pydelegate.npu.description import Pooling
 from pydelegate.npu.hazards.table import Finding, Standing
 from pydelegate.npu.registers import PPU
@@ -19,14 +19,14 @@ def pool(task: TaskRegisters) -> Iterator[Finding]:
     height, width = window.kernel_height + 1, window.kernel_width + 1
     out_height = task[PPU.DATA_CUBE_OUT_HEIGHT].cube_out_height + 1
     one_window = out_height == 1 and task[PPU.DATA_CUBE_OUT_WIDTH].cube_out_width == 0
-    if max(height, width) > cbuf.MAX_POOL_KERNEL:
-        effect = f"windows past {cbuf.MAX_POOL_KERNEL} come out wrong or hang"
+    if max(height, width) > RK3588.max_pool_kernel:
+        effect = f"windows past {RK3588.max_pool_kernel} come out wrong or hang"
         yield Finding(27, PPU.POOLING_KERNEL_CFG, effect, Standing.TOLERATED if one_window else Standing.REFUSED)
     stride = (window.kernel_stride_height + 1, window.kernel_stride_width + 1)
     if stride[0] > height or stride[1] > width:
         standing = Standing.TOLERATED if mode.pooling_method == Pooling.AVERAGE.value else Standing.REFUSED
         yield Finding(27, PPU.POOLING_KERNEL_CFG, "a stride past the window comes out wrong or hangs", standing)
-    if task[PPU.DATA_CUBE_OUT_WIDTH].cube_out_width >= (widest := cbuf.widest_pool((height, width), stride)):
+    if task[PPU.DATA_CUBE_OUT_WIDTH].cube_out_width >= (widest := RK3588.widest_pool((height, width), stride)):
         yield Finding(27, PPU.DATA_CUBE_OUT_WIDTH, f"the output is over {widest} wide", Standing.TOLERATED)
     if mode.notch_addr:
         yield Finding(28, PPU.OPERATION_MODE_CFG, "the output has a notch", Standing.TOLERATED)

@@ -13,8 +13,8 @@ from pydelegate.compiler.passes.schedule.pieces import Grid, Piece, cut, grid_of
 from pydelegate.compiler.passes.schedule.search import find_stages
 from pydelegate.compiler.passes.schedule.stages import Stage
 from pydelegate.compiler.passes.schedule.storages import Written, written_storages
-from pydelegate.compiler.settings import Settings
 from pydelegate.compiler.strategy import Proof, Strategy, joined
+from pydelegate.compiler.target import Target
 from pydelegate.npu.elements import ATOM_BYTES, INT8
 
 SEVERAL_CORES = Strategy(
@@ -27,13 +27,13 @@ SEVERAL_CORES = Strategy(
 STRATEGIES = (SEVERAL_CORES,)
 
 
-def schedule(work: Sequence[Work], settings: Settings) -> list[Work] | None:
+def schedule(work: Sequence[Work], cores: int, target: Target) -> list[Work] | None:
     """In the order of stages, and within each in that of cores. None where one core is to do it all."""
-    if settings.cores == 1 or not settings.allows(SEVERAL_CORES):
+    if cores == 1 or not target.allows(SEVERAL_CORES):
         return None
-    grids = [grid_of(each.layer, settings) for each in work]
+    grids = [grid_of(each.layer, target) for each in work]
     written = written_storages(grids)
-    stages = find_stages(grids, written, settings.cores, settings.platform)
+    stages = find_stages(grids, written, cores, target)
     scheduled = []
     for number, stage in enumerate(stages):
         if not stage.pieces:

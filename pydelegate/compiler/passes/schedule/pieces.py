@@ -11,9 +11,9 @@ from pydelegate.compiler.ir.access import reads, writes
 from pydelegate.compiler.ir.layers import Conv, Flip, Layer, Map, MaxPool, Merge, Unpool
 from pydelegate.compiler.ir.views import Storage, View
 from pydelegate.compiler.passes.tile import COLUMN_TILES, KERNEL_TILES, ROW_TILES
-from pydelegate.compiler.settings import Settings
+from pydelegate.compiler.target import Target
 from pydelegate.npu.alignment import ceil_div
-from pydelegate.npu.cbuf import DENSE_GROUP_ATOMS, DEPTHWISE_GROUP_ATOMS
+from pydelegate.npu.groups import DENSE_GROUP_ATOMS, DEPTHWISE_GROUP_ATOMS
 
 # A few long rows divide badly by three. Rows this long are a sequence's or a list's, which no window reads.
 _FEW_ROWS, _LONG_ROW = 24, 512
@@ -62,11 +62,11 @@ class Grid(NamedTuple):
         return view.width if self.by_columns else view.height
 
 
-def grid_of(layer: Layer, settings: Settings) -> Grid:
+def grid_of(layer: Layer, target: Target) -> Grid:
     layer = _as_one_row(layer)
     by_columns = isinstance(layer, Conv | Map) and layer.source.height == layer.output.height == 1
     (source, *others), output = reads(layer), writes(layer)
-    group, window = _group_atoms(layer, settings), _window(layer, by_columns, settings)
+    group, window = _group_atoms(layer, target), _window(layer, by_columns, target)
 
     def access(view: View, by_group: bool, lines: Reach | None) -> Access:
         surfaces = Reach(group) if group and by_group else Reach.every(view.atoms)
@@ -93,13 +93,13 @@ def _as_one_row(layer: Layer) -> Layer:
     return replace(layer, source=source, output=output, post=post)
 
 
-def _group_atoms(layer: Layer, settings: Settings) -> int:
+def _group_atoms(layer: Layer, target: Target) -> int:
     """The surfaces in a unit, or 0 if all stay together. A convolution may write the whole of a group."""
     if isinstance(layer, Flip) or layer.source.lanes != layer.output.lanes:
         return 0
     if not isinstance(layer, Conv):
         return 1
-    if not settings.allows(KERNEL_TILES):
+    if not target.allows(KERNEL_TILES):
         return 0
     return DEPTHWISE_GROUP_ATOMS if layer.depthwise else DENSE_GROUP_ATOMS
 
@@ -109,13 +109,13 @@ def _lines_in_unit(layer: Layer, axis: int) -> int:
     return layer.factor if isinstance(layer, Unpool) else layer.upsampling[axis] if isinstance(layer, Conv) else 1
 
 
-def _window(layer: Layer, axis: int, settings: Settings) -> Reach | None:
+def _window(layer: Layer, axis: int, target: Target) -> Reach | None:
     """The source's lines under each unit, or None if all stay together."""
     if isinstance(layer, Flip):
         return None
     if isinstance(layer, Map | Unpool):
         return Reach(1)
-    if isinstance(layer, Conv) and ((axis and layer.source.packed) or not settings.allows(_TILES[axis])):
+    if isinstance(layer, Conv) and ((axis and layer.source.packed) or not target.allows(_TILES[axis])):
         return None
     reach = (layer.reach if isinstance(layer, Conv) else layer.kernel)[axis]
     stride, padding, spread = layer.stride[axis], layer.padding[axis], _lines_in_unit(layer, axis)

@@ -17,7 +17,7 @@ from pydelegate.compiler.passes.schedule.repeats import repeated
 from pydelegate.compiler.passes.schedule.stages import Candidates, Stage
 from pydelegate.compiler.passes.schedule.storages import Written
 from pydelegate.compiler.passes.schedule.timing import Timing, stage_ms, timings, upload_ms
-from pydelegate.npu.platforms import Platform
+from pydelegate.compiler.target import Target
 
 # Tiling and allocation come later, so times here are a few percent off. A smaller gain might turn out a loss.
 _LEAST_GAIN = 0.05
@@ -35,21 +35,19 @@ class _Way(NamedTuple):
     table: int | None = None  # on one core, the first that it loads
 
 
-def find_stages(
-    grids: Sequence[Grid], written: Mapping[Storage, Written], cores: int, platform: Platform
-) -> list[Stage]:
+def find_stages(grids: Sequence[Grid], written: Mapping[Storage, Written], cores: int, target: Target) -> list[Stage]:
     """None at all, where one core is about as quick."""
-    times, unshared = timings(grids, platform), _Way(stage_ms(platform, 1), len(grids))
+    times, unshared = timings(grids, target), _Way(stage_ms(target, 1), len(grids))
     for timing in reversed(times):
-        unshared = _preceded(unshared, timing, platform)
-    if unshared.ms <= stage_ms(platform, 2) * 2:
+        unshared = _preceded(unshared, timing, target)
+    if unshared.ms <= stage_ms(target, 2) * 2:
         return []
 
     def searched(stop: int, count: int) -> list[Stage]:
         """The first stage of a window starts where the window happens to, so it is left to the next."""
-        layers, candidates = range(max(stop - count, 0), stop), Candidates(written, cores, platform)
+        layers, candidates = range(max(stop - count, 0), stop), Candidates(written, cores, target)
         found = _stages(
-            _quickest_ways(grids, {index: times[index] for index in layers}, candidates, platform), candidates
+            _quickest_ways(grids, {index: times[index] for index in layers}, candidates, target), candidates
         )
         if not layers.start:
             return found
@@ -82,34 +80,34 @@ def _joined(stages: Sequence[Stage]) -> list[Stage]:
 
 
 def _quickest_ways(
-    grids: Sequence[Grid], times: dict[int, Timing], candidates: Candidates, platform: Platform
+    grids: Sequence[Grid], times: dict[int, Timing], candidates: Candidates, target: Target
 ) -> dict[int, _Way]:
-    starts, stop, by_time = _starts(grids, times, platform), max(times) + 1, attrgetter("ms")
+    starts, stop, by_time = _starts(grids, times, target), max(times) + 1, attrgetter("ms")
     best, alone = {stop: _Way(0, stop)}, _Way(np.inf, stop)
     for index, timing in reversed(times.items()):
         if after := best.get(index + 1):
             candidates.open(index + 1, after.ms)
-            alone = min(alone, _Way(after.ms + stage_ms(platform, 1), index + 1), key=by_time)
+            alone = min(alone, _Way(after.ms + stage_ms(target, 1), index + 1), key=by_time)
         candidates.prepend(index, grids[index], timing, index in starts)
-        alone = _preceded(alone, timing, platform)
+        alone = _preceded(alone, timing, target)
         if index in starts:
             best[index] = min(alone, _Way(*candidates.quickest(index)), key=by_time)
     return best
 
 
-def _starts(grids: Sequence[Grid], times: dict[int, Timing], platform: Platform) -> set[int]:
+def _starts(grids: Sequence[Grid], times: dict[int, Timing], target: Target) -> set[int]:
     """Where a stage may start. It takes in all the writers of a storage, and any tiny layers that come before it."""
     starts, since = {min(times)}, 0.0
     for index, following in itertools.pairwise(times):
         since += times[index].whole_ms
-        if since >= _TINY * stage_ms(platform, 1) and grids[index].result is not grids[following].result:
+        if since >= _TINY * stage_ms(target, 1) and grids[index].result is not grids[following].result:
             starts.add(following)
             since = 0
     return starts
 
 
-def _preceded(way: _Way, timing: Timing, platform: Platform) -> _Way:
+def _preceded(way: _Way, timing: Timing, target: Target) -> _Way:
     """By one more layer on its one core."""
     if timing.table in (None, way.table):
         return _Way(way.ms + timing.whole_ms, way.stop, None, way.table)
-    return _Way(way.ms + timing.whole_ms + upload_ms(platform), way.stop, None, timing.table)
+    return _Way(way.ms + timing.whole_ms + upload_ms(target), way.stop, None, timing.table)

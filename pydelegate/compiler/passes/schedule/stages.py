@@ -18,8 +18,7 @@ from pydelegate.compiler.passes.schedule.pieces import Grid, Piece
 from pydelegate.compiler.passes.schedule.shares import shares, sharings
 from pydelegate.compiler.passes.schedule.storages import Written
 from pydelegate.compiler.passes.schedule.timing import Timing, copy_ms, stage_ms, upload_ms
-from pydelegate.npu.cores import bytes_per_ms
-from pydelegate.npu.platforms import Platform
+from pydelegate.compiler.target import Target
 
 # For each sharing: how many stages are tried at once, and how many of the newest stay whatever they cost so far.
 _TRIED, _NEWEST = 12, 6
@@ -62,13 +61,13 @@ class _Use:
 class Candidates:
     """Stages that all start at one layer. Boxes have a column for each core of each: [side, core · candidate]."""
 
-    def __init__(self, written: Mapping[Storage, Written], cores: int, platform: Platform) -> None:
-        self._written, self._cores, self._platform = written, cores, platform
+    def __init__(self, written: Mapping[Storage, Written], cores: int, target: Target) -> None:
+        self._written, self._cores, self._target = written, cores, target
         takes_part = np.repeat([sharing.parts for sharing in sharings(cores)], _TRIED, axis=0).T > 0
         self._count, active = takes_part.shape[1], takes_part.sum(axis=0).tolist()
         self._idle = np.where(takes_part, 0, np.inf)
-        self._rates = np.tile([bytes_per_ms(count) for count in active], cores)
-        self._barriers = np.array([stage_ms(platform, count) for count in active])
+        self._rates = np.tile([target.timing.bytes_per_ms(count) for count in active], cores)
+        self._barriers = np.array([stage_ms(target, count) for count in active])
         self._firsts, self._core_numbers = np.arange(0, self._count, _TRIED), np.arange(cores)[:, None]
         self._all, self._none = np.ones(self._count, bool), np.zeros(self._count, bool)
         self._nowhere = np.full((4, takes_part.size), NOWHERE)
@@ -143,7 +142,7 @@ class Candidates:
         if timing.table is not None:
             uploads = (present.reshape(self._loads.shape) > 0) & (self._tables != timing.table)
             self._tables[uploads] = timing.table
-            self._loads += uploads * upload_ms(self._platform)
+            self._loads += uploads * upload_ms(self._target)
 
     def _use(self, storage: Storage, index: int) -> _Use:
         """With nothing left in it of the candidates that others have replaced."""
@@ -182,7 +181,7 @@ class Candidates:
         latest = np.where(self._stops > facts.last_write, facts.first_write, -1)
         np.minimum(self._latest_start, latest, out=self._latest_start, where=new)
         atoms = facts.stops[0] * facts.stops[1] / self._cores
-        self._loads += (new & (self._stops <= facts.last_use)) * copy_ms(atoms, self._platform, self._cores)
+        self._loads += (new & (self._stops <= facts.last_use)) * copy_ms(atoms, self._target, self._cores)
         return writes._replace(is_private=writes.is_private | new)
 
     def recall(self, layers: range, candidate: int) -> Stage:

@@ -11,16 +11,12 @@ from pydelegate.compiler.ir.views import View
 from pydelegate.compiler.ir.weights import kernel_bytes, stored_kernels
 from pydelegate.compiler.passes.schedule.footprints import Boxes
 from pydelegate.compiler.passes.schedule.pieces import Grid
-from pydelegate.npu import cbuf
-from pydelegate.npu.cores import barrier_ms, bytes_per_ms
+from pydelegate.compiler.target import Target
 from pydelegate.npu.cycles import PIXEL_BATCH, pass_cycles
 from pydelegate.npu.elements import ATOM_BYTES
-from pydelegate.npu.latency import BUS_BYTES_PER_CYCLE, TABLE_UPLOAD_MS
-from pydelegate.npu.platforms import Platform
 
 # The commands of each kind of task, as emitted.
 _CONVOLUTION_BYTES, _OTHER_BYTES, _TABLE_BYTES = 1056, 592, 8800
-_TILE_ATOMS = (cbuf.BANKS - 2) * cbuf.BANK_BYTES // ATOM_BYTES  # about the input that one task of a convolution takes
 
 
 class Cost(NamedTuple):
@@ -49,21 +45,25 @@ class Timing(NamedTuple):
     table: int | None  # the same number for equal lookup tables
 
 
-def timings(grids: Sequence[Grid], platform: Platform) -> list[Timing]:
+def timings(grids: Sequence[Grid], target: Target) -> list[Timing]:
     tables: dict[bytes, int] = {}
     found = []
     for grid in grids:
-        layer, cost = grid.layer, _cost(grid, platform)
+        layer, cost = grid.layer, _cost(grid, target)
         is_dropped = isinstance(layer, Map) and layer.merge is not None
         table = layer.post.table if isinstance(layer, Conv | Map) else None
         number = None if table is None else tables.setdefault(table.tobytes(), len(tables))
         found.append(
-            Timing(cost, 0 if is_dropped else float(cost.ms(grid.groups, grid.lines, bytes_per_ms(1))), number)
+            Timing(
+                cost,
+                0 if is_dropped else float(cost.ms(grid.groups, grid.lines, target.timing.bytes_per_ms(1))),
+                number,
+            )
         )
     return found
 
 
-def _cost(grid: Grid, platform: Platform) -> Cost:
+def _cost(grid: Grid, target: Target) -> Cost:
     layer, source, output = grid.layer, grid.layer.source, grid.layer.output
     traffic = [[0.0, 0.0], [0.0, 0.0]]  # by whether it grows with the groups, and with the lines
     for view, surfaces, lines in (grid.output._replace(view=output), *grid.inputs):
@@ -72,7 +72,8 @@ def _cost(grid: Grid, platform: Platform) -> Cost:
         traffic[bool(surfaces.scale)][0] += size * overlap
         traffic[bool(surfaces.scale)][1] += size * (1 - overlap) / grid.lines
     if isinstance(layer, Conv):
-        cycles, more_tasks = conv_cycles(layer, PIXEL_BATCH, output.atoms), source.pixels * source.atoms // _TILE_ATOMS
+        tile_atoms = (target.chip.banks - 2) * target.chip.bank_bytes // ATOM_BYTES
+        cycles, more_tasks = conv_cycles(layer, PIXEL_BATCH, output.atoms), source.pixels * source.atoms // tile_atoms
         traffic[0][0] += _CONVOLUTION_BYTES
         if not isinstance(layer.weights.source, View):
             traffic[1][0] += kernel_bytes(layer, output.channels) * stored_kernels(layer, output.channels) / grid.groups
@@ -80,25 +81,25 @@ def _cost(grid: Grid, platform: Platform) -> Cost:
         atoms = max(source.pixels * source.atoms, output.pixels * output.atoms)
         cycles, more_tasks = pass_cycles(atoms * PIXEL_BATCH) // output.pixels, 0
         traffic[0][0] += _OTHER_BYTES
-    cycle_ms = 1e-3 / platform.clock_mhz
+    cycle_ms = 1e-3 / target.timing.clock_mhz
     return Cost(
         *(traffic[0][0], traffic[0][1], traffic[1][0], traffic[1][1]),
         line_batches=output.pixels / grid.lines / PIXEL_BATCH,
         batch_ms=cycles / grid.groups * cycle_ms,
-        byte_ms=cycle_ms / BUS_BYTES_PER_CYCLE,
-        task_ms=platform.task_ms,
-        line_ms=more_tasks * platform.task_ms / grid.lines,
+        byte_ms=cycle_ms / target.timing.bus_bytes_per_cycle,
+        task_ms=target.timing.task_ms,
+        line_ms=more_tasks * target.timing.task_ms / grid.lines,
     )
 
 
-def stage_ms(platform: Platform, cores: int) -> float:
+def stage_ms(target: Target, cores: int) -> float:
     """Its submit, and the copy of the completion token."""
-    return barrier_ms(platform, cores) + platform.task_ms
+    return target.timing.barrier_ms(cores) + target.timing.task_ms
 
 
-def upload_ms(platform: Platform) -> float:
-    return TABLE_UPLOAD_MS + platform.task_ms + _TABLE_BYTES / bytes_per_ms(1)
+def upload_ms(target: Target) -> float:
+    return target.timing.table_upload_ms + target.timing.task_ms + _TABLE_BYTES / target.timing.bytes_per_ms(1)
 
 
-def copy_ms(atoms: float, platform: Platform, cores: int) -> float:
-    return platform.task_ms + 2 * atoms * ATOM_BYTES / bytes_per_ms(cores)
+def copy_ms(atoms: float, target: Target, cores: int) -> float:
+    return target.timing.task_ms + 2 * atoms * ATOM_BYTES / target.timing.bytes_per_ms(cores)

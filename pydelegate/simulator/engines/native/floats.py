@@ -7,9 +7,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pydelegate.npu.alignment import ceil_div
-from pydelegate.npu.cbuf import DEPTHWISE_GROUP_ATOMS
 from pydelegate.npu.description import Convolution, Cube, DpuTask, Pooling, PoolTask
 from pydelegate.npu.elements import ATOM_BYTES, FLOAT16, FLOAT32, Element
+from pydelegate.npu.groups import DEPTHWISE_GROUP_ATOMS
 from pydelegate.simulator.constants import read_weights
 from pydelegate.simulator.engines.native._kernels import lib
 from pydelegate.simulator.engines.native.builder import OperationBuilder

@@ -8,9 +8,9 @@ import numpy as np
 
 from pydelegate.host.opencl import OpenClDevice
 from pydelegate.npu import description
-from pydelegate.npu.cbuf import CHANNEL_GROUP
 from pydelegate.npu.description import Combine, Description, DpuTask, Fetch, Move, Pooling, PoolTask, Types
 from pydelegate.npu.elements import FLOAT16, FLOAT32, INT8, INT32, TFLOAT32
+from pydelegate.npu.groups import CHANNEL_GROUP
 from pydelegate.simulator.engines.reference.windows import is_reduction
 
 QUAD = 4  # a work-item finishes this many channels of one pixel

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 import numpy as np
 from numpy.typing import NDArray
 
-from pydelegate.npu.cbuf import channel_group
 from pydelegate.npu.description import Convolution, Cube, DpuTask, InputConverter, Pooling, PoolTask
 from pydelegate.npu.elements import FLOAT16, INT16
+from pydelegate.npu.groups import channel_group
 from pydelegate.simulator.constants import read_operand, read_weights
 from pydelegate.simulator.engines.reference.numbers import (
     TaskValues,

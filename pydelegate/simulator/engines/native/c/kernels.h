@@ -17,7 +17,7 @@
 
 /* Kernels store a quad of pixels at once, and a tile's last quad repeats its last pixel. */
 enum { QUAD = 4, CACHE_LINE = 64 };
-/* As in npu/description.py and npu/cbuf.py. */
+/* As in npu/description.py and npu/groups.py. */
 enum { OPERAND_BLOCK = 8, SPARE_BYTE = 0x55, CHANNEL_GROUP = 32, DEPTHWISE_GROUP_ATOMS = 4 };
 
 /* Where each pixel of a tile lies, from the tile's first. */

@@ -1,0 +1,35 @@
+"""What the compiler compiles for. Every pass gets this one value, and imports no limit or time of its own."""
+
+from dataclasses import dataclass
+
+from pydelegate.compiler.refusals import STRATEGY_IS_ON
+from pydelegate.compiler.strategy import Strategy
+from pydelegate.npu.chip import RK3588, Chip
+from pydelegate.npu.commands import KernelDriver
+from pydelegate.npu.timing import Timing, stock_timing
+
+__all__ = ["Chip", "Target"]  # passes may name the type, but not a chip
+
+
+@dataclass(frozen=True)
+class Target:
+    chip: Chip
+    kernel: KernelDriver
+    timing: Timing
+    turned_off: frozenset[str] = frozenset()  # strategies, by name
+
+    @classmethod
+    def of(cls, kernel: KernelDriver, turned_off: frozenset[str] = frozenset()) -> "Target":
+        """Return an RK3588 under this kernel driver, with the published times."""
+        return cls(RK3588, kernel, stock_timing(kernel), turned_off)
+
+    def __str__(self) -> str:
+        return str(self.kernel)
+
+    def allows(self, strategy: Strategy) -> bool:
+        return strategy.name not in self.turned_off
+
+    def require(self, strategy: Strategy) -> None:
+        """Refuse the node at hand if the strategy is turned off."""
+        if not self.allows(strategy):
+            raise STRATEGY_IS_ON.error(f"the strategy {strategy.name} is turned off")

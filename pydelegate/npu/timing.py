@@ -1,0 +1,121 @@
+"""What a cycle, a byte, a task and a submit cost, as data, and the time of tasks and jobs that follows from it.
+
+Nothing here was measured by us on a board. docs/internals/cost.md gives the published figures behind the
+constants, and the error against them.
+"""
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from pydelegate.errors import InputError
+from pydelegate.npu.commands import KernelDriver
+from pydelegate.npu.cores import submits
+
+
+class Workload(NamedTuple):
+    """What one task asks of the NPU, whatever its speed."""
+
+    compute_cycles: int = 0
+    traffic_bytes: int = 0  # with the commands
+    uploads_table: bool = False
+
+
+@dataclass(frozen=True)
+class TaskEstimate:
+    compute_cycles: int
+    traffic_bytes: int
+    cycles: int  # the larger of computing and moving data, which is how Rockchip's compiler counts
+    ms: float  # with the cost of starting the task
+
+
+@dataclass(frozen=True)
+class JobEstimate:
+    tasks: tuple[TaskEstimate, ...]
+    ms: float  # with the cost of a submit, if it needs one of its own
+
+
+@dataclass(frozen=True)
+class Estimate:
+    jobs: tuple[JobEstimate, ...]
+    ms: float  # of the jobs that start together, only the slowest counts
+
+    @property
+    def tasks(self) -> list[TaskEstimate]:
+        return [task for job in self.jobs for task in job.tasks]
+
+    @property
+    def cycles(self) -> int:
+        return sum(task.cycles for task in self.tasks)
+
+    @property
+    def traffic_bytes(self) -> int:
+        return sum(task.traffic_bytes for task in self.tasks)
+
+
+@dataclass(frozen=True)
+class Timing:
+    """The speed of one board: its NPU, its memory and its kernel driver."""
+
+    clock_mhz: float
+    task_ms: float  # to start a task
+    queues_jobs: bool  # one submit takes all of a run's jobs
+    job_ms: float = 0.054  # from submitting a job of one tiny task to waking
+    further_core_ms: float = 0.01  # what each core after the first adds to a submit
+    table_upload_ms: float = 0.046  # fitted to the board times of four YOLOs, which ask for 0.033 to 0.058
+    bus_bytes_per_cycle: float = 23.6
+    dram_bytes_per_ms: float = 10e6  # what one core gets, however fast its clock
+    # What all cores get together. The three published times of Rockchip's programs on three cores only bound it from
+    # below, so this is about the lowest that fits.
+    shared_bytes_per_ms: float = 26e6
+    longest_job_ms: float = 200  # that a job may take on the slowest board; rocket gives up after 500 ms
+
+    @property
+    def submit_ms(self) -> float:
+        """What a submit costs beyond the start of its tasks."""
+        return self.job_ms - self.task_ms
+
+    def barrier_ms(self, cores: int) -> float:
+        """Return what a submit for so many cores costs beyond its tasks."""
+        return self.submit_ms + (cores - 1) * self.further_core_ms
+
+    def bytes_per_ms(self, cores: int) -> float:
+        """Return what each of so many cores gets from the memory, if they share it equally."""
+        return min(self.dram_bytes_per_ms, self.shared_bytes_per_ms / cores)
+
+    def estimate_task(self, workload: Workload, cores: int = 1) -> TaskEstimate:
+        """Estimate one task, while so many cores are running."""
+        compute, traffic, uploads = workload
+        transfer = round(traffic / self.bus_bytes_per_cycle)
+        # Published times fit the sum of the two, not the larger: boards overlap them little.
+        busy_ms = max((compute + transfer) / (self.clock_mhz * 1000), traffic / self.dram_bytes_per_ms)
+        alone_ms = busy_ms + self.table_upload_ms * uploads + self.task_ms
+        return TaskEstimate(compute, traffic, max(compute, transfer), max(alone_ms, traffic / self.bytes_per_ms(cores)))
+
+    def estimate_jobs(self, jobs: Iterable[Iterable[Workload]], cores: Sequence[int] = ()) -> Estimate:
+        """Estimate one run. `cores` has each job's core; without it, the jobs run one after another."""
+        jobs, estimates, total_ms = list(jobs), list[JobEstimate](), 0.0
+        for submit in submits(cores or [0] * len(jobs)):
+            is_queued = self.queues_jobs and estimates and not any(cores)
+            submit_ms = 0 if is_queued else self.barrier_ms(len(submit))
+            for index in submit:
+                tasks = tuple(self.estimate_task(workload, len(submit)) for workload in jobs[index])
+                estimates.append(JobEstimate(tasks, submit_ms + sum(task.ms for task in tasks)))
+            total_ms += max(estimates[index].ms for index in submit)
+        return Estimate(tuple(estimates), total_ms)
+
+
+_STOCK = {
+    KernelDriver.ROCKET: Timing(clock_mhz=200, task_ms=0.05, queues_jobs=True),
+    KernelDriver.RKNPU: Timing(clock_mhz=1000, task_ms=0.002, queues_jobs=False),
+}
+
+
+def stock_timing(kernel: KernelDriver, clock_mhz: float | None = None) -> Timing:
+    """Return the published times of an RK3588 under this kernel driver, at its own clock or at another."""
+    if clock_mhz is None:
+        return _STOCK[kernel]
+    if not 1 <= clock_mhz < math.inf:
+        raise InputError(f"the clock must be at least 1 MHz, not {clock_mhz:g}")
+    return replace(_STOCK[kernel], clock_mhz=clock_mhz)
