@@ -133,7 +133,7 @@ def spread(layers: Worklist, atom: View, gains: NDArray[Any], how: Combine, seco
 
 
 def guess_inverse_root(layers: Worklist, source: View) -> View:
-    """Of bfloat16 values of at least TINY, in bfloat16. It suits the first of `refine_inverse_root`."""
+    """Of positive bfloat16 values, in bfloat16. It suits the first of `refine_inverse_root`."""
     guess = like(source)
     post = Post(INT16, Affine(multiplier=-1, shift=1), Affine(_ROOT_BITS))
     layers.add(Map(source.as_type(INT16), guess.as_type(INT16), post), INVERSE_ROOT)
@@ -150,7 +150,8 @@ def refine_inverse_root(layers: Worklist, root: View, guess: View, first: bool) 
 
 
 def inverse_root(layers: Worklist, source: View) -> View:
-    coarse = mapped(layers, source, Post(FLOAT16, Affine(relu=True), Affine(TINY)), BFLOAT16)
+    """1/√x. The first guess overflows for zero and for negative numbers, so the CPU takes over."""
+    coarse = mapped(layers, source, Post(FLOAT16, Affine(relu=True), Affine(TINY**2)), BFLOAT16)
     guess = mapped(layers, guess_inverse_root(layers, coarse), Post(BFLOAT16))
     for first in (True, False):
         guess = refine_inverse_root(layers, combined(layers, source, Combine.MULTIPLY, guess), guess, first)

@@ -8,7 +8,8 @@ import numpy as np
 
 from pydelegate.compiler.ir.layers import Map
 from pydelegate.compiler.ir.network import Node, Operator
-from pydelegate.compiler.ir.values import Floats, is_float, quant_of
+from pydelegate.compiler.ir.values import INT8_MIN, Floats, Quant, is_float, quant_of
+from pydelegate.compiler.refusals import rule
 from pydelegate.compiler.lower import functions
 from pydelegate.compiler.lower.builder import Builder
 from pydelegate.compiler.lower.functions import Recipe, gated, logistic
@@ -94,7 +95,28 @@ def _read(op: Operation) -> Lookup:
     found = _APPROXIMATE_GELU if op.attributes.get("approximate") else (_CURVED | _PLAIN)[op.op]
     if is_float(op.output):
         return Lookup(found, None)
-    return Lookup.of(found, Curve.of(found.function, quant_of(op.input(0)), quant_of(op.output), found.kernel_error))
+    source, result = quant_of(op.input(0)), quant_of(op.output)
+    function = _negation_of_bytes(source, result) if op.op == "NEG" else found.function
+    return Lookup.of(found, Curve.of(function, source, result, found.kernel_error))
+
+
+def _negation_of_bytes(source: Quant, result: Quant) -> Function:
+    """TFLite's 8-bit NEG ignores scales and zero points. It negates the stored byte, and -128 stays as it is."""
+
+    def negated(x: Floats) -> Floats:
+        stored = np.rint(x / source.scale) + source.zero
+        return (np.where(stored == INT8_MIN, stored, -stored) - result.zero) * result.scale
+
+    return negated
+
+
+@rule(advice="Calibrate the operand's range from zero upward.")
+def roots_have_no_negative_operand(op: Operation) -> str | None:
+    """The 8-bit operand of a root cannot hold a negative number, for which TFLite gives an error."""
+    source = op.input(0)
+    if op.op not in ("SQRT", "RSQRT") or is_float(source) or quant_of(source).zero == INT8_MIN:
+        return None
+    return f"its operand's zero point is {source.zero_points[0]}"
 
 
 SUPPORTS = (
@@ -105,6 +127,7 @@ SUPPORTS = (
         "In 8 bits a lookup table, which is fused into the convolution before it. LOGISTIC and then MUL by its input "
         "(SiLU) are one function. In float16, tables give a gate or a bounded part, and Newton's method the roots.",
         (TABLE,),
+        (roots_have_no_negative_operand,),
     ),
     Support(tuple(_PLAIN), _read, 1, "In 8 bits a lookup table, and in float16 one task of the DPU alone.", (TABLE,)),
 )

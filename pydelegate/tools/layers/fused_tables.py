@@ -37,6 +37,9 @@ def _tabulate(operations: Sequence[Operation], source: Tensor, inputs: Array) ->
     for op in operations:
         if op.op not in POINTWISE or not all(tensor in tables for tensor in op.inputs):
             return None
+        if op.op == "NEG":  # TFLite negates the stored bytes
+            tables[op.output] = np.negative(tables[op.input(0)].astype(op.output.dtype))
+            continue
         operands = [real(tensor, tables[tensor], np.float64) for tensor in op.inputs if tensor]
         with np.errstate(all="ignore"):
             tables[op.output] = stored(op.output, POINTWISE[op.op](op, operands))
