@@ -68,7 +68,8 @@ def test_an_input_out_of_range_is_caught_though_the_output_is_clamped(value, cap
 def test_a_function_that_flattens_out_hides_no_overflow_before_it(name, sign):
     net = Net(0, "float32")
     x = net.input((4, 8))
-    large = net.binary("MUL", net.binary("MUL", x, x), net.model.constant(np.float32([sign * 1e-5])))
+    large = net.binary("MUL", net.binary("MUL", x, x), net.scalar(sign * 1e-5))
+    large = net.binary("ADD", large, net.scalar(2))  # an epsilon, without which a root or a quotient stays on the CPU
     result = net.binary(name, x, large) if name == "DIV" else net.softmax(large) if name == "SOFTMAX" else None
     pair = Pair(net.build(result or net.unary(name, large)), fp16=1)
     assert_is_the_cpus(pair, np.linspace(200, 300, 32, dtype=np.float32).reshape(4, 8))

@@ -325,7 +325,7 @@ def function(name, positive=False, **options):
     def build(net):
         x = net.input(any_shape(net, most=4), zero=-128 if positive else None)
         if positive and not x.scale:
-            x = net.unary("ABS", x)
+            x = net.binary("ADD", net.unary("ABS", x), net.scalar(2.0**-16))
         scale = x.scale and net.around({"RSQRT": 0.01, "SQRT": 0.015, "EXP": 0.1, "SQUARE": 0.1}.get(name, x.scale))
         return net.model.op(name, [x], net.tensor(x.shape, scale), **options)
 

@@ -14,7 +14,7 @@ from pydelegate.compiler.frontend.idioms import RESHAPES, Idiom
 from pydelegate.compiler.ir.values import Floats, integers, quant_of, signed
 from pydelegate.compiler.ops.common import MAX_ROW
 from pydelegate.compiler.ops.norm import NAME
-from pydelegate.graph import Graph, Operation, Tensor
+from pydelegate.graph import Activation, Graph, Operation, Tensor
 
 _MOST_NODES = 24  # the longest spelling that we know has 14
 _UNCHANGING = (*RESHAPES, "QUANTIZE", "DEQUANTIZE")
@@ -60,6 +60,30 @@ def _product(first: Polynomial, second: Polynomial) -> Polynomial:
     return total
 
 
+class _Variance(NamedTuple):
+    """factor·(mean(x²) - mean(x)² + epsilon), without the second term unless it is centred."""
+
+    factor: float
+    centred: bool
+    epsilon: float
+
+
+def _as_variance(terms: Polynomial) -> _Variance | None:
+    if any(coefficient.size > 1 for coefficient in terms.values()):
+        return None
+    numbers = {powers: coefficient.item() for powers, coefficient in terms.items()}
+    factor, mean, epsilon = (numbers.pop(powers, 0.0) for powers in (Powers(mean_square=1), Powers(mean=2), _ONE))
+    if numbers or factor <= 0 or epsilon < 0 or not (mean == 0 or np.isclose(mean, -factor)):
+        return None
+    return _Variance(factor, mean != 0, epsilon / factor)
+
+
+def _negates_truly(op: Operation) -> bool:
+    """TFLite's 8-bit NEG negates the stored bytes, whatever their scales and zero points say."""
+    source, result = quant_of(op.input(0)), quant_of(op.output)
+    return source.scale == result.scale and source.zero == -result.zero
+
+
 class _Search:
     def __init__(self, graph: Graph, x: Tensor, places: dict[Operation, int]) -> None:
         self._graph, self._x, self._places = graph, x, places
@@ -100,15 +124,25 @@ class _Search:
         return _sum({}, {_ONE: (signed(tensor).ravel().astype(np.float64) - quant.zero) * quant.scale})
 
     def _evaluate(self, op: Operation) -> Polynomial | None:
+        """Return the node's result. Flax clamps a variance at zero, which in exact arithmetic changes nothing."""
+        terms = self._arithmetic(op)
+        if op.activation == Activation.RELU or op.op in ("RELU", "MAXIMUM"):
+            return terms if terms and _as_variance(terms) else None
+        return None if op.activation else terms
+
+    def _arithmetic(self, op: Operation) -> Polynomial | None:
+        """Return the node's result before any clamp at zero."""
         result, depth = op.output, self._x.shape[-1]
-        if op.activation or not (self._is_full(result) or result.size * depth == self._x.size):
+        if not (self._is_full(result) or result.size * depth == self._x.size):
             return None
         if op.op in ("MEAN", "SUM"):
             return self._mean(op, depth if op.op == "SUM" else 1)
         if (first := self._operand(op.optional_input(0), result)) is None:
             return None
-        if op.op in _UNCHANGING:
+        if op.op in _UNCHANGING or op.op == "RELU":
             return first
+        if op.op == "NEG" and result.dtype != "float32" and not _negates_truly(op):
+            return None
         if op.op in ("SQUARE", "NEG", "RSQRT", "SQRT"):
             return self._unary(op.op, first)
         if (second := self._operand(op.optional_input(1), result)) is None:
@@ -117,6 +151,8 @@ class _Search:
             return _sum(first, second, 1 if op.op == "ADD" else -1)
         if op.op == "MUL":
             return _product(first, second)
+        if op.op == "MAXIMUM":
+            return None if first and second else first or second
         if op.op == "SQUARED_DIFFERENCE":
             return self._unary("SQUARE", _sum(first, second, -1))
         if op.op == "POW" and list(second) == [_ONE] and second[_ONE].size == 1:
@@ -144,13 +180,9 @@ class _Search:
     def _unary(self, name: str, terms: Polynomial) -> Polynomial | None:
         if name in ("SQUARE", "NEG"):
             return _product(terms, terms) if name == "SQUARE" else _sum({}, terms, -1)
-        if not name or any(coefficient.size > 1 for coefficient in terms.values()):
+        if not name or not (variance := _as_variance(terms)):
             return None
-        numbers = {powers: coefficient.item() for powers, coefficient in terms.items()}
-        factor, mean, epsilon = (numbers.pop(powers, 0.0) for powers in (Powers(mean_square=1), Powers(mean=2), _ONE))
-        if numbers or factor <= 0 or epsilon < 0 or not (mean == 0 or np.isclose(mean, -factor)):
-            return None
-        found = (mean != 0, epsilon / factor)
+        factor, found = variance.factor, (variance.centred, variance.epsilon)
         if self._under_root not in (None, found):
             return None
         self._under_root, power = found, 1 if name == "RSQRT" else -1

@@ -7,10 +7,11 @@ from pydelegate.compiler.frontend.constants import fold_constants, soften_masks
 from pydelegate.compiler.frontend.groups import find_groups
 from pydelegate.compiler.frontend.idioms import find_idioms
 from pydelegate.compiler.frontend.norms import find_norms
+from pydelegate.compiler.frontend.precision import NOT_MAGNIFIED, find_imprecise
 from pydelegate.compiler.ir.network import Node
 from pydelegate.compiler.ir.values import Value, is_float
 from pydelegate.compiler.ops import BY_OP, common
-from pydelegate.compiler.ops.norm import NORM
+from pydelegate.compiler.ops.norm import NORM, Norm
 from pydelegate.compiler.refusals import Refusal, Rule, refusal_for
 from pydelegate.compiler.settings import Settings
 from pydelegate.compiler.target import Chip
@@ -18,8 +19,8 @@ from pydelegate.graph import Graph, Operation, Tensor
 
 _FIRST_RULES = (common.quantization_is_affine, common.shapes_are_static, common.tensors_are_dense)
 _LATER_RULES = (common.floats_fit_half, common.activation_is_a_clamp)
-# In the order of checking. Each may rely on those before it, and a family's own rules on all but the last: the advice
-# to pass an option is given only where nothing else stands in the way.
+# In the order of checking. Each may rely on those before it, and a family's own rules on all but the last two: the
+# advice to pass an option is given only where nothing else stands in the way.
 COMMON_RULES = (
     common.HAS_A_LOWERING,
     *_FIRST_RULES,
@@ -28,6 +29,7 @@ COMMON_RULES = (
     common.PARAMETERS_ARE_CONSTANT,
     *_LATER_RULES,
     common.FLOAT_IS_ALLOWED,
+    NOT_MAGNIFIED,
 )
 
 
@@ -53,6 +55,12 @@ def read(graph: Graph, settings: Settings) -> Reading:
                 nodes[op.index] = found
             else:
                 refusals[op.index] = found
+    if settings.fp16:
+        in_norms = {index for index, node in nodes.items() if isinstance(node.op, Norm)}
+        for index, refusal in find_imprecise(reader.graph, in_norms).items():
+            for origin in nodes[index].origins if index in nodes else ():
+                del nodes[origin]
+                refusals[origin] = refusal
     return Reading(reader.graph, nodes, refusals)
 
 

@@ -9,7 +9,6 @@ import numpy as np
 from pydelegate.compiler.ir.layers import Map
 from pydelegate.compiler.ir.network import Node, Operator
 from pydelegate.compiler.ir.values import INT8_MIN, Floats, Quant, is_float, quant_of
-from pydelegate.compiler.refusals import rule
 from pydelegate.compiler.lower import functions
 from pydelegate.compiler.lower.builder import Builder
 from pydelegate.compiler.lower.functions import Recipe, gated, logistic
@@ -17,6 +16,7 @@ from pydelegate.compiler.lower.halves import combined, inverse_root, mapped
 from pydelegate.compiler.ops.support import Support
 from pydelegate.compiler.quantize.floats import linear
 from pydelegate.compiler.quantize.tables import Curve, Function, TableUse
+from pydelegate.compiler.refusals import rule
 from pydelegate.compiler.strategy import Proof, Strategy
 from pydelegate.graph import Operation
 from pydelegate.npu.description import Combine
@@ -105,7 +105,8 @@ def _negation_of_bytes(source: Quant, result: Quant) -> Function:
 
     def negated(x: Floats) -> Floats:
         stored = np.rint(x / source.scale) + source.zero
-        return (np.where(stored == INT8_MIN, stored, -stored) - result.zero) * result.scale
+        bytes_after: Floats = np.where(stored == INT8_MIN, stored, -stored)
+        return (bytes_after - result.zero) * result.scale
 
     return negated
 

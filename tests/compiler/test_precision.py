@@ -1,0 +1,62 @@
+"""With fp16:1, what a later node would magnify is not computed in half precision."""
+
+import numpy as np
+import pytest
+
+from pydelegate.compiler.ops.norm import Norm
+from pydelegate.delegate import state_of
+from synthetic.nets import Net
+from tests.support.magnifiers import MAGNIFIERS, log_plus, moments_norm, quotient
+from tests.support.pair import Pair
+from tests.support.running import invoke, noise
+
+
+def assert_near_the_cpu(pair, inputs, share):
+    (ours,), (expected,) = invoke(pair.ours, inputs), invoke(pair.cpu, inputs)
+    assert np.isfinite(expected).all()
+    np.testing.assert_allclose(ours, expected, rtol=0, atol=share * np.abs(expected).max())
+
+
+@pytest.mark.parametrize("name", MAGNIFIERS)
+def test_a_magnified_value_is_near_the_cpus_and_the_layer_before_it_stays_on_the_npu(name):
+    net = Net(0, "float32")
+    x = net.input((1, 8, 8, 16))
+    layer = net.conv(x, 16, (1, 1))
+    _, weights, bias = net.model.operations[-1].inputs
+    weights.data, bias.data = -np.eye(16, dtype=np.float32).reshape(weights.shape), 0 * bias.data  # so nothing rounds
+    pair = Pair(net.build(MAGNIFIERS[name](net, layer)), fp16=1)
+    assert_near_the_cpu(pair, [np.float16(noise(pair.cpu)[0]).astype(np.float32)], 0.005)
+    assert "CONV_2D" not in pair.on_cpu()
+    assert state_of(pair.delegate).overflows == (name == "bare l2 norm of less")
+
+
+def test_an_epsilon_that_half_precision_can_tell_keeps_the_nodes_on_the_npu():
+    net = Net(0, "float32")
+    x = net.input((4, 16))
+    deviation = net.unary("SQRT", net.binary("ADD", net.reduce("MEAN", net.unary("SQUARE", x), (0,)), net.scalar(1e-5)))
+    pair = Pair(net.build(log_plus(net, net.unary("ABS", quotient(net, x, deviation)), 1e-3)), fp16=1)
+    assert_near_the_cpu(pair, noise(pair.cpu), 0.005)
+    assert pair.on_cpu() == ["LOG"]
+
+
+def test_weights_below_half_precisions_reach_stay_on_the_cpu():
+    net = Net(0, "float32")
+    result = net.dense(net.input((4, 16)), 8, bias=False)
+    net.model.operations[-1].inputs[1].data *= np.float32(1e-7)
+    pair = Pair(net.build(result), fp16=1)
+    assert_near_the_cpu(pair, [noise(pair.cpu)[0] * 1e4], 0.005)
+
+
+@pytest.mark.parametrize("clamp", ["MAXIMUM", "RELU", "fused"])
+def test_a_norm_with_its_variance_clamped_at_zero_is_one_operation(clamp):
+    net = Net(0, "float32")
+    pair = Pair(net.build(moments_norm(net, net.input((1, 6, 256)), 2, clamp)), fp16=1)
+    assert_near_the_cpu(pair, [noise(pair.cpu)[0] + 30], 0.01)
+    (node,) = state_of(pair.delegate).plans[0].partitions[0].network.nodes
+    assert isinstance(node.op, Norm) and pair.on_cpu() == []
+
+
+def test_moments_of_another_axis_do_not_cancel_in_half_precision():
+    net = Net(0, "float32")
+    pair = Pair(net.build(moments_norm(net, net.input((1, 256, 6)), 1)), fp16=1)
+    assert_near_the_cpu(pair, [noise(pair.cpu)[0] + 30], 0.01)

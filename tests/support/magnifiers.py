@@ -1,0 +1,70 @@
+"""Float models in which a later node magnifies the smallest values of an earlier one."""
+
+
+def squares_summed(net, x):
+    return net.reduce("SUM", net.unary("SQUARE", x), (len(x.shape) - 1,))
+
+
+def l2_norm(net, x):
+    """As TensorFlow spells it."""
+    total = squares_summed(net, x)
+    return net.binary("MUL", x, net.unary("RSQRT", larger(net, total, net.scalar(1e-12))))
+
+
+def l2_norm_by_division(net, x):
+    """As PyTorch spells it."""
+    return quotient(net, x, larger(net, net.unary("SQRT", squares_summed(net, x)), net.scalar(1e-12)))
+
+
+def bare_l2_norm(net, x):
+    return net.binary("MUL", x, net.unary("RSQRT", squares_summed(net, x)))
+
+
+def moments_norm(net, x, axis, clamp="MAXIMUM"):
+    """As Flax spells it: the mean of the squares less the square of the mean, clamped at zero."""
+    mean = net.reduce("MEAN", x, (axis,))
+    moments = net.reduce("MEAN", net.binary("MUL", x, x), (axis,)), net.binary("MUL", mean, mean)
+    variance = net.binary("SUB", *moments, activation=int(clamp == "fused"))
+    if clamp == "MAXIMUM":
+        variance = larger(net, net.scalar(0), variance)
+    elif clamp == "RELU":
+        variance = net.unary("RELU", variance)
+    return net.binary(
+        "MUL", net.binary("SUB", x, mean), net.unary("RSQRT", net.binary("ADD", variance, net.scalar(1e-5)))
+    )
+
+
+def larger(net, first, second):
+    return net.model.op("MAXIMUM", [first, second], net.tensor(max(first.shape, second.shape, key=len)))
+
+
+def quotient(net, x, divisor):
+    return net.model.op("DIV", [x, divisor], net.tensor(x.shape))
+
+
+def scaled(net, x, factor):
+    return net.binary("MUL", x, net.scalar(factor))
+
+
+def log_plus(net, x, epsilon):
+    return net.unary("LOG", net.binary("ADD", x, net.scalar(epsilon)))
+
+
+MAGNIFIERS = {
+    "log of a softmax": lambda net, x: net.unary("LOG", net.softmax(x, 4.0)),
+    "log of a sigmoid": lambda net, x: net.unary("LOG", net.unary("LOGISTIC", scaled(net, x, 8))),
+    "log of a moved exponential": lambda net, x: net.unary(
+        "LOG", net.transpose(net.unary("EXP", scaled(net, x, 8)), (0, 2, 1, 3))
+    ),
+    "log with a tiny epsilon": lambda net, x: log_plus(net, net.unary("RELU", x), 1e-10),
+    "log of a softmax with an epsilon": lambda net, x: log_plus(net, net.softmax(x, 4.0), 1e-5),
+    "l2 norm": lambda net, x: l2_norm(net, scaled(net, x, 1e-4)),
+    "length": lambda net, x: net.unary("SQRT", squares_summed(net, scaled(net, x, 1e-4))),
+    "l2 norm by division": lambda net, x: l2_norm_by_division(net, scaled(net, x, 1e-4)),
+    "bare l2 norm": lambda net, x: bare_l2_norm(net, scaled(net, x, 1e-4)),
+    "bare l2 norm of less": lambda net, x: bare_l2_norm(net, scaled(net, x, 1e-5)),
+    "share of tiny exponentials": lambda net, x: quotient(
+        net, tiny := net.unary("EXP", net.binary("SUB", x, net.scalar(18))), net.reduce("SUM", tiny, (3,))
+    ),
+    "huge factor": lambda net, x: scaled(net, net.unary("SQUARE", scaled(net, x, 1e-4)), 1e8),
+}
