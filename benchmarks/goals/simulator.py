@@ -3,9 +3,14 @@
 import subprocess
 import sys
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
 
 from benchmarks.goals import Row, Setup, Unmeasured
 from benchmarks.networks import ROOT, Model
+from benchmarks.speeds import TARGET
+from benchmarks.timing import Simulated, time_in_turns
 
 _NO_LOSS = 1.15  # two hyperthreads of one core gain nothing, so only a loss is a fault on every machine
 
@@ -13,6 +18,19 @@ _NO_LOSS = 1.15  # two hyperthreads of one core gain nothing, so only a loss is 
 def _peak_megabytes(model: Model, *options: str) -> float:
     command = [sys.executable, "-m", "benchmarks.memory", model.path, *options]
     return int(subprocess.check_output(command, cwd=ROOT, stderr=subprocess.DEVNULL)) / 1e6
+
+
+def _against_two_interpreters(model: Model, rounds: int) -> Row:
+    """Compare two threads with what this machine's two cores can give: half of an inference beside another."""
+    shared = Simulated(model.path, threads=2, target=TARGET)
+    apart, samples = [Simulated(model.path, target=TARGET) for _ in range(2)], []
+    with ThreadPoolExecutor(2) as pool:
+        for _ in range(rounds):
+            (ours,) = time_in_turns([shared], 1)
+            (first,), (second,) = pool.map(lambda each: time_in_turns([each], 1), apart)
+            samples.append((ours.device, (first.device + second.device) / 4))
+    ours_ms, peer_ms = np.median(samples, axis=0).tolist()
+    return Row(f"{model.name}: in the engine, 2 threads", ours_ms, "2 interpreters", peer_ms, "ms", 1.75, goal=1.25)
 
 
 def measure(setup: Setup) -> Iterator[Row | Unmeasured]:
@@ -28,5 +46,6 @@ def measure(setup: Setup) -> Iterator[Row | Unmeasured]:
     name, one, two = models.mobiledet.name, speeds[models.mobiledet].best, speeds[models.mobiledet].two_threads
     yield Row(f"{name}: simulated, 2 threads", two.invoke, "1 thread", one.invoke, "ms", _NO_LOSS, goal=1 / 1.6)
     yield Row(f"{name}: in the engine, 2 threads", two.device, "1 thread", one.device, "ms", _NO_LOSS, goal=1 / 1.6)
+    yield _against_two_interpreters(models.mobiledet, setup.rounds)
     extra = _peak_megabytes(models.mobiledet, "--simulate") - _peak_megabytes(models.mobiledet)
     yield Row(f"{name}: peak memory above the CPU's", extra, "allowed", 60, "MB", 1)
