@@ -83,5 +83,5 @@ class Binding:
         return math.prod(self.shape)
 
     @property
-    def has_halves(self) -> bool:
+    def has_float16(self) -> bool:
         return any(piece.element.is_float for piece in self.pieces)

@@ -1,7 +1,7 @@
 """Every strategy that the compiler has."""
 
 from pydelegate.compiler import modes
-from pydelegate.compiler.lower import basics, functions, halves, moves, rows
+from pydelegate.compiler.lower import basics, float16, functions, moves, rows
 from pydelegate.compiler.ops import SUPPORTS
 from pydelegate.compiler.passes import allocate, legalise, schedule, tile, widen
 from pydelegate.compiler.rewrites import decompositions, fusion, tables
@@ -11,7 +11,7 @@ _SHARED = (
     tile,
     basics,
     moves,
-    halves,
+    float16,
     rows,
     functions,
     decompositions,

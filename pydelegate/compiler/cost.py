@@ -1,6 +1,6 @@
 """What tasks cost, reckoned from their layers. Decoding them for the latency model takes as long as compiling."""
 
-from pydelegate.compiler.ir.layers import Conv, Layer, Map
+from pydelegate.compiler.ir.layers import Conv, Elementwise, Layer
 from pydelegate.compiler.ir.views import View
 from pydelegate.compiler.ir.weights import kernel_bytes, stored_kernels
 from pydelegate.compiler.target import Target
@@ -36,7 +36,7 @@ def slowest_task_us(task: Layer) -> float:
 def workload_of(task: Layer, words: int) -> Workload:
     source, output = task.source, task.output
     traffic = words * WORD_BYTES + _bytes(source) + _bytes(output)
-    if isinstance(task, Conv | Map) and (second := task.post.second) and not second.broadcast:
+    if isinstance(task, Conv | Elementwise) and (second := task.post.second) and not second.broadcast:
         traffic += _bytes(output if isinstance(task, Conv) else source)
     if not isinstance(task, Conv):
         return Workload(pass_cycles(max(source.pixels * source.atoms, output.pixels * output.atoms)), traffic)

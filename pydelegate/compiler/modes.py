@@ -8,12 +8,12 @@ from pydelegate.compiler.ir.layers import Conv, Layer, MaxPool
 from pydelegate.compiler.strategy import Proof, Strategy
 
 # The values that captures or published board results show. That a number fits its field is no evidence.
-MAX_SHOWN_STEP = 2
+MAX_SHOWN_STRIDE = 2
 MAX_SHOWN_PAD = 3
 _SHOWN_KERNELS = frozenset({1, 2, 3, 5, 6, 7})
 _MAX_SHOWN_DEPTH = 8192
-_SHOWN_POOL_STEPS = frozenset({1, 2, 3, 6, 7})
-_SHOWN_POOL_WINDOWS = _SHOWN_POOL_STEPS | {5, 8}
+_SHOWN_POOL_STRIDES = frozenset({1, 2, 3, 6, 7})
+_SHOWN_POOL_WINDOWS = _SHOWN_POOL_STRIDES | {5, 8}
 _MAX_SHOWN_POOL_PAD = 2
 
 CONVOLUTION = Strategy(
@@ -28,7 +28,7 @@ DEPTHWISE = Strategy(
     Proof.BOARD,
     "A published board dump, bit for bit, and Mesa's board tests.",
 )
-HALF_CONVOLUTION = Strategy(
+FLOAT16_CONVOLUTION = Strategy(
     "float16-convolution",
     "A convolution task in half precision.",
     Proof.BOARD,
@@ -112,14 +112,14 @@ OTHER_POOL = Strategy(
     otherwise="shifted-maxima",
 )
 STRATEGIES = (
-    *(CONVOLUTION, DEPTHWISE, HALF_CONVOLUTION, PER_CHANNEL, FUSED_CLAMP, DILATION, TRANSPOSED, PACKED, BLOCKS),
+    *(CONVOLUTION, DEPTHWISE, FLOAT16_CONVOLUTION, PER_CHANNEL, FUSED_CLAMP, DILATION, TRANSPOSED, PACKED, BLOCKS),
     *(LONG_STRIDE, LONG_DILATION, OTHER_KERNEL, LONG_PAD, DEEP_INPUT, OTHER_POOL),
 )
 
 
 def modes_of(task: Layer) -> Iterator[Strategy]:
     if isinstance(task, MaxPool):
-        shown = _SHOWN_POOL_WINDOWS.issuperset(task.kernel) and _SHOWN_POOL_STEPS.issuperset(task.stride)
+        shown = _SHOWN_POOL_WINDOWS.issuperset(task.kernel) and _SHOWN_POOL_STRIDES.issuperset(task.stride)
         if not shown or max(task.padding + task.trailing_padding) > _MAX_SHOWN_POOL_PAD:
             yield OTHER_POOL
     if not isinstance(task, Conv):
@@ -127,15 +127,15 @@ def modes_of(task: Layer) -> Iterator[Strategy]:
     source, post, dilation = task.source, task.post, max(task.dilation)
     yield DEPTHWISE if task.depthwise else CONVOLUTION
     conditions = (
-        (HALF_CONVOLUTION, source.element.is_float),
+        (FLOAT16_CONVOLUTION, source.element.is_float),
         (PER_CHANNEL, post.bs and isinstance(post.bs.multiplier, np.ndarray)),
         (FUSED_CLAMP, post.bn and post.bn.relu),
-        (DILATION, dilation == MAX_SHOWN_STEP),
+        (DILATION, dilation == MAX_SHOWN_STRIDE),
         (TRANSPOSED, task.upsampling != (1, 1)),
         (PACKED, source.packed),
         (BLOCKS, source.blocks),
-        (LONG_STRIDE, max(task.stride) > MAX_SHOWN_STEP),
-        (LONG_DILATION, dilation > MAX_SHOWN_STEP),
+        (LONG_STRIDE, max(task.stride) > MAX_SHOWN_STRIDE),
+        (LONG_DILATION, dilation > MAX_SHOWN_STRIDE),
         (OTHER_KERNEL, not _SHOWN_KERNELS.issuperset(task.kernel)),
         (LONG_PAD, max(task.padding) > MAX_SHOWN_PAD),
         (DEEP_INPUT, source.channels > _MAX_SHOWN_DEPTH),

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from pydelegate.compiler.emit import emit
 from pydelegate.compiler.emit.link import link
 from pydelegate.compiler.emit.races import check_races
-from pydelegate.compiler.ir.layers import Work
+from pydelegate.compiler.ir.layers import ScheduledTask
 from pydelegate.compiler.ir.network import Network
 from pydelegate.compiler.passes.allocate import allocate
 from pydelegate.compiler.passes.jobs import cut_into_jobs
@@ -33,7 +33,7 @@ class Prepared(NamedTuple):
 
     rewritten: Network  # as it was lowered
     lowered: Lowered
-    layers: list[Work]
+    layers: list[ScheduledTask]
 
 
 def compile_network(network: Network, settings: Settings) -> Program:
@@ -47,7 +47,7 @@ def prepare(network: Network, settings: Settings) -> Prepared:
         network = rewrite(network, target)
     edges = fold_edges(network, settings.fp16)
     lowered = lower(edges, choose_image_forms(edges.core, target), target)
-    return Prepared(network, lowered, legalise(lowered.work, target))
+    return Prepared(network, lowered, legalise(lowered.layers, target))
 
 
 def finish(prepared: Prepared, settings: Settings) -> Program:
@@ -68,6 +68,6 @@ def draft(prepared: Prepared, settings: Settings) -> Program:
     return _assemble(prepared.layers, prepared.lowered, settings.target, blank=True)
 
 
-def _assemble(layers: list[Work], lowered: Lowered, target: Target, blank: bool = False) -> Program:
+def _assemble(layers: list[ScheduledTask], lowered: Lowered, target: Target, blank: bool = False) -> Program:
     tasks, places = allocate(tile(widen(layers, target), target), lowered.boundary, target)
     return link(emit(cut_into_jobs(tasks, target), places, target, blank), lowered, places, target)

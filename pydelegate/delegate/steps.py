@@ -55,8 +55,8 @@ class NpuStep:
         session.mid_run = False
         self._state.device_seconds += loaded.device_seconds - before
         return not loaded.met_extremes or fits_half_precision(
-            [memory[binding.tensor] for binding in self._program.inputs if binding.has_halves],
-            [memory[binding.tensor] for binding in self._program.outputs if binding.has_halves],
+            [memory[binding.tensor] for binding in self._program.inputs if binding.has_float16],
+            [memory[binding.tensor] for binding in self._program.outputs if binding.has_float16],
         )
 
 

@@ -12,7 +12,7 @@ from pydelegate.npu.elements import ATOM_BYTES, FLOAT16, Element
 OPERAND_BLOCK = 8  # per-channel operands are interleaved in blocks of this many channels
 TABLE_ENTRIES = 513
 TABLE_STEP_BITS = 5
-TABLE_REACH = (TABLE_ENTRIES - 1) << TABLE_STEP_BITS
+TABLE_LIMIT = (TABLE_ENTRIES - 1) << TABLE_STEP_BITS
 SPARE_BYTE = 0x55  # stands for whatever silicon writes where nobody has measured it
 
 
@@ -123,7 +123,7 @@ class Fetch:
 
 
 @dataclass(frozen=True)
-class Stage:
+class AffineOp:
     """BS, which adds and then multiplies, or BN, which multiplies and then adds."""
 
     addend: Operand | None
@@ -155,7 +155,7 @@ class Combine(enum.Enum):
 
 
 @dataclass(frozen=True)
-class Elementwise:
+class ElementwiseOp:
     """Combines each value with (operand + offset)·scale / 2^shift; in a float task, with the operand as it is."""
 
     combine: Combine
@@ -188,10 +188,10 @@ class DpuTask:
 
     types: Types
     source: Convolution | Fetch
-    bs: Stage | None
-    bn: Stage | None
+    bs: AffineOp | None
+    bn: AffineOp | None
     table: Table | None
-    elementwise: Elementwise | None
+    elementwise: ElementwiseOp | None
     relu: bool
     out_scale: int
     out_shift: int
@@ -240,9 +240,9 @@ class PoolTask:
 
 class Move(enum.Enum):
     RESHAPE = "reshaping copy"
-    DEAL = "deal"  # to several surfaces in turn; `output` has them as its columns
-    FLIP = "flip"  # each square of values, as many atoms as an atom has lanes, is transposed and then dealt
-    PICK = "pick"  # only the first value of each atom is kept; the rest of the last atom written is SPARE_BYTE
+    SCATTER = "scatter"  # to several surfaces in turn; `output` has them as its columns
+    TRANSPOSE = "transpose"  # each square of values, of as many atoms as an atom has lanes; then a scatter
+    EXTRACT = "extract"  # only the first value of each atom is kept; the rest of the last atom written is SPARE_BYTE
 
 
 @dataclass(frozen=True)
@@ -250,7 +250,7 @@ class MoveTask:
     """A stream of atoms, which both cubes count by surface, then by row, then by column."""
 
     move: Move
-    element: Element  # of the values that are flipped or picked
+    element: Element  # of the values that are transposed or extracted
     features: Cube
     output: Cube
 

@@ -39,7 +39,7 @@ class Alu(enum.IntEnum):
     SUBTRACT = 4
 
 
-class Pick(enum.IntEnum):
+class Extract(enum.IntEnum):
     """RGP_TYPE: how much of each atom the DPU keeps."""
 
     BITS_8 = 2
@@ -62,7 +62,7 @@ POOL_BURST = 3
 PACKED_CHANNELS_BASE = 7  # ARGB_IN is this plus the image's channels
 TWO_OPERAND_ENGINES = 5  # COMB_USE for an operand that follows a convolution
 TWO_SOURCE_ENGINES = 3  # COMB_USE for a source whose surfaces are joined in pairs, into a narrower type
-FLIP_GROUP = 8  # the surfaces that a flip deals to
+TRANSPOSE_GROUP = 8  # the surfaces that a transpose scatters to
 CHANNEL_MAX = 7  # MINMAX_CTL for the maximum over channels
 CHANNEL_MAX_PIXELS = 128  # the vendor starts another task after this many
 MAX_MINUS_EXP = 15  # float16's bias; nobody has measured more

@@ -3,6 +3,7 @@
 from pydelegate.npu.commands import Enable
 from pydelegate.npu.decode import TaskRegisters
 from pydelegate.npu.description import (
+    AffineOp,
     ChannelMaxTask,
     Convolution,
     Cube,
@@ -12,7 +13,6 @@ from pydelegate.npu.description import (
     MoveTask,
     PerChannel,
     PoolTask,
-    Stage,
     Types,
 )
 from pydelegate.npu.elements import BFLOAT16, FLOAT16, FLOAT32, INT8, Element
@@ -37,9 +37,9 @@ def _move(task: MoveTask) -> str:
     output, bits = task.output, task.element.bits
     kind, written = {
         Move.RESHAPE: (task.move.value, f"{len(output.surfaces)}x{output.height}x{output.width} atoms"),
-        Move.DEAL: (task.move.value, f"{output.width} surfaces"),
-        Move.FLIP: (f"{bits}-bit flip", f"{task.features.atoms // task.element.lanes} squares"),
-        Move.PICK: (f"{bits}-bit pick", f"{task.features.atoms} values"),
+        Move.SCATTER: (task.move.value, f"{output.width} surfaces"),
+        Move.TRANSPOSE: (f"{bits}-bit transpose", f"{task.features.atoms // task.element.lanes} squares"),
+        Move.EXTRACT: (f"{bits}-bit extract", f"{task.features.atoms} values"),
     }[task.move]
     return f"{kind} {read} atoms -> {written}"
 
@@ -123,7 +123,7 @@ def _steps(task: DpuTask) -> list[str]:
     return steps
 
 
-def _stage(stage: Stage | None) -> list[str]:
+def _stage(stage: AffineOp | None) -> list[str]:
     if stage is None:
         return []
     steps = [] if stage.addend is None else ["bias"]

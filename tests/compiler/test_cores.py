@@ -5,7 +5,7 @@ import pytest
 
 from pydelegate.compiler import emit, pipeline
 from pydelegate.compiler.emit import link
-from pydelegate.compiler.ir.layers import Map, Merge, Turn, Work
+from pydelegate.compiler.ir.layers import Elementwise, Merge, ScheduledTask, Slot
 from pydelegate.compiler.ir.views import new_view
 from pydelegate.compiler.passes import allocate, schedule
 from pydelegate.compiler.passes.schedule import search, stages, timing
@@ -209,8 +209,8 @@ def test_a_node_that_fails_only_in_emission_stays_on_the_cpu_on_any_number_of_co
 
 def drop_barriers(monkeypatch):
     def without_barriers(*given):
-        pieces = sorted(schedule.schedule(*given), key=lambda piece: piece.turn.core)
-        return [piece._replace(turn=Turn(0, piece.turn.core)) for piece in pieces]
+        pieces = sorted(schedule.schedule(*given), key=lambda piece: piece.slot.core)
+        return [piece._replace(slot=Slot(0, piece.slot.core)) for piece in pieces]
 
     monkeypatch.setattr(pipeline, "schedule", without_barriers)
     return KERNELS
@@ -269,7 +269,7 @@ def test_a_concatenation_within_another_is_placed_whichever_core_meets_it_first(
     outer.storage.region = Region.OUTPUT
 
     def on_core(core, source, output, merge=None):
-        return Work(Map.copy(source, output, merge), (), frozenset(), turn=Turn(0, core))
+        return ScheduledTask(Elementwise.copy(source, output, merge), (), frozenset(), slot=Slot(0, core))
 
     into_outer, into_inner = Merge(inner.storage, outer.storage, 64, None), Merge(part.storage, inner.storage, 64, None)
     tasks = [

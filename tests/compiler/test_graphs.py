@@ -86,8 +86,8 @@ def random_graph(seed, grow, dtype=None, sides=(6, 14)):
     return net.build(*[tensor for tensor in tensors[1:] if tensor not in read or net.pick(0, 0, 0, 1)])
 
 
-def without_reuse(turns, lifetimes, sizes):
-    return allocate._first_fit(dict.fromkeys(lifetimes, (0, len(turns))), sizes)
+def without_reuse(slots, lifetimes, sizes):
+    return allocate._first_fit(dict.fromkeys(lifetimes, (0, len(slots))), sizes)
 
 
 def test_tiling_and_memory_reuse_change_no_byte(monkeypatch):

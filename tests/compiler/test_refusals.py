@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from pydelegate.compiler.lower.worklist import Worklist
+from pydelegate.compiler.lower.layer_list import LayerList
 from pydelegate.compiler.ops import common
 from pydelegate.compiler.ops.padding import Pad
 from pydelegate.compiler.page import operations_page
@@ -109,11 +109,11 @@ def test_a_program_past_a_limit_stays_on_the_cpu(monkeypatch, limit, value, reas
 
 
 def test_many_nodes_that_together_pass_the_task_limit_are_refused_before_their_layers_are_made(monkeypatch):
-    net, made, add = Net(0, "int8"), [], Worklist.add
+    net, made, add = Net(0, "int8"), [], LayerList.add
     x = net.input((1000, 5, 5, 16))
     for _ in range(80):
         x = net.pool("MAX_POOL_2D", x, (3, 3), same=True)
-    monkeypatch.setattr(Worklist, "add", lambda *arguments: made.append(add(*arguments)))
+    monkeypatch.setattr(LayerList, "add", lambda *arguments: made.append(add(*arguments)))
     _, plan = delegated(net.build(x), policy="all", target="rknpu")
     assert [refusal.value for refusal in plan.refusals.values()] == ["it needs over 65536 tasks"] * 80
     assert len(made) < 65536 // 10

@@ -45,8 +45,8 @@ def test_layout_changes_are_named_and_listed_with_their_registers(capsys):
     assert ran.status == 0
     assert "task 0: int8 to fp16 convert 4x4x32 -> 4x4x32 (exSoftmax13; 73 commands; estimated" in ran.out
     assert "task 2: fp16 max over channels 1x16x32 -> 16 values" in ran.out
-    assert "task 12: deal 8x2x8 atoms -> 8 surfaces" in ran.out
-    assert "task 13: 8-bit flip 8x16x1 atoms -> 8 squares" in ran.out
+    assert "task 12: scatter 8x2x8 atoms -> 8 surfaces" in ran.out
+    assert "task 13: 8-bit transpose 8x16x1 atoms -> 8 squares" in ran.out
     assert "tp_en=1" in ran.out
     assert "DPU.LUT_ACCESS_DATA x513" in ran.out
 

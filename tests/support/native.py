@@ -8,14 +8,14 @@ from unittest import mock
 import numpy as np
 
 from pydelegate.npu.description import (
-    TABLE_REACH,
+    TABLE_LIMIT,
+    AffineOp,
     Cube,
     DpuTask,
-    Elementwise,
+    ElementwiseOp,
     Fetch,
     MoveTask,
     PerChannel,
-    Stage,
     Table,
     Types,
 )
@@ -180,7 +180,7 @@ class RandomLayers(RandomTasks):
         addends = np.clip(centre + self.rng.integers(-2, 3, ATOM_BYTES), -(1 << 31), (1 << 31) - 1)
         bs = stage(*self._per_channel_values(addends, np.full(ATOM_BYTES, multiplier)), shift)
         bn = self._pick(None, None, stage(relu=True, limit=int(np.clip(y + 1, -(1 << 31), (1 << 31) - 1))))
-        step = Elementwise(self._pick(*COMBINATIONS), dense_cube(DATA + 4096, 1, 2, 32), 0, 3, self._pick(0, 1))
+        step = ElementwiseOp(self._pick(*COMBINATIONS), dense_cube(DATA + 4096, 1, 2, 32), 0, 3, self._pick(0, 1))
         offset = int(np.clip(-(y >> out_shift), -(1 << 31), (1 << 31) - 1))
         ending = {"elementwise": self._pick(None, step), "out_shift": out_shift, "out_offset": offset}
         if ending["elementwise"] and self._pick(False, True):
@@ -219,7 +219,7 @@ class RandomLayers(RandomTasks):
     def _saturating_table(self):
         table = self._table()
         slopes = [self._pick((0, 0), (self._between(2, 9), 0), (1, 3)) for _ in range(2)]
-        self._bits = TABLE_REACH.bit_length()
+        self._bits = TABLE_LIMIT.bit_length()
         return Table(table.negative, table.positive, *slopes)
 
     def _operand_input(self, output):
@@ -228,7 +228,7 @@ class RandomLayers(RandomTasks):
 
 
 def stage(addend=None, multiplier=None, shift=0, relu=False, limit=None):
-    return Stage(addend, multiplier, shift, shift, False, relu, limit)
+    return AffineOp(addend, multiplier, shift, shift, False, relu, limit)
 
 
 def sample_jobs(seed, count):

@@ -6,17 +6,17 @@ from dataclasses import replace
 import numpy as np
 
 from pydelegate.npu.description import (
+    AffineOp,
     ChannelMaxTask,
     Combine,
     Cube,
     DpuTask,
-    Elementwise,
+    ElementwiseOp,
     Fetch,
     LaneFill,
     Move,
     MoveTask,
     PerChannel,
-    Stage,
     Table,
     Types,
 )
@@ -121,9 +121,9 @@ class RandomModes(RandomTasks):
         self._bits, table = 14, self._table()
         return replace(
             task,
-            bn=Stage(None, spread, 0, 0, False, False, None),
+            bn=AffineOp(None, spread, 0, 0, False, False, None),
             table=self._pick(table, Table(table.negative, table.positive, (0, 0), (0, 0))),
-            elementwise=self._pick(None, Elementwise(Combine.MAX, 0, 0, 1, 0)),
+            elementwise=self._pick(None, ElementwiseOp(Combine.MAX, 0, 0, 1, 0)),
             out_offset=self._pick(0, self._operand(12)),
             minus_exp=self._pick(0, 15) if output is FLOAT16 else 0,
         )
@@ -155,8 +155,8 @@ class RandomModes(RandomTasks):
         self._use(INT8)
         move, element = self._pick(*Move), self._pick(INT8, INT16)
         shape = [self._between(1, 5), self._between(1, 6), self._between(1, 12)]
-        shape[self._between(1, 2)] *= element.lanes if move == Move.FLIP else self._pick(1, 16)
-        if move == Move.PICK:
+        shape[self._between(1, 2)] *= element.lanes if move == Move.TRANSPOSE else self._pick(1, 16)
+        if move == Move.EXTRACT:
             output = self._output(1, 1, math.ceil(math.prod(shape) / element.lanes))
         else:
             output = self._output(*self._pick(shape, shape[::-1], shape[1:] + shape[:1]))
@@ -177,7 +177,7 @@ class RandomModes(RandomTasks):
             cubes = (Cube((address,), size // ATOM_BYTES, 1, ATOM_BYTES) for address in (source, destination))
             return MoveTask(Move.RESHAPE, INT8, *cubes)
 
-        bs = self._pick(task.bs, *[Stage(PerChannel(start, 32, 4), None, 0, 0, False, False, None)] * 2)
+        bs = self._pick(task.bs, *[AffineOp(PerChannel(start, 32, 4), None, 0, 0, False, False, None)] * 2)
         task = replace(task, source=replace(conv, weights_address=start + 1024), bs=bs, computed_constants=True)
         return [copy(addends, start, 1024), copy(conv.weights_address, start + 1024, conv.weight_bytes), task]
 
@@ -188,6 +188,6 @@ class RandomModes(RandomTasks):
         task = self._convolving(self._pick(*["dense"] * 5, "depthwise"), INT8, (INT8, INT8, INT8, INT32))
         if self.rng.random() < 0.7:  # as a product of two activations is compiled
             conv = replace(task.source, weight_offset=self._pick(0, self._signed(8)), truncate=0)
-            bn, self._bits = Stage(self._operand(12), None, 0, 0, False, False, None), 16
+            bn, self._bits = AffineOp(self._operand(12), None, 0, 0, False, False, None), 16
             task = replace(task, source=conv, bs=None, bn=bn, elementwise=None)
         return self._after_copying_constants(self._rescaled(task, 6))

@@ -4,18 +4,18 @@ import numpy as np
 
 from pydelegate.npu.description import (
     TABLE_ENTRIES,
+    AffineOp,
     Combine,
     Convolution,
     Cube,
     DpuTask,
-    Elementwise,
+    ElementwiseOp,
     Fetch,
     InputConverter,
     LaneFill,
     PerChannel,
     Pooling,
     PoolTask,
-    Stage,
     Table,
     Types,
 )
@@ -191,7 +191,7 @@ class RandomTasks:
             negative_shift = self._pick(shift, shift, self._shift(shift + 2))
             self._bits = min(max(self._bits - shift, 1), 31)
         limit = self._sometimes(0.5 * relu, lambda: self._constant(np.float32, self._bits + 1))
-        return Stage(None if prelu else addend, multiplier, shift, negative_shift, prelu, relu, limit)
+        return AffineOp(None if prelu else addend, multiplier, shift, negative_shift, prelu, relu, limit)
 
     def _constant(self, float_type, bits):
         if self.floats:
@@ -209,10 +209,10 @@ class RandomTasks:
         broadcast = Cube(self.cube(surfaces, 1, 1).surfaces, output.height, output.width, 0, 0)
         cubes = (self.cube(surfaces, output.height, output.width), broadcast, output)
         if self.floats:
-            return Elementwise(combine, self._pick(*cubes), 0, 1, 0)
+            return ElementwiseOp(combine, self._pick(*cubes), 0, 1, 0)
         scale = self._scale(7, 6 if combine == Combine.MULTIPLY else self._bits)
         self._bits = min(self._bits + 5 * (combine == Combine.MULTIPLY), 31)
-        return Elementwise(combine, self._pick(*cubes, self._operand(7)), self._operand(6), *scale)
+        return ElementwiseOp(combine, self._pick(*cubes, self._operand(7)), self._operand(6), *scale)
 
     def _pool(self, output):
         kernel = self._pair(1, 8)

@@ -124,11 +124,11 @@ def raw(surfaces, height, width, source=SOURCE, output=OUTPUT):
     return lone((height, width, 8 * surfaces), INT16, source=source, output=output)
 
 
-def deal(task):
+def scatter(task):
     return task.set(DPU.FEATURE_MODE_CFG, tp_en=1).set(DPU.WDMA_SIZE_0, tp_precision=1)
 
 
-def flip(task, atoms, blocks, bits):
+def transpose(task, atoms, blocks, bits):
     task.set(DPU.BS_OW_CFG, tp_org_en=1).set(DPU.FEATURE_MODE_CFG, surf_len=atoms)
     return task.set(DPU.WDMA_SIZE_0, size_c_wdma=blocks - 1, tp_precision=bits == 16)
 
@@ -136,7 +136,7 @@ def flip(task, atoms, blocks, bits):
 def interleave(pixels, surfaces, pitch, source=SOURCE, output=OUTPUT):
     """Atoms to plain HWC bytes."""
     task = raw(pixels // 8, surfaces, 8).reading(source, pitch, 8)
-    return deal(task.writing(output, (pixels // 8, surfaces), 8, surfaces, 8 * surfaces, 7 * surfaces))
+    return scatter(task.writing(output, (pixels // 8, surfaces), 8, surfaces, 8 * surfaces, 7 * surfaces))
 
 
 def groups_of(element):

@@ -8,10 +8,10 @@ import numpy as np
 
 from pydelegate.compiler.emit.constants import Constants
 from pydelegate.compiler.emit.convolution import emit_convolution
-from pydelegate.compiler.emit.dpu import append_table, emit_flip, emit_map, emit_unpool
+from pydelegate.compiler.emit.dpu import append_table, emit_elementwise, emit_transpose, emit_unpool
 from pydelegate.compiler.emit.pooling import emit_max_pool
 from pydelegate.compiler.emit.task import TaskWriter
-from pydelegate.compiler.ir.layers import Conv, Flip, Layer, Map, MaxPool, Turn, Unpool, Work
+from pydelegate.compiler.ir.layers import BlockTranspose, Conv, Elementwise, Layer, MaxPool, ScheduledTask, Slot, Unpool
 from pydelegate.compiler.ir.views import Storage, View
 from pydelegate.compiler.passes.allocate import MemoryMap
 from pydelegate.compiler.refusals import Blame
@@ -22,9 +22,9 @@ from pydelegate.program import TOKEN_BYTES, Region
 
 
 class EmittedJob(NamedTuple):
-    tasks: list[tuple[TaskWriter, Work]]
+    tasks: list[tuple[TaskWriter, ScheduledTask]]
     receipt_offset: int
-    turn: Turn
+    slot: Slot
 
 
 @dataclass(frozen=True)
@@ -33,25 +33,25 @@ class Emitted:
     token_offset: int  # of what each job's last task copies
 
 
-def emit(jobs: Sequence[Sequence[Work]], memory: MemoryMap, target: Target, blank: bool = False) -> Emitted:
+def emit(jobs: Sequence[Sequence[ScheduledTask]], memory: MemoryMap, target: Target, blank: bool = False) -> Emitted:
     """With `blank`, the layers' commands have their lengths and nothing else."""
     constants, blame, emitted = Constants(memory), Blame(), []
     token, idle_atoms = _atom(memory, Region.INPUT), dict[int, View]()
     for job in jobs:
         written, loaded = [], None  # another process may have used the core since the last job
-        turn = job[0].turn if job else Turn()
-        idle = idle_atoms[turn.core] = idle_atoms.get(turn.core) or _atom(memory, Region.SCRATCH)  # each core's own
+        slot = job[0].slot if job else Slot()
+        idle = idle_atoms[slot.core] = idle_atoms.get(slot.core) or _atom(memory, Region.SCRATCH)  # each core's own
         for task in job:
             with blame.on(task.nodes):
-                table = task.layer.post.table if isinstance(task.layer, Conv | Map) else None
+                table = task.layer.post.table if isinstance(task.layer, Conv | Elementwise) else None
                 if table is not None and (loaded is None or not np.array_equal(table, loaded)):
                     # As the vendor does: a task that copies an atom onto itself carries the table.
-                    written.append((emit_map(Map.copy(idle, idle), constants), task))
+                    written.append((emit_elementwise(Elementwise.copy(idle, idle), constants), task))
                     append_table(written[-1][0], loaded := table)
                 written.append((_blank(task.layer) if blank else _emit_task(task.layer, constants, target), task))
-        receipt = Map.copy(token, _atom(memory, Region.OUTPUT))
-        written.append((emit_map(receipt, constants), Work(receipt, (), frozenset(), -1)))
-        emitted.append(EmittedJob(written, memory.address(receipt.output).offset, turn))
+        receipt = Elementwise.copy(token, _atom(memory, Region.OUTPUT))
+        written.append((emit_elementwise(receipt, constants), ScheduledTask(receipt, (), frozenset(), -1)))
+        emitted.append(EmittedJob(written, memory.address(receipt.output).offset, slot))
     blame.settle()
     return Emitted(emitted, memory.address(token).offset)
 
@@ -69,10 +69,10 @@ def _blank(layer: Layer) -> TaskWriter:
 def _emit_task(layer: Layer, constants: Constants, target: Target) -> TaskWriter:
     if isinstance(layer, Conv):
         return emit_convolution(layer, constants, target.chip)
-    if isinstance(layer, Flip):
-        return emit_flip(layer, constants)
+    if isinstance(layer, BlockTranspose):
+        return emit_transpose(layer, constants)
     if isinstance(layer, Unpool):
         return emit_unpool(layer, constants)
     if isinstance(layer, MaxPool):
         return emit_max_pool(layer, constants.memory)
-    return emit_map(layer, constants)
+    return emit_elementwise(layer, constants)

@@ -1,4 +1,4 @@
-"""Emits the DPU's arithmetic: BS, BN, the table, the element-wise stage and the output converter."""
+"""Emits the DPU's arithmetic: BS, BN, the table, the element-wise post-op and the output converter."""
 
 from typing import Any
 
@@ -7,15 +7,15 @@ from numpy.typing import NDArray
 
 from pydelegate.compiler.emit.constants import Constants
 from pydelegate.compiler.emit.task import TaskWriter
-from pydelegate.compiler.ir.layers import Affine, Conv, Map, Post
+from pydelegate.compiler.ir.layers import Affine, Conv, Elementwise, PostOps
 from pydelegate.compiler.ir.views import View
-from pydelegate.npu.description import TABLE_REACH, TABLE_STEP_BITS, Combine
+from pydelegate.npu.description import TABLE_LIMIT, TABLE_STEP_BITS, Combine
 from pydelegate.npu.elements import Element
 from pydelegate.npu.modes import WIDTHS, Alu, DataUse
 from pydelegate.npu.registers import DPU, DPU_RDMA
 
 # By field prefix: configuration, addend, multiplier, upper limit, what to fetch, and from where.
-_STAGE_REGISTERS = {
+_AFFINE_REGISTERS = {
     "bs": (
         DPU.BS_CFG,
         DPU.BS_ALU_CFG,
@@ -35,7 +35,7 @@ _STAGE_REGISTERS = {
 }
 _BYPASSED = {
     prefix: {f"{prefix}_{name}": 1 for name in ("bypass", "alu_bypass", "mul_bypass", "relu_bypass")}
-    for prefix in _STAGE_REGISTERS
+    for prefix in _AFFINE_REGISTERS
 }
 _ALU = {
     Combine.MAX: Alu.MAX,
@@ -46,32 +46,32 @@ _ALU = {
 }
 
 
-def has_channel_scales(layer: Conv | Map) -> bool:
+def has_channel_scales(layer: Conv | Elementwise) -> bool:
     """Such a convolution also takes its weight offsets from memory, as the vendor's do."""
     return isinstance(layer, Conv) and layer.post.bs is not None and isinstance(layer.post.bs.multiplier, np.ndarray)
 
 
-def negative_shift(stage: Affine | None) -> int:
-    return 0 if stage is None else stage.shift if stage.negative_shift is None else stage.negative_shift
+def negative_shift(affine: Affine | None) -> int:
+    return 0 if affine is None else affine.shift if affine.negative_shift is None else affine.negative_shift
 
 
-def emit_stages(task: TaskWriter, layer: Conv | Map, channels: int, constants: Constants) -> None:
+def emit_post_ops(task: TaskWriter, layer: Conv | Elementwise, channels: int, constants: Constants) -> None:
     post = layer.post
-    for prefix, stage in (("bs", post.bs), ("bn", post.bn)):
-        arrays = _emit_stage(task, prefix, stage, post.working)
+    for prefix, affine in (("bs", post.bs), ("bn", post.bn)):
+        arrays = _emit_affine(task, prefix, affine, post.working)
         arrays = {kind: values[layer.first_channel :][: layer.output.channels] for kind, values in arrays.items()}
         if prefix == "bs" and isinstance(layer, Conv) and has_channel_scales(layer):
             arrays[DataUse.WEIGHT_OFFSETS] = np.full(layer.output.channels, -layer.weights.zero)
-        *_, fetch, address = _STAGE_REGISTERS[prefix]
-        if stage and isinstance(stage.addend, View):
+        *_, fetch, address = _AFFINE_REGISTERS[prefix]
+        if affine and isinstance(affine.addend, View):
             task.write(fetch, **dict.fromkeys(fetch.fields, DataUse.ADDENDS))
             task.write_address(
-                address, constants.memory.address(stage.addend.channel_range(layer.first_channel, channels))
+                address, constants.memory.address(affine.addend.channel_range(layer.first_channel, channels))
             )
         elif arrays:
             task.write(fetch, **dict.fromkeys(fetch.fields, sum(arrays)))
             task.write_address(address, constants.operands(arrays, channels))
-    _emit_elementwise(task, post)
+    _emit_second_input(task, post)
     task.write(DPU.OUT_CVT_OFFSET, out_cvt_offset=post.offset)
     divides = post.second is not None and post.second.combine == Combine.DIVIDE
     from_float32 = (post.working.is_float or layer.output.element.is_float) and not divides
@@ -79,9 +79,9 @@ def emit_stages(task: TaskWriter, layer: Conv | Map, channels: int, constants: C
     task.write(DPU.OUT_CVT_SHIFT, out_cvt_shift=post.scale.shift, minus_exp=post.minus_exp)
 
 
-def _emit_stage(task: TaskWriter, prefix: str, stage: Affine | None, working: Element) -> dict[DataUse, NDArray[Any]]:
-    """Returns the operands that the stage reads from memory."""
-    config, addend, multiplier, limit, *_ = _STAGE_REGISTERS[prefix]
+def _emit_affine(task: TaskWriter, prefix: str, affine: Affine | None, working: Element) -> dict[DataUse, NDArray[Any]]:
+    """Returns the operands that BS or BN reads from memory."""
+    config, addend, multiplier, limit, *_ = _AFFINE_REGISTERS[prefix]
 
     def write(register: Any, **fields: int) -> None:
         task.write(register, **{f"{prefix}_{name}": value for name, value in fields.items()})
@@ -89,32 +89,34 @@ def _emit_stage(task: TaskWriter, prefix: str, stage: Affine | None, working: El
     def bits(number: float) -> int:
         return int(np.float32(number).view(np.int32)) if working.is_float else int(number)
 
-    if stage is None:
+    if affine is None:
         task.write(config, **_BYPASSED[prefix])
         return {}
     arrays = {}
-    if isinstance(stage.addend, np.ndarray):
-        arrays[DataUse.ADDENDS] = stage.addend
-    elif stage.addend is not None and not isinstance(stage.addend, View):
-        write(addend, alu_operand=bits(stage.addend))
-    if isinstance(stage.multiplier, np.ndarray):
-        arrays[DataUse.MULTIPLIERS] = _multipliers(stage.multiplier, working)
-        write(multiplier, mul_src=1, mul_shift_value=stage.shift)
-    elif stage.multiplier is not None:
+    if isinstance(affine.addend, np.ndarray):
+        arrays[DataUse.ADDENDS] = affine.addend
+    elif affine.addend is not None and not isinstance(affine.addend, View):
+        write(addend, alu_operand=bits(affine.addend))
+    if isinstance(affine.multiplier, np.ndarray):
+        arrays[DataUse.MULTIPLIERS] = _multipliers(affine.multiplier, working)
+        write(multiplier, mul_src=1, mul_shift_value=affine.shift)
+    elif affine.multiplier is not None:
         write(
-            multiplier, mul_operand=int(_multipliers(np.array(stage.multiplier), working)), mul_shift_value=stage.shift
+            multiplier,
+            mul_operand=int(_multipliers(np.array(affine.multiplier), working)),
+            mul_shift_value=affine.shift,
         )
-    if stage.limit is not None:
-        write(limit, relux_cmp_dat=bits(stage.limit))
+    if affine.limit is not None:
+        write(limit, relux_cmp_dat=bits(affine.limit))
     write(
         config,
-        alu_bypass=stage.addend is None,
-        alu_algo=0 if stage.addend is None else Alu.ADD,
-        alu_src=isinstance(stage.addend, np.ndarray | View),
-        mul_bypass=stage.multiplier is None,
-        mul_prelu=stage.prelu,
-        relu_bypass=not stage.relu,
-        relux_en=stage.limit is not None,
+        alu_bypass=affine.addend is None,
+        alu_algo=0 if affine.addend is None else Alu.ADD,
+        alu_src=isinstance(affine.addend, np.ndarray | View),
+        mul_bypass=affine.multiplier is None,
+        mul_prelu=affine.prelu,
+        relu_bypass=not affine.relu,
+        relux_en=affine.limit is not None,
     )
     return arrays
 
@@ -123,7 +125,7 @@ def _multipliers(values: NDArray[Any], working: Element) -> NDArray[Any]:
     return working.encode(values).view(np.int16) if working.is_float else values
 
 
-def _emit_elementwise(task: TaskWriter, post: Post) -> None:
+def _emit_second_input(task: TaskWriter, post: PostOps) -> None:
     operand = post.second
     if operand is None:
         task.write(
@@ -159,5 +161,5 @@ def _emit_elementwise(task: TaskWriter, post: Post) -> None:
     if post.table is not None:
         task.write(DPU.LUT_CFG, lut_lo_le_mux=2, lut_oflow_priority=1, lut_hybrid_priority=1)
         task.write(DPU.LUT_INFO, lut_le_index_select=TABLE_STEP_BITS, lut_lo_index_select=TABLE_STEP_BITS)
-        task.write(DPU.LUT_LE_START, lut_le_start=-TABLE_REACH)
-        task.write(DPU.LUT_LO_END, lut_lo_end=TABLE_REACH)
+        task.write(DPU.LUT_LE_START, lut_le_start=-TABLE_LIMIT)
+        task.write(DPU.LUT_LO_END, lut_lo_end=TABLE_LIMIT)

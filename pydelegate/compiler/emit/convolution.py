@@ -48,7 +48,7 @@ def _features(task: TaskWriter, conv: Conv, constants: Constants, chip: Chip) ->
         group_line_off=windowed,
         nonalign_dma=source.packed,
     )
-    grains = source.height + conv.padding[0] + conv.reach[0]
+    grains = source.height + conv.padding[0] + conv.receptive_field[0]
     task.write(CNA.CONV_CON2, feature_grains=min(grains, _MAX_GRAINS))
     task.write(CNA.DATA_SIZE0, datain_height=source.height, datain_width=source.width)
     real_in_last_entry = (source.channels - 1) % (DEPTHWISE_GROUP_ATOMS * source.lanes)

@@ -3,10 +3,10 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from pydelegate.compiler.emit.arithmetic import emit_stages, has_channel_scales, negative_shift
+from pydelegate.compiler.emit.arithmetic import emit_post_ops, has_channel_scales, negative_shift
 from pydelegate.compiler.emit.constants import Constants
 from pydelegate.compiler.emit.task import TaskWriter
-from pydelegate.compiler.ir.layers import Conv, Flip, Map, Unpool
+from pydelegate.compiler.ir.layers import BlockTranspose, Conv, Elementwise, Unpool
 from pydelegate.compiler.ir.views import View
 from pydelegate.compiler.ir.weights import real_channels
 from pydelegate.npu.commands import VALUE_SHIFT, Enable, write
@@ -14,9 +14,9 @@ from pydelegate.npu.description import TABLE_ENTRIES, Combine
 from pydelegate.npu.elements import ATOM_BYTES, INT16
 from pydelegate.npu.groups import DENSE_GROUP_ATOMS, DEPTHWISE_GROUP_ATOMS
 from pydelegate.npu.modes import (
-    FLIP_GROUP,
     LONGEST_BURST,
     OUTPUT_TO_MEMORY,
+    TRANSPOSE_GROUP,
     TWO_OPERAND_ENGINES,
     TWO_SOURCE_ENGINES,
     WIDTHS,
@@ -37,7 +37,7 @@ def _surface_notch(view: View, surfaces: int = 1) -> int:
     return surfaces * view.surface - (view.height - 1) * view.line - view.width
 
 
-def emit_map(layer: Map, constants: Constants) -> TaskWriter:
+def emit_elementwise(layer: Elementwise, constants: Constants) -> TaskWriter:
     task = TaskWriter(Enable.DPU_ALONE)
     emit_dpu(task, layer, constants)
     task.write_address(DPU_RDMA.SRC_BASE_ADDR, constants.memory.address(layer.source))
@@ -50,24 +50,31 @@ def emit_map(layer: Map, constants: Constants) -> TaskWriter:
     return task
 
 
-def emit_flip(layer: Flip, constants: Constants) -> TaskWriter:
-    """The DPU deals what it has flipped to eight surfaces an atom apart, and writes them in blocks of two such rows."""
-    source, output, half = layer.source.as_type(INT16), layer.output.as_type(INT16), layer.source.lanes == FLIP_GROUP
-    task = emit_map(Map.copy(source, output), constants)
-    atoms, sizes = source.atoms * source.width, dict.fromkeys(("size_e_0", "size_e_1", "size_e_2"), FLIP_GROUP - 1)
+def emit_transpose(layer: BlockTranspose, constants: Constants) -> TaskWriter:
+    """The DPU scatters what it has transposed to eight surfaces an atom apart, in blocks of two such rows."""
+    source, output, is_16_bits = (
+        layer.source.as_type(INT16),
+        layer.output.as_type(INT16),
+        layer.source.lanes == TRANSPOSE_GROUP,
+    )
+    task = emit_elementwise(Elementwise.copy(source, output), constants)
+    atoms, sizes = source.atoms * source.width, dict.fromkeys(("size_e_0", "size_e_1", "size_e_2"), TRANSPOSE_GROUP - 1)
     task.write(
         DPU.FEATURE_MODE_CFG, flying_mode=1, output_mode=OUTPUT_TO_MEMORY, burst_len=LONGEST_BURST, surf_len=atoms
     )
     task.write(DPU.BS_OW_CFG, od_bypass=1, tp_org_en=1, **sizes)
     task.write(
-        DPU.WDMA_SIZE_0, channel_wdma=source.channels - 1, size_c_wdma=atoms // (2 * FLIP_GROUP) - 1, tp_precision=half
+        DPU.WDMA_SIZE_0,
+        channel_wdma=source.channels - 1,
+        size_c_wdma=atoms // (2 * TRANSPOSE_GROUP) - 1,
+        tp_precision=is_16_bits,
     )
     task.write(DPU.WDMA_SIZE_1, height_wdma=1)
     task.write(DPU.DST_SURF_STRIDE, dst_surf_stride=1)
     # A block is one square of bytes, or two of float16.
-    notch = (output.surface if half else FLIP_GROUP) - 1
+    notch = (output.surface if is_16_bits else TRANSPOSE_GROUP) - 1
     task.write(DPU.DATA_CUBE_NOTCH_ADDR, notch_addr_0=notch, notch_addr_1=notch)
-    task.write(DPU.SURFACE_ADD, surf_add=output.surface * (2 if half else 1))
+    task.write(DPU.SURFACE_ADD, surf_add=output.surface * (2 if is_16_bits else 1))
     return task
 
 
@@ -75,7 +82,7 @@ def emit_unpool(layer: Unpool, constants: Constants) -> TaskWriter:
     """Each source row comes out as `factor` surfaces, which are laid one below the other."""
     source, factor = layer.source, layer.factor
     rows = layer.output._replace(height=source.height, line=factor * layer.output.line, surface=layer.output.line)
-    task = emit_map(Map.copy(source, rows), constants)
+    task = emit_elementwise(Elementwise.copy(source, rows), constants)
     task.write(DPU.BS_OW_CFG, od_bypass=1, size_e_0=factor - 1, size_e_1=factor - 1, size_e_2=factor - 1)
     task.write(DPU.SURFACE_ADD, surf_add=layer.output.surface)
     task.write(DPU_RDMA.DATA_CUBE_WIDTH, width=source.width - 1)
@@ -93,11 +100,13 @@ def append_table(task: TaskWriter, table: NDArray[np.int16]) -> None:
     """Commands that load both halves of a table."""
     task.table = task.loads_table = True
     for half, entries in enumerate((table[:TABLE_ENTRIES], table[-TABLE_ENTRIES:])):
-        task.words.append(write(DPU.LUT_ACCESS_CFG, DPU.LUT_ACCESS_CFG.pack(lut_table_id=half, lut_access_type=1)))
+        task.words.append(
+            write(DPU.LUT_ACCESS_CFG, DPU.LUT_ACCESS_CFG.pack(lut_table_id=half, lut_access_type=1))
+        )
         task.words.extend((entries.view(np.uint16).astype(np.uint64) << np.uint64(VALUE_SHIFT) | _TABLE_DATA).tolist())
 
 
-def emit_dpu(task: TaskWriter, layer: Conv | Map, constants: Constants) -> None:
+def emit_dpu(task: TaskWriter, layer: Conv | Elementwise, constants: Constants) -> None:
     output, post = layer.output, layer.post
     if isinstance(layer, Conv):
         mode, group = (
@@ -108,7 +117,7 @@ def emit_dpu(task: TaskWriter, layer: Conv | Map, constants: Constants) -> None:
     else:
         mode, group = ConvMode.DENSE, 1
         channels = real = output.atoms * output.lanes
-    alone, widening = isinstance(layer, Map), output.element.bits // layer.source.element.bits
+    alone, widening = isinstance(layer, Elementwise), output.element.bits // layer.source.element.bits
     group, narrows = group * max(widening, 1), not widening
     divides = post.second is not None and post.second.combine == Combine.DIVIDE
 
@@ -160,7 +169,7 @@ def emit_dpu(task: TaskWriter, layer: Conv | Map, constants: Constants) -> None:
     task.write(DPU_RDMA.DATA_CUBE_WIDTH, width=output.width - 1)
     task.write(DPU_RDMA.DATA_CUBE_HEIGHT, height=output.height - 1)
     task.write(DPU_RDMA.DATA_CUBE_CHANNEL, channel=channels - 1)
-    emit_stages(task, layer, channels, constants)
+    emit_post_ops(task, layer, channels, constants)
     if post.second:
         _operand(task, post.second.view, post.second.broadcast, alone, constants)
     _destination(task, output, channels, group, constants)
@@ -186,14 +195,14 @@ def _in_pairs(task: TaskWriter, view: View, constants: Constants) -> None:
 def _destination(task: TaskWriter, output: View, channels: int, group: int, constants: Constants) -> None:
     task.write_address(DPU.DST_BASE_ADDR, constants.memory.address(output))
     task.write(DPU.DST_SURF_STRIDE, dst_surf_stride=output.surface)
-    if output.step == 1:
+    if output.column_pitch == 1:
         notch = _line_notch(output)
         task.write(DPU.WDMA_SIZE_0, channel_wdma=channels - 1)
         task.write(DPU.WDMA_SIZE_1, height_wdma=output.height - 1, width_wdma=output.width - 1)
         task.write(DPU.SURFACE_ADD, surf_add=group * output.surface)
     else:
         # To skip pixels, each row is written as a column with a notch, and counts as a group of surfaces.
-        notch = output.step - 1
+        notch = output.column_pitch - 1
         task.write(DPU.WDMA_SIZE_0, channel_wdma=channels * output.height - 1)
         task.write(DPU.WDMA_SIZE_1, height_wdma=output.width - 1)
         task.write(DPU.SURFACE_ADD, surf_add=output.line)

@@ -26,7 +26,7 @@ def link(emitted: Emitted, lowered: Lowered, memory: MemoryMap, target: Target) 
     words = array("Q")
     relocations: dict[Region, list[int]] = {region: [] for region in Region}
     linked = [
-        Job(_append(job, words, relocations, target), job.receipt_offset, job.turn.core, job.turn.shared_by)
+        Job(_append(job, words, relocations, target), job.receipt_offset, job.slot.core, job.slot.shared_by)
         for job in emitted.jobs
     ]
     sizes = {region: max(size, ALIGNMENT) for region, size in memory.sizes.items()}

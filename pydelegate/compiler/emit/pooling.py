@@ -11,7 +11,7 @@ from pydelegate.npu.modes import POOL_BURST, WIDTHS
 from pydelegate.npu.registers import PPU, PPU_RDMA
 
 _LOWEST_PAD = (1 << 19) - 128  # -128 in the 19 bits that the unit compares, as board experiments write it
-_LOWEST_HALF = int(np.float16(-np.inf).view(np.uint16))
+_LOWEST_FLOAT16 = int(np.float16(-np.inf).view(np.uint16))
 
 
 def emit_max_pool(pool: MaxPool, memory: MemoryMap) -> TaskWriter:
@@ -44,7 +44,7 @@ def emit_max_pool(pool: MaxPool, memory: MemoryMap) -> TaskWriter:
         pad_bottom=pool.trailing_padding[0],
         pad_right=pool.trailing_padding[1],
     )
-    task.write(PPU.PADDING_VALUE_1_CFG, pad_value_0=_LOWEST_HALF if source.element.is_float else _LOWEST_PAD)
+    task.write(PPU.PADDING_VALUE_1_CFG, pad_value_0=_LOWEST_FLOAT16 if source.element.is_float else _LOWEST_PAD)
     task.write_address(PPU.DST_BASE_ADDR, memory.address(output))
     task.write(PPU.DST_SURF_STRIDE, dst_surf_stride=output.surface)
     task.write(PPU.DATA_FORMAT, index_add=output.surface, proc_precision=source.element.precision)

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from pydelegate.compiler.ir.layers import kernel_reach, leading_padding
+from pydelegate.compiler.ir.layers import dilated_size, leading_padding
 from pydelegate.compiler.ir.values import integers
 from pydelegate.graph import Graph, Operation, Tensor
 
@@ -94,10 +94,10 @@ def _dilated(chain: Sequence[Operation]) -> Idiom | None:
         return None
 
     blocks, padding, blocks_back, crops = (integers(op.input(position)) for op in (first, last) for position in (1, 2))
-    reaches = map(kernel_reach, conv.input(1).shape[5 - rank : 3], blocks)
-    axes = list(zip(source.shape[1:-1], result.shape[1:-1], reaches, padding[::2], strict=True))
-    valid = all(lead == 0 and outputs == size - reach + 1 for size, outputs, reach, lead in axes)
-    same = all(outputs == size and lead == leading_padding(size, size, reach, 1) for size, outputs, reach, lead in axes)
+    fields = map(dilated_size, conv.input(1).shape[5 - rank : 3], blocks)
+    axes = list(zip(source.shape[1:-1], result.shape[1:-1], fields, padding[::2], strict=True))
+    valid = all(lead == 0 and outputs == size - field + 1 for size, outputs, field, lead in axes)
+    same = all(outputs == size and lead == leading_padding(size, size, field, 1) for size, outputs, field, lead in axes)
     if blocks != blocks_back or any(crops[::2]) or not (valid or same):
         return None
     dilation = {"dilation_h_factor": blocks[0] if rank == 4 else 1, "dilation_w_factor": blocks[-1]}

@@ -1,7 +1,7 @@
 """Finds the float nodes that half precision would spoil, because a later node magnifies what it loses.
 
 Half precision is coarse near zero, and has nothing below 3e-8. That is harmless beside values near 1, but a logarithm,
-a root or a division turns it into a large error. So each tensor gets a *floor*: the smallest magnitude that
+a root or a division slots it into a large error. So each tensor gets a *floor*: the smallest magnitude that
 must still be right to a small share of itself. A magnifier sets the floor of its operand to zero, an added epsilon
 raises it, and it passes backwards from node to node. A node whose floor is too low stays on the CPU.
 """

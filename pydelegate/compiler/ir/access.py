@@ -1,12 +1,12 @@
 """What a layer reads and writes. Allocation and scheduling go by this alone."""
 
-from pydelegate.compiler.ir.layers import Conv, Layer, Map
+from pydelegate.compiler.ir.layers import Conv, Elementwise, Layer
 from pydelegate.compiler.ir.views import View
 
 
 def reads(layer: Layer) -> list[View]:
     views = [layer.source]
-    if isinstance(layer, Conv | Map) and layer.post.second:
+    if isinstance(layer, Conv | Elementwise) and layer.post.second:
         views.append(_with_spare_surfaces(layer, layer.post.second.view))
     if isinstance(layer, Conv):
         computed = (layer.weights.source, layer.post.bs and layer.post.bs.addend)

@@ -36,7 +36,7 @@ class Scale(NamedTuple):
 
 @dataclass(frozen=True)
 class SecondInput:
-    """What the element-wise stage combines each value with. With `broadcast`, its one pixel serves every pixel."""
+    """What the element-wise post-op combines each value with. With `broadcast`, its one pixel serves every pixel."""
 
     view: View
     combine: Combine
@@ -46,8 +46,8 @@ class SecondInput:
 
 
 @dataclass(frozen=True, eq=False)
-class Post:
-    """The DPU's stages, in their order. Their numbers mean something only in the working type."""
+class PostOps:
+    """The DPU's post-ops, in their order. Their numbers mean something only in the working type."""
 
     working: Element
     bs: Affine | None = None
@@ -94,7 +94,7 @@ class Conv:
     source: View
     output: View
     weights: Weights
-    post: Post
+    post: PostOps
     depthwise: bool = False
     stride: Pair = (1, 1)
     dilation: Pair = (1, 1)
@@ -111,8 +111,8 @@ class Conv:
         return self.weights.shape[1:3]
 
     @property
-    def reach(self) -> Pair:
-        return kernel_reach(self.kernel[0], self.dilation[0]), kernel_reach(self.kernel[1], self.dilation[1])
+    def receptive_field(self) -> Pair:
+        return dilated_size(self.kernel[0], self.dilation[0]), dilated_size(self.kernel[1], self.dilation[1])
 
     @property
     def is_pointwise(self) -> bool:
@@ -125,18 +125,18 @@ class Conv:
 
 
 @dataclass(frozen=True)
-class Map:
+class Elementwise:
     """The DPU alone, from memory to memory."""
 
     source: View
     output: View
-    post: Post
+    post: PostOps
     merge: Merge | None = None
     first_channel: int = 0
 
     @classmethod
-    def copy(cls, source: View, output: View, merge: Merge | None = None) -> "Map":
-        return cls(source, output, Post(source.element), merge)
+    def copy(cls, source: View, output: View, merge: Merge | None = None) -> "Elementwise":
+        return cls(source, output, PostOps(source.element), merge)
 
 
 @dataclass(frozen=True)
@@ -164,17 +164,17 @@ class MaxPool:
 
 
 @dataclass(frozen=True)
-class Flip:
+class BlockTranspose:
     """Transposes squares of values. In both views each surface is one: a row of as many pixels as there are lanes."""
 
     source: View
     output: View
 
 
-Layer = Conv | Map | Unpool | MaxPool | Flip
+Layer = Conv | Elementwise | Unpool | MaxPool | BlockTranspose
 
 
-class Turn(NamedTuple):
+class Slot(NamedTuple):
     """Stages run one after another, and the cores of one at the same time."""
 
     stage: int = 0
@@ -182,20 +182,20 @@ class Turn(NamedTuple):
     shared_by: str = ""  # as in a Job
 
 
-class Work(NamedTuple):
+class ScheduledTask(NamedTuple):
     """A layer or one of its tiles, and how it came about."""
 
     layer: Layer
     nodes: tuple[int, ...]
     strategies: frozenset[Strategy]
     number: int = 0  # the same for all the tiles of a layer
-    turn: Turn = Turn()
+    slot: Slot = Slot()
 
 
-def kernel_reach(kernel: int, dilation: int) -> int:
+def dilated_size(kernel: int, dilation: int) -> int:
     return (kernel - 1) * dilation + 1
 
 
-def leading_padding(size: int, outputs: int, reach: int, stride: int) -> int:
+def leading_padding(size: int, outputs: int, field: int, stride: int) -> int:
     """TFLite's padding before the first row or column, for SAME and VALID alike."""
-    return max((outputs - 1) * stride + reach - size, 0) // 2
+    return max((outputs - 1) * stride + field - size, 0) // 2

@@ -15,7 +15,7 @@ Floats = NDArray[np.float64]
 
 INT8_MIN, INT8_MAX = -128, 127
 FULL_RANGE = (INT8_MIN, INT8_MAX)
-MAX_HALF = float(np.finfo(np.float16).max)
+MAX_FLOAT16 = float(np.finfo(np.float16).max)
 QUANTIZED_TYPES = ("uint8", "int8")
 ACTIVATION_RANGES = {
     Activation.NONE: (-math.inf, math.inf),

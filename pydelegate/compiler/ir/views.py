@@ -40,7 +40,7 @@ class View(NamedTuple):
     element: Element
     packed: bool = False  # a plain image of `channels` bytes a pixel, in place of surfaces
     blocks: bool = False  # each pixel is a 2x2 block of an image's
-    step: int = 1  # pixels from one column to the next
+    column_pitch: int = 1  # pixels from one column to the next
 
     @property
     def lanes(self) -> int:
@@ -57,7 +57,7 @@ class View(NamedTuple):
     @property
     def is_dense(self) -> bool:
         """Whether a surface's pixels lie back to back."""
-        return self.step == 1 and (self.line == self.width or self.height == 1)
+        return self.column_pitch == 1 and (self.line == self.width or self.height == 1)
 
     @property
     def pixel_bytes(self) -> int:
@@ -65,11 +65,11 @@ class View(NamedTuple):
 
     def end(self, atoms: int) -> int:
         """The offset past the last byte of so many surfaces."""
-        last = (atoms - 1) * self.surface + (self.height - 1) * self.line + (self.width - 1) * self.step
+        last = (atoms - 1) * self.surface + (self.height - 1) * self.line + (self.width - 1) * self.column_pitch
         return self.offset + (last + 1) * self.pixel_bytes
 
     def window(self, top: int, left: int, height: int, width: int) -> "View":
-        offset = self.offset + (top * self.line + left * self.step) * self.pixel_bytes
+        offset = self.offset + (top * self.line + left * self.column_pitch) * self.pixel_bytes
         return View(self.storage, offset, height, width, *self[4:])
 
     def rows(self, top: int, height: int) -> "View":

@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from pydelegate.compiler.ir.layers import Affine, Conv, Map, Merge, Post, SecondInput, Weights
+from pydelegate.compiler.ir.layers import Affine, Conv, Elementwise, Merge, PostOps, SecondInput, Weights
 from pydelegate.compiler.ir.values import ACTIVATION_RANGES, FULL_RANGE, Quant
 from pydelegate.compiler.ir.views import Pair, View, like
-from pydelegate.compiler.lower.worklist import Worklist
+from pydelegate.compiler.lower.layer_list import LayerList
 from pydelegate.compiler.quantize.floats import linear
 from pydelegate.compiler.quantize.scales import changes_no_byte, scale_pair
 from pydelegate.compiler.strategy import Proof, Strategy
@@ -56,7 +56,7 @@ SELECT = Strategy(
 )
 BROADCAST = Strategy(
     "broadcast",
-    "The element-wise stage takes one pixel for every pixel.",
+    "The element-wise post-op takes one pixel for every pixel.",
     Proof.VENDOR,
     "The vendor's broadcast additions and multiplications.",
     otherwise="Copies that repeat the pixel",
@@ -70,59 +70,61 @@ MASK = Strategy(
 STRATEGIES = (COPY, RESCALE, FILL, MASK, CLAMP, SELECT, BROADCAST)
 
 
-def copy(layers: Worklist, source: View, output: View, merge: Merge | None = None) -> None:
-    layers.add(Map.copy(source, output, merge), COPY)
+def copy(layers: LayerList, source: View, output: View, merge: Merge | None = None) -> None:
+    layers.add(Elementwise.copy(source, output, merge), COPY)
 
 
-def copied(layers: Worklist, source: View) -> View:
+def copied(layers: LayerList, source: View) -> View:
     output = like(source)
     copy(layers, source, output)
     return output
 
 
 def requantize(
-    layers: Worklist, source: View, output: View, before: Quant, after: Quant, merge: Merge | None = None
+    layers: LayerList, source: View, output: View, before: Quant, after: Quant, merge: Merge | None = None
 ) -> None:
     """A copy, which allocation may drop if it changes nothing."""
     if changes_no_byte(before, after):
         copy(layers, source, output, merge)
     else:
-        post = Post(INT8, Affine(-before.zero), scale=scale_pair(before.scale / after.scale), offset=after.zero)
-        layers.add(Map(source, output, post), RESCALE)
+        post = PostOps(INT8, Affine(-before.zero), scale=scale_pair(before.scale / after.scale), offset=after.zero)
+        layers.add(Elementwise(source, output, post), RESCALE)
 
 
-def fill(layers: Worklist, output: View, value: float) -> None:
+def fill(layers: LayerList, output: View, value: float) -> None:
     """The DPU needs a source, so it reads the destination: as integers, since infinity times zero is no number."""
     if output.element.is_float:
         value = int(np.array(value, output.element.dtype).view(np.int16))
         output = output.as_type(INT16 if value else INT8)
-    layers.add(Map(output, output, Post(output.element, _ERASE, Affine(value))), FILL)
+    layers.add(Elementwise(output, output, PostOps(output.element, _ERASE, Affine(value))), FILL)
 
 
-def mask_lanes(layers: Worklist, surfaces: View, real: int, value: int = 0) -> None:
+def mask_lanes(layers: LayerList, surfaces: View, real: int, value: int = 0) -> None:
     """In each of the surfaces, the lanes from `real` on become `value`, which in float16 must be zero."""
     kept = np.tile(np.arange(INT8.lanes) < real * surfaces.element.bytes, surfaces.atoms).astype(np.int16)
     bn = Affine(np.where(kept, 0, value).astype(np.int32)) if value else None
-    layers.add(Map(surfaces.as_type(INT8), surfaces.as_type(INT8), Post(INT8, Affine(multiplier=kept), bn)), MASK)
+    layers.add(
+        Elementwise(surfaces.as_type(INT8), surfaces.as_type(INT8), PostOps(INT8, Affine(multiplier=kept), bn)), MASK
+    )
 
 
-def fill_spare_lanes(layers: Worklist, view: View, value: int = 0) -> None:
+def fill_spare_lanes(layers: LayerList, view: View, value: int = 0) -> None:
     if real := view.channels % view.lanes:
         mask_lanes(layers, view.channel_range(view.channels - real, real), real, value)
 
 
-def broadcast(layers: Worklist, pixel: View) -> View:
+def broadcast(layers: LayerList, pixel: View) -> View:
     """A broadcast reads its channels back to back, which one pixel of a larger tensor's are not."""
     return pixel if pixel.surface == 1 or pixel.atoms == 1 else copied(layers, pixel)
 
 
-def fill_with_pixel(layers: Worklist, output: View, pixel: View) -> None:
+def fill_with_pixel(layers: LayerList, output: View, pixel: View) -> None:
     second = SecondInput(broadcast(layers, pixel).as_type(INT8), Combine.ADD, broadcast=True)
     output = output.as_type(INT8)
-    layers.add(Map(output, output, Post(INT8, _ERASE, second=second)), FILL, BROADCAST)
+    layers.add(Elementwise(output, output, PostOps(INT8, _ERASE, second=second)), FILL, BROADCAST)
 
 
-def pad_into(layers: Worklist, source: View, output: View, corner: Pair, value: float) -> None:
+def pad_into(layers: LayerList, source: View, output: View, corner: Pair, value: float) -> None:
     """Copy `source` to `corner` of `output`, and fill the rest."""
     top, left = corner
     bottom, right = top + source.height, left + source.width
@@ -140,60 +142,62 @@ def pad_into(layers: Worklist, source: View, output: View, corner: Pair, value: 
     copy(layers, source, output.window(top, left, source.height, source.width))
 
 
-def clamped(layers: Worklist, source: View, quant: Quant, activation: Activation) -> View:
+def clamped(layers: LayerList, source: View, quant: Quant, activation: Activation) -> View:
     """Applies an activation in tasks of its own, unless saturation to 8 bits has already done so."""
     element, posts = source.element, []
     if element.is_float and activation != Activation.NONE:
         low, high = ACTIVATION_RANGES[activation]
         if low:  # the DPU clamps only at zero; shifted there and back in one task, small values keep their bits
             posts = [
-                Post(element, Affine(-low, relu=True), Affine(low)),
-                Post(element, Affine(-high, -1.0, relu=True), Affine(high, -1.0)),
+                PostOps(element, Affine(-low, relu=True), Affine(low)),
+                PostOps(element, Affine(-high, -1.0, relu=True), Affine(high, -1.0)),
             ]
         else:
-            posts = [Post(element, None, Affine(relu=True, limit=None if high == math.inf else high))]
+            posts = [PostOps(element, None, Affine(relu=True, limit=None if high == math.inf else high))]
     elif not element.is_float and (bounds := quant.bounds(activation)) != FULL_RANGE:
-        posts = [Post(element, Affine(-bounds[0]), Affine(relu=True, limit=bounds[1] - bounds[0]), offset=bounds[0])]
+        posts = [PostOps(element, Affine(-bounds[0]), Affine(relu=True, limit=bounds[1] - bounds[0]), offset=bounds[0])]
     for post in posts:
-        layers.add(Map(source, source := like(source), post), CLAMP)
+        layers.add(Elementwise(source, source := like(source), post), CLAMP)
     return source
 
 
 def weighted_sum(
     weights: NDArray[Any], scale: float, zeros: Pair, element: Element, bias: int = 0
-) -> tuple[Weights, Post]:
-    """Weights and stages for scale·(Σ w·(x - input zero) + bias) + output zero, with small whole weights."""
+) -> tuple[Weights, PostOps]:
+    """Weights and post-ops for scale·(Σ w·(x - input zero) + bias) + output zero, with small whole weights."""
     if element.is_float:
         return Weights.of(weights.astype(np.float16)), linear(scale, np.zeros(len(weights), np.float32))
     addends = bias - zeros[0] * weights.reshape(len(weights), -1).sum(axis=1, dtype=np.int32)
-    return Weights.of(weights.astype(np.int8)), Post(element, Affine(addends), scale=scale_pair(scale), offset=zeros[1])
+    return Weights.of(weights.astype(np.int8)), PostOps(
+        element, Affine(addends), scale=scale_pair(scale), offset=zeros[1]
+    )
 
 
 def select(
-    layers: Worklist, source: View, output: View, picks: NDArray[Any], zero: int = 0, stride: Pair = (1, 1)
+    layers: LayerList, source: View, output: View, indices: NDArray[Any], zero: int = 0, stride: Pair = (1, 1)
 ) -> None:
-    """Output channel k becomes source channel picks[k], or `zero` where that is negative."""
-    first = int(picks[picks >= 0].min()) // source.lanes * source.lanes
-    source, picks = source.channel_range(first, int(picks.max()) + 1 - first), picks - first
-    depthwise = np.array_equal(picks, np.arange(source.channels))
+    """Output channel k becomes source channel indices[k], or `zero` where that is negative."""
+    first = int(indices[indices >= 0].min()) // source.lanes * source.lanes
+    source, indices = source.channel_range(first, int(indices.max()) + 1 - first), indices - first
+    depthwise = np.array_equal(indices, np.arange(source.channels))
     if depthwise and stride == (1, 1):
         copy(layers, source.window(0, 0, output.height, output.width), output)
     elif not depthwise and output.channels > _SELECT_CHANNELS:
         # In pieces, so that the weights do not grow with the square of the channels.
         for start in range(0, output.channels, _SELECT_CHANNELS):
-            part = picks[start : start + _SELECT_CHANNELS]
+            part = indices[start : start + _SELECT_CHANNELS]
             if part.max() < 0:
                 fill(layers, output.channel_range(start, len(part)), zero)
             else:
                 select(layers, source, output.channel_range(start, len(part)), part, zero, stride)
     else:
-        matrix = np.ones((len(picks), 1), np.int8) if depthwise else picks[:, None] == np.arange(source.channels)
+        matrix = np.ones((len(indices), 1), np.int8) if depthwise else indices[:, None] == np.arange(source.channels)
         weights, post = weighted_sum(matrix[:, None, None, :], 1.0, (zero, zero), source.element)
         layers.add(Conv(source, output, weights, post, depthwise, stride=stride, pad_value=zero), SELECT)
 
 
-def selection_bytes(picks: NDArray[Any], element: Element) -> int:
-    """Return about how many bytes of weights `select` makes for these picks."""
-    pieces = np.split(picks, range(_SELECT_CHANNELS, len(picks), _SELECT_CHANNELS))
+def selection_bytes(indices: NDArray[Any], element: Element) -> int:
+    """Return about how many bytes of weights `select` makes for these indices."""
+    pieces = np.split(indices, range(_SELECT_CHANNELS, len(indices), _SELECT_CHANNELS))
     spans = (len(piece) * (np.ptp(piece[piece >= 0]) + 1) for piece in pieces if piece.max() >= 0)
     return int(sum(spans)) * element.bytes

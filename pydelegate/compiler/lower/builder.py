@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 from pydelegate.compiler.ir.layout import Factor, Layout, Order
 from pydelegate.compiler.ir.values import Image, Shape, Value
 from pydelegate.compiler.ir.views import Storage, View, constant_view, new_view
+from pydelegate.compiler.lower.layer_list import LayerList
 from pydelegate.compiler.lower.relayout import Grid, Placed, relayout
-from pydelegate.compiler.lower.worklist import Worklist
 from pydelegate.compiler.refusals import RELAYOUT_PAYS, CompileError
 from pydelegate.compiler.target import Target
 from pydelegate.npu.alignment import round_up
@@ -28,7 +28,7 @@ class ImageForm(NamedTuple):
     fill: int
 
 
-class Builder(Worklist):
+class Builder(LayerList):
     """A value stays where its producer left it, until a reader asks for it in another order."""
 
     def __init__(self, target: Target, images: Mapping[Value, ImageForm]) -> None:

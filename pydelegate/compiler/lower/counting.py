@@ -33,4 +33,4 @@ def check_the_rest(nodes: Iterable[Node], layers_so_far: int, target: Target) ->
     for node in nodes:
         with suppress(Exception):
             node.op.lower(counter, node)
-        check_task_count(layers_so_far + len(counter.work) + counter.announced, of_one_node=False)
+        check_task_count(layers_so_far + len(counter.entries) + counter.announced, of_one_node=False)

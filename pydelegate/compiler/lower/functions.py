@@ -11,12 +11,12 @@ from functools import cache
 
 import numpy as np
 
-from pydelegate.compiler.ir.layers import Affine, Map, Post, SecondInput
+from pydelegate.compiler.ir.layers import Affine, Elementwise, PostOps, SecondInput
 from pydelegate.compiler.ir.values import Floats
 from pydelegate.compiler.ir.views import View, like
 from pydelegate.compiler.lower.basics import fill_spare_lanes
-from pydelegate.compiler.lower.halves import betraying_overflow, combined, inverse_root, mapped
-from pydelegate.compiler.lower.worklist import Worklist
+from pydelegate.compiler.lower.float16 import betraying_overflow, combined, inverse_root, mapped
+from pydelegate.compiler.lower.layer_list import LayerList
 from pydelegate.compiler.quantize.floats import linear, look_up, table_entries
 from pydelegate.compiler.quantize.tables import Function
 from pydelegate.compiler.strategy import Proof, Strategy
@@ -24,13 +24,13 @@ from pydelegate.npu.description import Combine
 from pydelegate.npu.elements import INT16
 from pydelegate.npu.modes import MAX_MINUS_EXP
 
-Recipe = Callable[[Worklist, View], View]
+Recipe = Callable[[LayerList, View], View]
 
 UNIT = 2.0**-14  # of an entry: 1 fits, and the unit is itself a normal float16
 _WHOLE_NUMBERS = 1536.0  # around it, half precision rounds to whole numbers
 _EXPONENT_BIAS, _SIGNIFICAND_BITS = 15, 10
 
-HALF_TABLE = Strategy(
+FLOAT16_TABLE = Strategy(
     "float16-table",
     "The DPU alone looks float16 values up in a table whose results cannot spike.",
     Proof.BOARD,
@@ -42,7 +42,7 @@ POWER_OF_TWO = Strategy(
     Proof.COMBINED,
     "The vendor's layer norm also does integer arithmetic on a float's bits.",
 )
-STRATEGIES = (HALF_TABLE, POWER_OF_TWO)
+STRATEGIES = (FLOAT16_TABLE, POWER_OF_TWO)
 
 _entries = cache(table_entries)  # so that layers with one function share one table
 
@@ -52,60 +52,62 @@ def logistic(x: Floats) -> Floats:
 
 
 def looked_up(
-    layers: Worklist, source: View, function: Function, low: float, high: float, unit: float = UNIT, gain: float = 1.0
+    layers: LayerList, source: View, function: Function, low: float, high: float, unit: float = UNIT, gain: float = 1.0
 ) -> View:
     """function(gain·x) / unit. The function must be flat past the ends."""
     output = like(source)
-    layers.add(Map(source, output, look_up(_entries(function, low, high, unit), low, high, gain)), HALF_TABLE)
+    layers.add(
+        Elementwise(source, output, look_up(_entries(function, low, high, unit), low, high, gain)), FLOAT16_TABLE
+    )
     return output
 
 
-def gated(gate: Function, reach: float) -> Recipe:
-    """x·gate(x), for a gate that goes from 0 to 1 within the reach."""
-    return lambda layers, x: combined(layers, looked_up(layers, x, gate, -reach, reach), Combine.MULTIPLY, x, UNIT)
+def gated(gate: Function, limit: float) -> Recipe:
+    """x·gate(x), for a gate that goes from 0 to 1 within the limit."""
+    return lambda layers, x: combined(layers, looked_up(layers, x, gate, -limit, limit), Combine.MULTIPLY, x, UNIT)
 
 
 def _logistic_less_one_count(x: Floats) -> Floats:
     return np.maximum(logistic(x) - 2.0**-MAX_MINUS_EXP, 0)
 
 
-def half_logistic(layers: Worklist, source: View) -> View:
+def float16_logistic(layers: LayerList, source: View) -> View:
     """The one recipe that scales in the table's own task. With 1 added to each entry, none is zero."""
     entries = _entries(_logistic_less_one_count, -16, 16, 2.0**-MAX_MINUS_EXP)
     output, post = like(source), replace(look_up(entries, -16, 16), offset=1, minus_exp=MAX_MINUS_EXP)
-    layers.add(Map(source, output, post), HALF_TABLE)
+    layers.add(Elementwise(source, output, post), FLOAT16_TABLE)
     return betraying_overflow(layers, output, source)
 
 
-def half_tanh(layers: Worklist, source: View) -> View:
+def float16_tanh(layers: LayerList, source: View) -> View:
     return betraying_overflow(layers, looked_up(layers, source, np.tanh, -8, 8), source, UNIT)
 
 
-def half_elu(layers: Worklist, source: View) -> View:
+def float16_elu(layers: LayerList, source: View) -> View:
     """Below zero, e^x - 1 is the larger."""
     below = betraying_overflow(layers, looked_up(layers, source, np.expm1, -16, 0), source, UNIT)
     return combined(layers, below, Combine.MAX, source)
 
 
-def half_hard_swish(layers: Worklist, source: View) -> View:
+def float16_hard_swish(layers: LayerList, source: View) -> View:
     post = linear(1 / 6, 3.0, second=SecondInput(source, Combine.MULTIPLY))
     assert post.bn
     return mapped(layers, source, replace(post, bn=replace(post.bn, relu=True, limit=1.0)))
 
 
-def half_root(layers: Worklist, source: View) -> View:
+def float16_root(layers: LayerList, source: View) -> View:
     return combined(layers, source, Combine.MULTIPLY, inverse_root(layers, source))
 
 
-def half_exponential(layers: Worklist, source: View) -> View:
+def float16_exponential(layers: LayerList, source: View) -> View:
     """2^k·e^f, for the whole number k that leaves |f| below 0.35."""
     whole = mapped(layers, source, linear(1 / math.log(2), after=_WHOLE_NUMBERS))
     rest = combined(layers, whole, Combine.ADD, source, -math.log(2), -_WHOLE_NUMBERS)
     # The float's last bits hold k. Moved into the exponent, they are 2^k: zero below its range, infinity above.
     lowest = int(np.float16(_WHOLE_NUMBERS - _EXPONENT_BIAS).view(np.int16))
     infinity, power = int(np.float16(np.inf).view(np.int16)), like(source)
-    post = Post(INT16, Affine(-lowest, 1 << _SIGNIFICAND_BITS), Affine(relu=True, limit=infinity))
-    layers.add(Map(whole.as_type(INT16), power.as_type(INT16), post), POWER_OF_TWO)
+    post = PostOps(INT16, Affine(-lowest, 1 << _SIGNIFICAND_BITS), Affine(relu=True, limit=infinity))
+    layers.add(Elementwise(whole.as_type(INT16), power.as_type(INT16), post), POWER_OF_TWO)
     fraction = betraying_overflow(layers, looked_up(layers, rest, np.exp, -0.5, 0.5), source, UNIT)
     result = combined(layers, fraction, Combine.MULTIPLY, power)
     fill_spare_lanes(layers, result)

@@ -5,10 +5,10 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from pydelegate.compiler.ir.layers import Flip, Map
+from pydelegate.compiler.ir.layers import BlockTranspose, Elementwise
 from pydelegate.compiler.ir.views import View, new_view
 from pydelegate.compiler.lower.basics import COPY
-from pydelegate.compiler.lower.worklist import Worklist
+from pydelegate.compiler.lower.layer_list import LayerList
 from pydelegate.compiler.strategy import Proof, Strategy
 from pydelegate.compiler.target import Target
 from pydelegate.npu.alignment import round_up
@@ -23,14 +23,14 @@ GATHER = Strategy(
     "The vendor swaps rows and columns so, with the atoms declared as 16-bit values.",
     otherwise="More copies, each of less",
 )
-FLIP = Strategy(
-    "flip",
+BLOCK_TRANSPOSE = Strategy(
+    "block-transpose",
     "The DPU transposes squares of 16 by 16 bytes, or of 8 by 8 float16 values.",
     Proof.VENDOR,
     "The vendor's transposes.",
     otherwise="select",
 )
-STRATEGIES = (GATHER, FLIP)
+STRATEGIES = (GATHER, BLOCK_TRANSPOSE)
 
 
 class Loop(NamedTuple):
@@ -41,7 +41,7 @@ class Loop(NamedTuple):
     target: int
 
 
-def flipped(layers: Worklist, source: View) -> View:
+def transposed_blocks(layers: LayerList, source: View) -> View:
     """Pixels become channels, and channels pixels. Both are padded to 16, with whatever follows them in memory."""
     lanes, element = source.lanes, source.element
     output = new_view(1, round_up(source.channels, INT8.lanes), round_up(source.pixels, INT8.lanes), element)
@@ -56,11 +56,13 @@ def flipped(layers: Worklist, source: View) -> View:
         read = source.offset + (index * others.source + first * squares.source) * ATOM_BYTES
         written = (index * others.target + first * squares.target) * ATOM_BYTES
         part = View(source.storage, read, *shape, squares.source, element)
-        layers.add(Flip(part, View(output.storage, written, *shape, squares.target, element)), FLIP)
+        layers.add(
+            BlockTranspose(part, View(output.storage, written, *shape, squares.target, element)), BLOCK_TRANSPOSE
+        )
     return output
 
 
-def move_atoms(layers: Worklist, source: View, output: View, loops: Sequence[Loop]) -> None:
+def move_atoms(layers: LayerList, source: View, output: View, loops: Sequence[Loop]) -> None:
     """Copies the atoms that the loops reach from each view's start. One task takes three loops."""
     loops = _merged(loops)
     columns = loops.pop() if loops and loops[-1][1:] == (1, 1) else Loop(1, 1, 1)
@@ -74,7 +76,8 @@ def move_atoms(layers: Worklist, source: View, output: View, loops: Sequence[Loo
         written = output.offset + ATOM_BYTES * sum(i * loop.target for i, loop in zip(indices, others, strict=True))
         part = View(source.storage, read, *shape, rows.source, surfaces.source, INT8)
         layers.add(
-            Map.copy(part, View(output.storage, written, *shape, rows.target, surfaces.target, INT8)), *strategies
+            Elementwise.copy(part, View(output.storage, written, *shape, rows.target, surfaces.target, INT8)),
+            *strategies,
         )
 
 

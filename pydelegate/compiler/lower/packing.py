@@ -3,8 +3,8 @@
 from pydelegate.compiler.ir.layers import Weights
 from pydelegate.compiler.ir.views import Storage, View
 from pydelegate.compiler.lower.basics import fill
+from pydelegate.compiler.lower.layer_list import LayerList
 from pydelegate.compiler.lower.moves import Loop, move_atoms
-from pydelegate.compiler.lower.worklist import Worklist
 from pydelegate.npu.alignment import round_up
 from pydelegate.npu.elements import ATOM_BYTES, INT8
 from pydelegate.npu.groups import CHANNEL_GROUP, DENSE_GROUP_ATOMS
@@ -14,7 +14,7 @@ def _atoms(count: int) -> View:
     return View(Storage(count * ATOM_BYTES), 0, 1, count, INT8.lanes, count, count, INT8)
 
 
-def as_weights(layers: Worklist, matrices: list[View], zero: int) -> list[Weights]:
+def as_weights(layers: LayerList, matrices: list[View], zero: int) -> list[Weights]:
     """Each pixel becomes a kernel. The matrices lie evenly spaced, and their spare lanes hold `zero`.
 
     Kernels are padded to whole groups with whatever follows them, which spoils only channels past the result's last.

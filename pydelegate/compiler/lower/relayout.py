@@ -19,8 +19,8 @@ from pydelegate.compiler.ir.layout import Factor, Layout, extent, paired, positi
 from pydelegate.compiler.ir.views import View, new_view, surface_pixels
 from pydelegate.compiler.lower.basics import mask_lanes, select, selection_bytes
 from pydelegate.compiler.lower.detours import detours, packed_strides
-from pydelegate.compiler.lower.moves import FLIP, Loop, flipped, move_atoms
-from pydelegate.compiler.lower.worklist import Worklist
+from pydelegate.compiler.lower.layer_list import LayerList
+from pydelegate.compiler.lower.moves import BLOCK_TRANSPOSE, Loop, move_atoms, transposed_blocks
 from pydelegate.compiler.refusals import RELAYOUT_PAYS
 from pydelegate.npu.alignment import ceil_div, round_up
 from pydelegate.npu.elements import ATOM_BYTES
@@ -44,7 +44,7 @@ class _OverBudgetError(Exception):
     """A selection would need more weights than this attempt allows."""
 
 
-def relayout(layers: Worklist, placed: Placed, target: Layout, grid: Grid) -> View:
+def relayout(layers: LayerList, placed: Placed, target: Layout, grid: Grid) -> View:
     """Return a view of `grid` that holds the value as `target` says, by the shortest route with few weights."""
     if placed.layout == target:
         return _at(placed, grid, placed.view.surface)
@@ -52,7 +52,7 @@ def relayout(layers: Worklist, placed: Placed, target: Layout, grid: Grid) -> Vi
         placed = _by_common_factor(layers, placed, target)
     value_bytes = math.prod(factor.size for factor in target.factors) * placed.view.element.bytes
     routes = [[], *detours(placed.layout, target, placed.view.lanes)]
-    start = len(layers.work)
+    start = len(layers.entries)
     for (fixed, share), route in itertools.product(_WEIGHT_BUDGETS, routes):
         budget, reached = fixed + share * value_bytes, placed
         try:
@@ -60,7 +60,7 @@ def relayout(layers: Worklist, placed: Placed, target: Layout, grid: Grid) -> Vi
                 reached = Placed(_directly(layers, reached, stop, _grid_of(stop), budget), stop)
             return _directly(layers, reached, target, grid, budget)
         except _OverBudgetError:
-            del layers.work[start:]
+            del layers.entries[start:]
     raise RELAYOUT_PAYS.error(f"rearranging its {value_bytes} bytes takes over {budget >> 20} MiB of weights")
 
 
@@ -69,7 +69,7 @@ def _grid_of(layout: Layout) -> Grid:
     return 1, pixels, extent(factor for factor in layout.factors if factor.in_lanes)
 
 
-def _directly(layers: Worklist, placed: Placed, target: Layout, grid: Grid, budget: int) -> View:
+def _directly(layers: LayerList, placed: Placed, target: Layout, grid: Grid, budget: int) -> View:
     """Move a value between two layouts that share their factors. No selection takes more weights than `budget`."""
     view, lanes = placed.view, placed.view.lanes
     if placed.layout == target:
@@ -80,7 +80,7 @@ def _directly(layers: Worklist, placed: Placed, target: Layout, grid: Grid, budg
     kept = sorted(((one, other) for one, other in pairs if one.in_lanes and other.in_lanes), key=_target_order)
     arriving = [other for one, other in pairs if other.in_lanes and not one.in_lanes]
     leaving = [one for one, other in pairs if one.in_lanes and not other.in_lanes]
-    if not kept and any(factor.stride % lanes for factor in arriving + leaving) and layers.allows(FLIP):
+    if not kept and any(factor.stride % lanes for factor in arriving + leaving) and layers.allows(BLOCK_TRANSPOSE):
         return _directly(layers, _transposed(layers, placed, pairs, budget), target, grid, budget)
     if any(factor.stride % lanes for factor in arriving):
         # The values that join the lanes do so as whole atoms first.
@@ -139,15 +139,15 @@ def _with_whole_atoms(outer: Sequence[Factor], inner: Sequence[Factor], lanes: i
     return packed_strides(inner) | packed_strides(sorted(outer, key=lambda factor: -factor.stride), room)
 
 
-def _select_lanes(layers: Worklist, source: View, output: View, pairs: Pairs, first: int, budget: int) -> None:
-    picks = np.full(output.channels, -1)
-    picks[positions(other for _, other in pairs)] = positions((one for one, _ in pairs), first)
-    if selection_bytes(picks, source.element) > budget:
+def _select_lanes(layers: LayerList, source: View, output: View, pairs: Pairs, first: int, budget: int) -> None:
+    indices = np.full(output.channels, -1)
+    indices[positions(other for _, other in pairs)] = positions((one for one, _ in pairs), first)
+    if selection_bytes(indices, source.element) > budget:
         raise _OverBudgetError
-    select(layers, source, output, picks)
+    select(layers, source, output, indices)
 
 
-def _lined_up(layers: Worklist, placed: Placed, pairs: Pairs, grid: Grid, budget: int) -> Placed:
+def _lined_up(layers: LayerList, placed: Placed, pairs: Pairs, grid: Grid, budget: int) -> Placed:
     """The same pixels, with the values that stay in the lanes where the target has them, and the others atoms apart."""
     view, layout = placed
     lanes, first = view.lanes, layout.first_channel % view.lanes
@@ -172,7 +172,7 @@ def _lined_up(layers: Worklist, placed: Placed, pairs: Pairs, grid: Grid, budget
     return Placed(output, Layout.of(one._replace(stride=strides[one]) for one, _ in pairs))
 
 
-def _transposed(layers: Worklist, placed: Placed, pairs: Pairs, budget: int) -> Placed:
+def _transposed(layers: LayerList, placed: Placed, pairs: Pairs, budget: int) -> Placed:
     """With what the target has in the lanes there, and the pixels that stay pixels whole atoms apart."""
     lanes = placed.view.lanes
     leaving = sorted((one for one, _ in pairs if one.in_lanes), key=lambda factor: -factor.stride)
@@ -182,14 +182,14 @@ def _transposed(layers: Worklist, placed: Placed, pairs: Pairs, budget: int) -> 
     ready = Layout.of(one._replace(stride=strides[one]) for one, _ in pairs)
     real, runs = math.prod(factor.size for factor in arriving), math.prod(factor.size for factor in staying)
     grid = (runs, round_up(real, lanes) if staying else real, math.prod(factor.size for factor in leaving))
-    output = flipped(layers, _directly(layers, placed, ready, grid, budget))
+    output = transposed_blocks(layers, _directly(layers, placed, ready, grid, budget))
     if output.element.is_float and real % lanes:
         last = output.channel_range(real // lanes * lanes, runs * lanes)
         mask_lanes(layers, last._replace(surface=ceil_div(real, lanes) * output.surface), real % lanes)
     return Placed(output, Layout.of(factor._replace(in_lanes=not factor.in_lanes) for factor in ready.factors))
 
 
-def _by_common_factor(layers: Worklist, placed: Placed, target: Layout) -> Placed:
+def _by_common_factor(layers: LayerList, placed: Placed, target: Layout) -> Placed:
     """Rows of 6 and rows of 4 share no factors, but each shares them with rows of 2."""
     size = math.prod(factor.size for factor in target.factors)
     channels = math.gcd(placed.layout.factors[-1].size, target.factors[-1].size)

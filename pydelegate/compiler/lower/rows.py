@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from pydelegate.compiler.ir.layers import Map, Post, SecondInput
+from pydelegate.compiler.ir.layers import Elementwise, PostOps, SecondInput
 from pydelegate.compiler.ir.views import View, like, surface_pixels
-from pydelegate.compiler.lower.halves import MIX, mixed, row_sums, spread
-from pydelegate.compiler.lower.worklist import Worklist
+from pydelegate.compiler.lower.float16 import MIX, mixed, row_sums, spread
+from pydelegate.compiler.lower.layer_list import LayerList
 from pydelegate.compiler.quantize.floats import linear
 from pydelegate.compiler.strategy import Proof, Strategy
 from pydelegate.npu.description import Combine
@@ -34,7 +34,7 @@ STRATEGIES = (SHARED_PIXELS,)
 class Rows:
     """A pixel for each row. A row's number fills an atom."""
 
-    def __init__(self, layers: Worklist) -> None:
+    def __init__(self, layers: LayerList) -> None:
         self.layers = layers
 
     def maxima(self, source: View) -> View:
@@ -44,7 +44,7 @@ class Rows:
             best = mixed(self.layers, best, np.roll(np.eye(source.lanes), shift, axis=1), _larger_than(best))
         return best
 
-    def sums(self, source: View, post: Post) -> View:
+    def sums(self, source: View, post: PostOps) -> View:
         return row_sums(self.layers, source, post)
 
     def spread(self, numbers: View, gain: float, how: Combine, second: View, scale: float = 1.0) -> View:
@@ -59,10 +59,10 @@ class Rows:
         while best and best.atoms > 1:
             half = (best.atoms + 1) // 2 * lanes  # of an odd count, the middle surface is in both halves
             upper = best.channel_range(best.channels - half, half)
-            self.layers.add(Map(best.channel_range(0, half), best := like(upper), _larger_than(upper)), MIX)
+            self.layers.add(Elementwise(best.channel_range(0, half), best := like(upper), _larger_than(upper)), MIX)
         if rest:
             repeats, last = np.eye(rest)[np.arange(lanes) % rest], source.channel_range(whole * lanes, rest)
-            best = mixed(self.layers, last, repeats, _larger_than(best) if best else Post(source.element))
+            best = mixed(self.layers, last, repeats, _larger_than(best) if best else PostOps(source.element))
         assert best
         return best
 
@@ -70,7 +70,7 @@ class Rows:
 class SharedRows(Rows):
     """So many rows to a pixel. Each one's number has a lane."""
 
-    def __init__(self, layers: Worklist, count: int) -> None:
+    def __init__(self, layers: LayerList, count: int) -> None:
         super().__init__(layers)
         self.count = count
 
@@ -79,14 +79,14 @@ class SharedRows(Rows):
         best, members = self._folded(source), np.arange(self.count)[:, None] * source.lanes + np.arange(source.channels)
         with self.layers.using(SHARED_PIXELS):
             while True:
-                half, picks = (members.shape[1] + 1) // 2, np.eye(best.channels)
-                upper = mixed(self.layers, best, picks[members[:, -half:].ravel()], Post(best.element))
-                best = mixed(self.layers, best, picks[members[:, :half].ravel()], _larger_than(upper))
+                half, indices = (members.shape[1] + 1) // 2, np.eye(best.channels)
+                upper = mixed(self.layers, best, indices[members[:, -half:].ravel()], PostOps(best.element))
+                best = mixed(self.layers, best, indices[members[:, :half].ravel()], _larger_than(upper))
                 if half == 1:
                     return best
                 members = np.arange(best.channels).reshape(self.count, half)
 
-    def sums(self, source: View, post: Post) -> View:
+    def sums(self, source: View, post: PostOps) -> View:
         with self.layers.using(SHARED_PIXELS):
             return mixed(self.layers, self._folded(source), self._membership(source).T, post)
 
@@ -109,7 +109,7 @@ class SharedRows(Rows):
         return (real * np.eye(self.count)[:, None, :]).reshape(-1, self.count)
 
 
-def rows_of(layers: Worklist, view: View) -> Rows:
+def rows_of(layers: LayerList, view: View) -> Rows:
     if view.channels <= _LONGEST_SHARED_ROW and layers.allows(SHARED_PIXELS):
         for count in (FLOAT16.lanes, FLOAT16.lanes // 2):
             pixels, rest = divmod(view.pixels, count)
@@ -118,5 +118,5 @@ def rows_of(layers: Worklist, view: View) -> Rows:
     return Rows(layers)
 
 
-def _larger_than(view: View) -> Post:
-    return Post(view.element, second=SecondInput(view, Combine.MAX))
+def _larger_than(view: View) -> PostOps:
+    return PostOps(view.element, second=SecondInput(view, Combine.MAX))

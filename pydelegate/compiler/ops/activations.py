@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from pydelegate.compiler.ir.layers import Affine, Map, Post
+from pydelegate.compiler.ir.layers import Affine, Elementwise, PostOps
 from pydelegate.compiler.ir.layout import Order
 from pydelegate.compiler.ir.network import Node, Operator
 from pydelegate.compiler.ir.values import INT8_MAX, Floats, Quant, quant_of, signed
@@ -49,8 +49,8 @@ class Rescale(Operator):
         view = builder.arranged(node.source, order)
         if self.activation and not view.element.is_float and after.bounds(self.activation) == (after.zero, INT8_MAX):
             scale = scale_pair(before.scale / after.scale)
-            post = Post(INT8, Affine(-before.zero, relu=True), scale=scale, offset=after.zero)
-            builder.add(Map(view, builder.result(node.output, order), post), RESCALE)
+            post = PostOps(INT8, Affine(-before.zero, relu=True), scale=scale, offset=after.zero)
+            builder.add(Elementwise(view, builder.result(node.output, order), post), RESCALE)
             return
         if not changes_no_byte(before, after):
             requantize(builder, view, view := like(view), before, after)
@@ -64,18 +64,20 @@ class Leaky(Operator):
     def lower(self, builder: Builder, node: Node) -> None:
         order = builder.natural_order(node.source) if len(self.slopes) == 1 else Order.plain(len(node.source.shape))
         if node.source.element.is_float:
-            post = Post(FLOAT16, Affine(multiplier=self.slopes if len(self.slopes) > 1 else self.slopes[0], prelu=True))
+            post = PostOps(
+                FLOAT16, Affine(multiplier=self.slopes if len(self.slopes) > 1 else self.slopes[0], prelu=True)
+            )
         else:
             post = self._in_8_bits(node.source.quant, node.output.quant)
-        builder.add(Map(builder.arranged(node.source, order), builder.result(node.output, order), post), SLOPES)
+        builder.add(Elementwise(builder.arranged(node.source, order), builder.result(node.output, order), post), SLOPES)
 
-    def _in_8_bits(self, before: Quant, after: Quant) -> Post:
+    def _in_8_bits(self, before: Quant, after: Quant) -> PostOps:
         """BS scales positive values up by a power of two; BN scales negative ones by the slope times that."""
         if not (steepest := float(np.abs(self.slopes).max())) <= _STEEPEST_SLOPE:
             raise FIELDS_FIT.error(f"a slope is {steepest:g}")
         bits = min(_FRACTION_BITS, math.floor(math.log2(MAX_MULTIPLIER / max(steepest, 1))))
         multipliers = np.rint(self.slopes * 2**bits).astype(np.int16)
-        return Post(
+        return PostOps(
             INT8,
             Affine(-before.zero, 1 << _FRACTION_BITS, _FRACTION_BITS - bits, negative_shift=_FRACTION_BITS),
             Affine(multiplier=multipliers if len(multipliers) > 1 else int(multipliers[0]), prelu=True),

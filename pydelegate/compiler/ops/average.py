@@ -20,9 +20,9 @@ from pydelegate.graph import Activation, Operation
 from pydelegate.npu.alignment import ceil_div
 
 DIRECT_WINDOW = 15  # 64 channels of a larger window crowd the convolution buffer with weights
-FINEST_STAGED_RESULT = 20  # steps for one of the input's; past it, even 16 dithers leave over a step
-_STAGE_BUDGET = 0.7  # output steps that rounding between stages may cost, which keeps the result within one
-_MAX_DITHERS_PER_AXIS = 4  # 16 tasks a stage, and 4·7 averages still fit the next kernel
+FINEST_TILED_RESULT = 20  # steps for one of the input's; past it, even 16 dithers leave over a step
+_LEVEL_BUDGET = 0.7  # output steps that rounding between levels may cost, which keeps the result within one
+_MAX_DITHERS_PER_AXIS = 4  # 16 tasks a level, and 4·7 averages still fit the next kernel
 
 AVERAGE = Strategy(
     "average",
@@ -30,8 +30,8 @@ AVERAGE = Strategy(
     Proof.BOARD,
     "Depthwise tasks pass Mesa's board tests, and the vendor takes a mean in this way.",
 )
-STAGED_MEAN = Strategy(
-    "staged-mean",
+TILED_MEAN = Strategy(
+    "tiled-mean",
     "A window past 15 is averaged in tiles first.",
     Proof.COMBINED,
     "Strided depthwise tasks, each writing a window of one tensor.",
@@ -72,7 +72,7 @@ class Average(Operator):
         for image, result in zip(builder.image(node.source).items(shape.batch), output.items(shape.batch), strict=True):
             for rows, columns in itertools.product(*runs):
                 extents = [
-                    (run.outputs - 1) * step + run.window for run, step in zip((rows, columns), stride, strict=True)
+                    (run.outputs - 1) * pitch + run.window for run, pitch in zip((rows, columns), stride, strict=True)
                 ]
                 source = image.window(rows.start, columns.start, *extents)
                 part = result.window(rows.first, columns.first, rows.outputs, columns.outputs)
@@ -112,7 +112,7 @@ def _sum_all(builder: Builder, source: View, output: View, scale: float, zeros: 
     Tile averages are rounded to the input's steps, which a finer output would show. So they are then taken several
     times, with biases spread evenly over one step: the mean of n such roundings is exact to 1/n of a step.
     """
-    budget, largest = _STAGE_BUDGET, DIRECT_WINDOW
+    budget, largest = _LEVEL_BUDGET, DIRECT_WINDOW
     while max(source.height, source.width) > largest:
         height, width = (
             ceil_div(source.height, builder.chip.max_stride),
@@ -123,13 +123,13 @@ def _sum_all(builder: Builder, source: View, output: View, scale: float, zeros: 
         worst = 0.0 if source.element.is_float else 0.5 * scale * area * height * width
         down, across = _dither_grid(worst / budget)
         if max(down * height, across * width) > builder.chip.max_kernel:
-            budget /= 2  # another stage follows
+            budget /= 2  # another level follows
             down, across = _dither_grid(worst / budget)
         averages = new_view(down * height, across * width, source.channels, source.element)
         for index in range(down * across):
             bias = round(area * (2 * index + 1 - down * across) / (2 * down * across))
             part = averages.window(index // across * height, index % across * width, height, width)
-            with builder.using(STAGED_MEAN):
+            with builder.using(TILED_MEAN):
                 _sum_windows(builder, source, part, tile, tile, 1 / area, (zeros[0], zeros[0]), bias)
         source, scale, largest = averages, scale * area / (down * across), builder.chip.max_kernel
     _sum_windows(builder, source, output, (source.height, source.width), (1, 1), scale, zeros)
@@ -147,5 +147,5 @@ def _read_pool(op: Operation) -> Average:
 
 
 SUPPORTS = (
-    Support(("AVERAGE_POOL_2D",), _read_pool, 1, "A depthwise convolution.", (AVERAGE, STAGED_MEAN), (FEW_PIECES,)),
+    Support(("AVERAGE_POOL_2D",), _read_pool, 1, "A depthwise convolution.", (AVERAGE, TILED_MEAN), (FEW_PIECES,)),
 )

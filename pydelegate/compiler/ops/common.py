@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from pydelegate.compiler.ir.values import ACTIVATION_RANGES, MAX_HALF, QUANTIZED_TYPES, Image, is_float, quant_of
+from pydelegate.compiler.ir.values import ACTIVATION_RANGES, MAX_FLOAT16, QUANTIZED_TYPES, Image, is_float, quant_of
 from pydelegate.compiler.ops.support import Support
 from pydelegate.compiler.refusals import NoChangeNeeded, Rule, rule
 from pydelegate.graph import Operation, Tensor
@@ -69,10 +69,10 @@ def tensors_are_dense(op: Operation) -> str | None:
 
 
 @rule(advice=QUANTISE)
-def floats_fit_half(op: Operation) -> str | None:
+def floats_fit_float16(op: Operation) -> str | None:
     """Float constants fit half precision: at most 65504."""
     for tensor in filter(is_float, _tensors(op)):
-        if tensor.data is not None and not (peak := np.abs(tensor.data).max(initial=0)) <= MAX_HALF:
+        if tensor.data is not None and not (peak := np.abs(tensor.data).max(initial=0)) <= MAX_FLOAT16:
             return f"tensor {tensor.index} holds {peak:g}"
     return None
 

@@ -45,15 +45,15 @@ class Concatenation(Movement):
             column += source.width
 
     def _join_channels(self, builder: Builder, node: Node, order: Order, output: View) -> None:
-        """Each input starts on a new surface. Where that leaves gaps, or the wrong order, a selection mends it."""
+        """Each input starts on a new surface. A selection then closes any gaps, and puts the channels in order."""
         sources = [builder.arranged(value, order, self.shape_of(value, node)) for value in node.inputs]
         starts = [0, *itertools.accumulate(source.atoms * source.lanes for source in sources)]
         channels = [
             start + np.arange(source.channels).reshape([self.shape_of(value, node)[axis] for axis in order.lanes])
             for start, source, value in zip(starts, sources, node.inputs, strict=False)
         ]
-        picks = np.concatenate(channels, order.lanes.index(self.axis)).ravel()
-        in_place = np.array_equal(picks, np.arange(output.channels))
+        indices = np.concatenate(channels, order.lanes.index(self.axis)).ravel()
+        in_place = np.array_equal(indices, np.arange(output.channels))
         whole = output if in_place else new_view(output.height, output.width, starts[-1], output.element)
         runs = _joined_neighbours(sources, starts, [value.quant for value in node.inputs])
         for index, (source, start, quant) in enumerate(runs):
@@ -62,7 +62,7 @@ class Concatenation(Movement):
             merge = Merge(source.storage, whole.storage, part.offset, size if index + 1 < len(runs) else None)
             requantize(builder, source, part, quant, node.output.quant, merge if fills_its_storage else None)
         if not in_place:
-            select(builder, whole, output, picks, node.output.quant.zero)
+            select(builder, whole, output, indices, node.output.quant.zero)
 
 
 def _joined_neighbours(sources: list[View], starts: list[int], quants: list[Quant]) -> list[tuple[View, int, Quant]]:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pydelegate.compiler.ir.network import Node, Operator
 from pydelegate.compiler.ir.values import is_float
 from pydelegate.compiler.lower.builder import Builder
-from pydelegate.compiler.lower.halves import dequantized, narrowed
+from pydelegate.compiler.lower.float16 import dequantized, narrowed
 from pydelegate.compiler.ops.activations import Rescale
 from pydelegate.compiler.ops.support import Support
 from pydelegate.graph import Operation

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pydelegate.binding import BLOCK_ROW_BYTES
-from pydelegate.compiler.ir.layers import kernel_reach, leading_padding
+from pydelegate.compiler.ir.layers import dilated_size, leading_padding
 from pydelegate.compiler.ir.layout import Factor, Layout
 from pydelegate.compiler.ir.network import Node
 from pydelegate.compiler.ir.values import Image
@@ -52,7 +52,7 @@ STACKED_BATCH = Strategy(
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class Convolution(Weighted):
+class Conv2D(Weighted):
     depthwise: bool = False  # the filter then has one channel
     stride: Pair = (1, 1)
     dilation: Pair = (1, 1)
@@ -64,8 +64,8 @@ class Convolution(Weighted):
         return self.filter.values.shape[1], self.filter.values.shape[2]
 
     @property
-    def reach(self) -> Pair:
-        return kernel_reach(self.kernel[0], self.dilation[0]), kernel_reach(self.kernel[1], self.dilation[1])
+    def receptive_field(self) -> Pair:
+        return dilated_size(self.kernel[0], self.dilation[0]), dilated_size(self.kernel[1], self.dilation[1])
 
     @property
     def is_pointwise(self) -> bool:
@@ -107,7 +107,7 @@ class Convolution(Weighted):
             Image.of(node.source.shape),
             Image.of(node.output.shape),
         )
-        below = (after.height - 1) * self.stride[0] + self.reach[0] - self.padding[0] - height
+        below = (after.height - 1) * self.stride[0] + self.receptive_field[0] - self.padding[0] - height
         pitch = round_up(height + max(self.padding[0], below), self.stride[0])
         if pitch > height:
             stack = new_view(batch, pitch * source.width, source.channels, source.element)
@@ -160,15 +160,17 @@ def _for_blocks(weights: NDArray[Any], padding: Pair, blank: int) -> NDArray[Any
     return blocked.reshape(kernels, height, width, ATOM_BYTES)
 
 
-def _read(op: Operation, depthwise: bool) -> Convolution:
+def _read(op: Operation, depthwise: bool) -> Conv2D:
     order = (3, 1, 2, 0) if depthwise else (0, 1, 2, 3)
     weights = Filter.of(op, op.input(1), op.optional_input(2), lambda values: values.transpose(order))
     depthwise = depthwise or op.input(1).shape[-1] == 1 < op.input(0).shape[-1]
-    conv = Convolution(
-        filter=weights, activation=op.activation, depthwise=depthwise, stride=op.stride, dilation=op.dilation
-    )
+    conv = Conv2D(filter=weights, activation=op.activation, depthwise=depthwise, stride=op.stride, dilation=op.dilation)
     top, left = map(
-        leading_padding, Image.of(op.input(0).shape)[1:3], Image.of(op.output.shape)[1:3], conv.reach, conv.stride
+        leading_padding,
+        Image.of(op.input(0).shape)[1:3],
+        Image.of(op.output.shape)[1:3],
+        conv.receptive_field,
+        conv.stride,
     )
     return replace(conv, padding=(top, left))
 

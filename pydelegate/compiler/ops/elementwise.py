@@ -5,12 +5,12 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from pydelegate.compiler.ir.layers import Affine, Map, Post, SecondInput
+from pydelegate.compiler.ir.layers import Affine, Elementwise, PostOps, SecondInput
 from pydelegate.compiler.ir.layout import Order
 from pydelegate.compiler.ir.network import Node, Operator
 from pydelegate.compiler.ir.values import INT8_MAX, INT8_MIN, Quant, Shape, Value
 from pydelegate.compiler.ir.views import View, like, new_view
-from pydelegate.compiler.lower import halves
+from pydelegate.compiler.lower import float16
 from pydelegate.compiler.lower.basics import BROADCAST, broadcast, clamped, copy, select
 from pydelegate.compiler.lower.builder import Builder, constant_in_order
 from pydelegate.compiler.ops.common import scales_are_close
@@ -82,31 +82,32 @@ class Binary(Operator):
             and second.data is not None
             and (post := self._with_number(second.data.item(), signs))
         ):
-            output, relu = halves.mapped(builder, source, post), False
+            output, relu = float16.mapped(builder, source, post), False
         elif self.combine == Combine.DIVIDE or (self.squared and not is_float):
             other = expanded(builder, second, shape, order)
             output = self._through_float16(builder, source, other, (first.quant, second.quant, quant))
             if is_float and second.data is None:
-                output = halves.betraying_overflow(builder, output, other)
+                output = float16.betraying_overflow(builder, output, other)
         else:
             parts = _broadcast_parts(second, shape, order) if builder.allows(BROADCAST) else None
             other, output = expanded(builder, second, parts or shape, order), like(source)
             count = other.pixels if parts else 1
             strategies = [
-                halves.HALF_ARITHMETIC if is_float else _STRATEGIES[self.combine],
+                float16.FLOAT16_ARITHMETIC if is_float else _STRATEGIES[self.combine],
                 *([BROADCAST] if parts else []),
             ]
             builder.expect(count)
             for image, part, result in zip(*(_in_parts(view, count) for view in (source, other, output)), strict=True):
                 operand = SecondInput(broadcast(builder, part) if parts else part, self.combine, broadcast=bool(parts))
                 builder.add(
-                    Map(image, result, _post(operand, (first.quant, second.quant, quant), signs, relu)), *strategies
+                    Elementwise(image, result, _post(operand, (first.quant, second.quant, quant), signs, relu)),
+                    *strategies,
                 )
         if self.squared and is_float:
-            output = halves.combined(builder, output, Combine.MULTIPLY, output)
+            output = float16.combined(builder, output, Combine.MULTIPLY, output)
         builder.assign(node.output, output if relu else clamped(builder, output, quant, self.activation), order)
 
-    def _with_number(self, number: float, signs: tuple[int, int]) -> Post | None:
+    def _with_number(self, number: float, signs: tuple[int, int]) -> PostOps | None:
         """BS and BN take a float32 more exactly than a tensor could hold it."""
         if self.combine in (Combine.ADD, Combine.SUBTRACT):
             return linear(signs[0], after=signs[1] * number)
@@ -117,39 +118,39 @@ class Binary(Operator):
     def _through_float16(self, builder: Builder, source: View, other: View, quants: tuple[Quant, Quant, Quant]) -> View:
         """Whole numbers of steps are exact in half precision, so the scales are applied last."""
         if source.element.is_float:
-            return halves.divided(builder, source, SecondInput(other, Combine.DIVIDE))
+            return float16.divided(builder, source, SecondInput(other, Combine.DIVIDE))
         first, second, result = quants
         if self.combine == Combine.DIVIDE:
             source, other = (
-                halves.dequantized(builder, v, Quant(1, q.zero)) for v, q in ((source, first), (other, second))
+                float16.dequantized(builder, v, Quant(1, q.zero)) for v, q in ((source, first), (other, second))
             )
-            quotient = halves.divided(builder, source, SecondInput(other, Combine.DIVIDE))
-            return halves.narrowed(builder, quotient, first.scale / second.scale / result.scale, result.zero)
+            quotient = float16.divided(builder, source, SecondInput(other, Combine.DIVIDE))
+            return float16.narrowed(builder, quotient, first.scale / second.scale / result.scale, result.zero)
         if first.scale > second.scale:  # in steps of the coarser, a difference is at most 510
             source, other, first, second = other, source, second, first
-        subtracted = SecondInput(halves.widened(builder, other), Combine.SUBTRACT)
+        subtracted = SecondInput(float16.widened(builder, other), Combine.SUBTRACT)
         post = linear(first.scale / second.scale, -first.zero, second.zero, subtracted)
-        difference = halves.mapped(builder, halves.widened(builder, source), post)
-        squares = halves.combined(builder, difference, Combine.MULTIPLY, difference, 1 / _SQUARES_ROOM)
-        return halves.narrowed(builder, squares, second.scale**2 * _SQUARES_ROOM / result.scale, result.zero)
+        difference = float16.mapped(builder, float16.widened(builder, source), post)
+        squares = float16.combined(builder, difference, Combine.MULTIPLY, difference, 1 / _SQUARES_ROOM)
+        return float16.narrowed(builder, squares, second.scale**2 * _SQUARES_ROOM / result.scale, result.zero)
 
 
-def _post(second: SecondInput, quants: tuple[Quant, Quant, Quant], signs: tuple[int, int], relu: bool) -> Post:
+def _post(second: SecondInput, quants: tuple[Quant, Quant, Quant], signs: tuple[int, int], relu: bool) -> PostOps:
     view, (one, other, result) = second.view, quants
     if view.element.is_float:
         second = replace(second, combine=Combine.ADD) if signs[0] < 0 else second
         return replace(linear(signs[0], second=second), relu=relu)
     if second.combine in (Combine.MAX, Combine.MIN):  # TFLite compares the stored bytes, whatever the scales
-        return Post(INT8, second=second)
+        return PostOps(INT8, second=second)
     if second.combine == Combine.MULTIPLY:
         scale = scale_pair(one.scale * other.scale / result.scale)
-        return Post(
+        return PostOps(
             INT8, Affine(-one.zero), second=replace(second, offset=-other.zero), scale=scale, offset=result.zero
         )
     unit = max(one.scale, other.scale) / _ONE
     gain = Affine(-one.zero, *scale_pair(signs[0] * one.scale / unit))
     second = SecondInput(view, Combine.ADD, -other.zero, scale_pair(signs[1] * other.scale / unit), second.broadcast)
-    return Post(INT8, gain, second=second, relu=relu, scale=scale_pair(unit / result.scale), offset=result.zero)
+    return PostOps(INT8, gain, second=second, relu=relu, scale=scale_pair(unit / result.scale), offset=result.zero)
 
 
 def _shared_order(builder: Builder, node: Node) -> Order:
@@ -185,9 +186,9 @@ def expanded(builder: Builder, value: Value, shape: Shape, order: Order) -> View
         return constant_in_order(np.broadcast_to(value.data.reshape(own), shape), order, value.element)
     view = builder.arranged(value, order, own)
     if view.channels != channels:
-        picks = np.arange(view.channels).reshape([own[axis] for axis in order.lanes])
+        indices = np.arange(view.channels).reshape([own[axis] for axis in order.lanes])
         wider = new_view(view.height, view.width, channels, view.element)
-        select(builder, view, wider, np.broadcast_to(picks, [shape[axis] for axis in order.lanes]).ravel())
+        select(builder, view, wider, np.broadcast_to(indices, [shape[axis] for axis in order.lanes]).ravel())
         view = wider
     for place in reversed(range(len(order.pixels))):
         if own[axis := order.pixels[place]] != shape[axis]:

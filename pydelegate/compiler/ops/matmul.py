@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from pydelegate.compiler.ir.layers import Affine, Conv, Post, Scale, Weights
+from pydelegate.compiler.ir.layers import Affine, Conv, PostOps, Scale, Weights
 from pydelegate.compiler.ir.layout import Order
 from pydelegate.compiler.ir.network import Node, Operator
 from pydelegate.compiler.ir.values import Shape, Value, constant, is_float
@@ -82,15 +82,15 @@ class Product(Operator):
             for value, shape, axis in zip(node.inputs, self.shapes, self.summed, strict=True)
         )
         batch = np.broadcast_shapes(*(shape[:-2] for shape in self.shapes))
-        picks = [
+        indices = [
             np.broadcast_to(np.arange(math.prod(s[:-2])).reshape(s[:-2]), batch).ravel().tolist() for s in self.shapes
         ]
         if second.shape[0] == 1 and first.summed == 2:  # one matrix serves all, so their rows are one matrix too
-            first, picks = first._replace(shape=(1, first.shape[0] * first.shape[1], first.shape[2])), [[0], [0]]
-        shape, axes = (len(picks[0]), first.shape[first.kept], second.shape[second.kept]), (1, 2)
+            first, indices = first._replace(shape=(1, first.shape[0] * first.shape[1], first.shape[2])), [[0], [0]]
+        shape, axes = (len(indices[0]), first.shape[first.kept], second.shape[second.kept]), (1, 2)
         # The weights are copied in any case, so they are the operand that would otherwise have to be transposed.
         if self.bias is None and first.summed not in first.lanes(builder) and second.summed in second.lanes(builder):
-            first, second, picks, axes = second, first, picks[::-1], axes[::-1]
+            first, second, indices, axes = second, first, indices[::-1], axes[::-1]
         # Results of heads that came side by side go side by side, where the layer after attention wants them.
         beside = {0, second.kept} <= set(second.lanes(builder)) and shape[axes[1]] % node.output.element.lanes == 0
         order = Order(axes[:1], (0, axes[1])) if beside else Order((0, axes[0]), axes[1:])
@@ -106,27 +106,29 @@ class Product(Operator):
             zero = second.value.quant.zero
             weights = as_weights(builder, second.matrices(builder, zero), zero)
             posts = [self._post(builder, first.value, second.value, node.output, each) for each in weights]
-            for result, one, other in zip(results, *picks, strict=True):
+            for result, one, other in zip(results, *indices, strict=True):
                 whole_groups = result._replace(channels=weights[other].shape[0])
                 builder.add(Conv(features[one], whole_groups, weights[other], posts[other]))
             if output.element.is_float:
                 fill_spare_lanes(builder, output)
         builder.assign(node.output, clamped(builder, output, node.output.quant, self.activation), order, shape)
 
-    def _post(self, builder: Builder, features: Value, kernels: Value, result: Value, weights: Weights) -> Post:
+    def _post(self, builder: Builder, features: Value, kernels: Value, result: Value, weights: Weights) -> PostOps:
         """Σ (a - za)·(b - zb) = Σ a·(b - zb) - za·Σ b + n·za·zb. The hardware does the first, whatever n pads it to."""
         if result.element.is_float:
-            return Post(result.element, None if self.bias is None else Affine(self.bias))
+            return PostOps(result.element, None if self.bias is None else Affine(self.bias))
         zero, (count, *_, depth) = features.quant.zero, weights.shape
         scale = scale_pair(features.quant.scale * kernels.quant.scale / result.quant.scale)
         if not zero:
-            return Post(INT8, None if self.bias is None else Affine(self.bias), scale=scale, offset=result.quant.zero)
+            return PostOps(
+                INT8, None if self.bias is None else Affine(self.bias), scale=scale, offset=result.quant.zero
+            )
         ones = constant_view(np.full((1, 1, depth), -np.sign(zero)), INT8)
         sums = new_view(1, 1, count, INT32)
-        builder.add(Conv(ones, sums, replace(weights, zero=0), Post(INT8, scale=Scale(abs(zero)))), COMPUTED_BIAS)
+        builder.add(Conv(ones, sums, replace(weights, zero=0), PostOps(INT8, scale=Scale(abs(zero)))), COMPUTED_BIAS)
         rest = depth * zero * weights.zero
         bn = Affine(rest if self.bias is None else self.bias + rest)
-        return Post(INT8, Affine(sums), bn, scale=scale, offset=result.quant.zero)
+        return PostOps(INT8, Affine(sums), bn, scale=scale, offset=result.quant.zero)
 
 
 def _has_filter(op: Operation) -> bool:

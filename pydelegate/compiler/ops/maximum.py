@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from pydelegate.compiler.ir.layers import Map, MaxPool, Post, SecondInput, leading_padding
+from pydelegate.compiler.ir.layers import Elementwise, MaxPool, PostOps, SecondInput, leading_padding
 from pydelegate.compiler.ir.network import Node, Operator
-from pydelegate.compiler.ir.values import INT8_MIN, MAX_HALF, Image
+from pydelegate.compiler.ir.values import INT8_MIN, MAX_FLOAT16, Image
 from pydelegate.compiler.ir.views import Pair, View, like, new_view
 from pydelegate.compiler.lower.basics import clamped, pad_into, select
 from pydelegate.compiler.lower.builder import Builder
@@ -137,7 +137,7 @@ def _by_shifting(builder: Builder, source: View, output: View, kernel: Pair, str
         values = source.rows(0, read.height)
     else:
         values = new_view(*extent, source.channels, source.element)
-        pad_into(builder, read, values, padding, -MAX_HALF if source.element.is_float else INT8_MIN)
+        pad_into(builder, read, values, padding, -MAX_FLOAT16 if source.element.is_float else INT8_MIN)
     for axis in (0, 1):
         covered = 1
         while covered < kernel[axis]:
@@ -148,7 +148,7 @@ def _by_shifting(builder: Builder, source: View, output: View, kernel: Pair, str
                 # The shifted rows run on into the next. That spoils only columns that no window uses.
                 here, there = values, values.window(0, shift, values.height, values.width)
             values = like(here)
-            builder.add(Map(here, values, Post(here.element, second=SecondInput(there, Combine.MAX))))
+            builder.add(Elementwise(here, values, PostOps(here.element, second=SecondInput(there, Combine.MAX))))
             covered += shift
     select(builder, values, output, np.arange(source.channels), stride=stride)
 

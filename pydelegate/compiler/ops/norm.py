@@ -5,11 +5,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from pydelegate.compiler.ir.layers import Affine, Post, SecondInput
+from pydelegate.compiler.ir.layers import Affine, PostOps, SecondInput
 from pydelegate.compiler.ir.network import Node, Operator
 from pydelegate.compiler.ir.values import Floats
 from pydelegate.compiler.ir.views import View
-from pydelegate.compiler.lower import halves
+from pydelegate.compiler.lower import float16
 from pydelegate.compiler.lower.builder import Builder
 from pydelegate.compiler.ops.support import Support
 from pydelegate.compiler.quantize.floats import linear
@@ -46,33 +46,33 @@ class Norm(Operator):
         depth, source, result = node.source.shape[-1], node.source.quant, node.output.quant
         x, rows = builder.in_rows(node.source, depth)
         with builder.using(NORM):
-            x = x if x.element.is_float else halves.widened(builder, x)  # in steps, whose size cancels
+            x = x if x.element.is_float else float16.widened(builder, x)  # in steps, whose size cancels
             if self.centred:
-                x = halves.spread(
-                    builder, halves.row_sums(builder, x, linear(-1 / depth)), np.ones(depth), Combine.ADD, x
+                x = float16.spread(
+                    builder, float16.row_sums(builder, x, linear(-1 / depth)), np.ones(depth), Combine.ADD, x
                 )
             elif source.zero:
-                x = halves.mapped(builder, x, linear(before=-source.zero))
+                x = float16.mapped(builder, x, linear(before=-source.zero))
             # A bfloat16 multiplier is too coarse for 1/depth, so a power of two stands in for it until the end.
             count = 2 ** round(math.log2(depth))
             # A float row may be tiny throughout. Its inverse root then overflows, and the CPU computes it again.
-            least = 0 if node.source.element.is_float else halves.TINY
+            least = 0 if node.source.element.is_float else float16.TINY
             inverse = self._inverse_deviation(builder, x, max(self.epsilon / source.scale**2, least) * depth, count)
-            x = halves.spread(builder, inverse, self.gains, Combine.MULTIPLY, x, math.sqrt(depth / count))
+            x = float16.spread(builder, inverse, self.gains, Combine.MULTIPLY, x, math.sqrt(depth / count))
             offsets = (self.offsets / result.scale + result.zero).astype(np.float32)
             if not node.output.element.is_float:
-                x = halves.narrowed(builder, x, 1 / result.scale, offsets if self.offsets.any() else result.zero)
+                x = float16.narrowed(builder, x, 1 / result.scale, offsets if self.offsets.any() else result.zero)
             elif offsets.any():
-                x = halves.mapped(builder, x, linear(before=offsets))
+                x = float16.mapped(builder, x, linear(before=offsets))
         builder.assign_rows(node.output, x, rows)
 
     def _inverse_deviation(self, builder: Builder, x: View, addend: float, count: int) -> View:
         """Squares overflow half precision from 256 on. bfloat16 has float32's range."""
-        squares = halves.mapped(builder, x, Post(FLOAT16, second=SecondInput(x, Combine.MULTIPLY)), BFLOAT16)
-        variance = halves.row_sums(builder, squares, Post(BFLOAT16, Affine(addend, 1 / count)))
-        guess = halves.guess_inverse_root(builder, variance)
-        root = halves.mapped(builder, variance, Post(BFLOAT16, second=SecondInput(guess, Combine.MULTIPLY)))
-        return halves.refine_inverse_root(builder, root, halves.mapped(builder, guess, Post(BFLOAT16)), first=True)
+        squares = float16.mapped(builder, x, PostOps(FLOAT16, second=SecondInput(x, Combine.MULTIPLY)), BFLOAT16)
+        variance = float16.row_sums(builder, squares, PostOps(BFLOAT16, Affine(addend, 1 / count)))
+        guess = float16.guess_inverse_root(builder, variance)
+        root = float16.mapped(builder, variance, PostOps(BFLOAT16, second=SecondInput(guess, Combine.MULTIPLY)))
+        return float16.refine_inverse_root(builder, root, float16.mapped(builder, guess, PostOps(BFLOAT16)), first=True)
 
 
 SUPPORTS = (

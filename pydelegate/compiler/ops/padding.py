@@ -24,10 +24,10 @@ class Pad(Movement):
         top, left, front = (0, 0, *self.before)[-3:]
         source = builder.image(node.source)
         if channels != source.channels:
-            picks = np.full(channels, -1)
-            picks[front : front + source.channels] = np.arange(source.channels)
+            indices = np.full(channels, -1)
+            indices[front : front + source.channels] = np.arange(source.channels)
             wider = new_view(source.height, source.width, channels, source.element)
-            select(builder, source, wider, picks, int(self.value))
+            select(builder, source, wider, indices, int(self.value))
             source = wider
         if source.pixels * channels == node.output.size:
             builder.assign(node.output, source)

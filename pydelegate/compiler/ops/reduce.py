@@ -5,16 +5,16 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from pydelegate.compiler.ir.layers import Conv, Map, Post, SecondInput
+from pydelegate.compiler.ir.layers import Conv, Elementwise, PostOps, SecondInput
 from pydelegate.compiler.ir.layout import Order
 from pydelegate.compiler.ir.network import Node, Operator
 from pydelegate.compiler.ir.values import Image, Shape, Value, integers, quant_of
 from pydelegate.compiler.ir.views import View, like, new_view
-from pydelegate.compiler.lower import halves
+from pydelegate.compiler.lower import float16
 from pydelegate.compiler.lower.basics import weighted_sum
 from pydelegate.compiler.lower.builder import Builder
 from pydelegate.compiler.lower.rows import Rows
-from pydelegate.compiler.ops.average import DIRECT_WINDOW, FINEST_STAGED_RESULT, Average
+from pydelegate.compiler.ops.average import DIRECT_WINDOW, FINEST_TILED_RESULT, Average
 from pydelegate.compiler.ops.common import MAX_ROW, scales_are_close
 from pydelegate.compiler.ops.support import Support
 from pydelegate.compiler.quantize.floats import linear
@@ -54,29 +54,29 @@ class Sum(Operator):
         source, zeros = node.source, (node.source.quant.zero, node.output.quant.zero)
         count = math.prod(source.shape[axis] for axis in self.axes)
         if count > MAX_ROW:
-            self._in_stages(builder, node, count)
+            self._axis_by_axis(builder, node, count)
             return
         order = _as_channels(builder, source, self.axes)
         rows = builder.arranged(source, order)
         output = new_view(rows.height, rows.width, 1, rows.element)
         weights, post = weighted_sum(np.ones((1, 1, 1, count)), self.gain, zeros, rows.element)
-        builder.add(Conv(rows, output, weights, post), halves.MIX)
+        builder.add(Conv(rows, output, weights, post), float16.MIX)
         builder.assign(node.output, output, order, _reduced(source.shape, self.axes))
 
-    def _in_stages(self, builder: Builder, node: Node, count: int) -> None:
+    def _axis_by_axis(self, builder: Builder, node: Node, count: int) -> None:
         """The mean along one axis after another, in half precision."""
         value, quant = node.source, node.output.quant
         for axis in reversed(self.axes):
             order = _as_channels(builder, value, (axis,))
             rows, zero = builder.arranged(value, order), value.quant.zero
-            rows = rows if rows.element.is_float else halves.widened(builder, rows)
-            means = halves.mixed(builder, rows, np.ones((1, rows.channels)), linear(1 / rows.channels, after=-zero))
+            rows = rows if rows.element.is_float else float16.widened(builder, rows)
+            means = float16.mixed(builder, rows, np.ones((1, rows.channels)), linear(1 / rows.channels, after=-zero))
             value = Value(_reduced(value.shape, (axis,)), FLOAT16, type(quant)())
             builder.assign(value, means, order)
         if node.output.element.is_float:
-            result = halves.mapped(builder, means, linear(self.gain * count))
+            result = float16.mapped(builder, means, linear(self.gain * count))
         else:
-            result = halves.narrowed(builder, means, self.gain * count, quant.zero)
+            result = float16.narrowed(builder, means, self.gain * count, quant.zero)
         builder.assign(node.output, result, order, value.shape)
 
 
@@ -107,8 +107,8 @@ def _halved(builder: Builder, view: View, rows: int) -> View:
     while view.height > 1:
         half = (view.height + 1) // 2  # of an odd count, the middle row is in both halves
         lower = view.rows(view.height - half, half)
-        post = Post(view.element, second=SecondInput(lower, Combine.MAX))
-        builder.add(Map(view.rows(0, half), view := like(lower), post), HALVING)
+        post = PostOps(view.element, second=SecondInput(lower, Combine.MAX))
+        builder.add(Elementwise(view.rows(0, half), view := like(lower), post), HALVING)
     return view
 
 
@@ -123,7 +123,7 @@ def _read_sum(op: Operation) -> Operator:
     from_the_end = {axis - len(shape) for axis in axes}
     window = (image.height if -3 in from_the_end else 1, image.width if -2 in from_the_end else 1)
     size = (image.height // window[0], image.width // window[1])
-    direct = max(window) <= DIRECT_WINDOW or (size == (1, 1) and gain <= FINEST_STAGED_RESULT)
+    direct = max(window) <= DIRECT_WINDOW or (size == (1, 1) and gain <= FINEST_TILED_RESULT)
     if math.prod(window) == count > 1 and direct and image.batch <= _MOST_IMAGES_APART:
         return Average(window, (1, 1), size, (before.zero, after.zero), gain)
     return Sum(axes, gain / count)

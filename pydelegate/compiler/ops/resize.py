@@ -12,7 +12,7 @@ from pydelegate.compiler.ir.layout import Order
 from pydelegate.compiler.ir.network import Node, Operator
 from pydelegate.compiler.ir.values import Floats, Image, Quant, Value
 from pydelegate.compiler.ir.views import View, new_view
-from pydelegate.compiler.lower import halves
+from pydelegate.compiler.lower import float16
 from pydelegate.compiler.lower.basics import copy, fill_with_pixel, weighted_sum
 from pydelegate.compiler.lower.builder import Builder
 from pydelegate.compiler.ops.support import Support
@@ -98,12 +98,12 @@ class Resize(Operator):
         for axis in (2, 1):
             order = Order((0, 3, 3 - axis), (axis,))
             view = builder.arranged(value, order)
-            view = view if view.element.is_float else halves.widened(builder, view)
-            view = halves.mixed(builder, view, self._weights(view.channels, node.output.shape[axis]), linear())
+            view = view if view.element.is_float else float16.widened(builder, view)
+            view = float16.mixed(builder, view, self._weights(view.channels, node.output.shape[axis]), linear())
             value = Value((*value.shape[:axis], view.channels, *value.shape[axis + 1 :]), view.element, Quant())
             builder.assign(value, view, order)
         builder.assign(
-            node.output, view if node.output.element.is_float else halves.narrowed(builder, view, 1, 0), order
+            node.output, view if node.output.element.is_float else float16.narrowed(builder, view, 1, 0), order
         )
 
     def _weights(self, size: int, outputs: int) -> Floats:
@@ -186,7 +186,7 @@ def _double(builder: Builder, source: View, output: View, half_pixel: bool) -> N
         kernel = np.broadcast_to(np.outer(down, across)[None, :, :, None], (source.channels, len(down), len(across), 1))
         weights, post = weighted_sum(kernel, 1 / 16, (0, 0), source.element)
         window = padded.window(top, left, height + len(down) - 1, width + len(across) - 1)
-        every_other = output.window(row, column, height, width)._replace(line=2 * output.line, step=2)
+        every_other = output.window(row, column, height, width)._replace(line=2 * output.line, column_pitch=2)
         builder.add(Conv(window, every_other, weights, post, depthwise=True), INTERLEAVED)
 
 

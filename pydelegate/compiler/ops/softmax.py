@@ -7,7 +7,7 @@ import numpy as np
 from pydelegate.compiler.ir.layers import SecondInput
 from pydelegate.compiler.ir.network import Node, Operator
 from pydelegate.compiler.ir.views import surface_pixels
-from pydelegate.compiler.lower import halves
+from pydelegate.compiler.lower import float16
 from pydelegate.compiler.lower.basics import copied
 from pydelegate.compiler.lower.builder import Builder
 from pydelegate.compiler.lower.functions import looked_up
@@ -48,17 +48,17 @@ class Softmax(Operator):
                 x = x if x.surface == surface_pixels(x.pixels) or x.atoms == 1 else copied(builder, x)
                 largest = rows.maxima(x)
             else:
-                largest, x = halves.widened(builder, rows.maxima(x)), halves.widened(builder, x)
+                largest, x = float16.widened(builder, rows.maxima(x)), float16.widened(builder, x)
             x = rows.spread(largest, -1, Combine.ADD, x)
             gain = self.beta * node.source.quant.scale / (2 if squares else 1)
             x = looked_up(builder, x, np.exp, _LOWEST_EXPONENT, 0, 1 / _LARGEST_ENTRY, gain)
-            x = halves.combined(builder, x, Combine.MULTIPLY, x, 1 / _LARGEST_ENTRY) if squares else x
+            x = float16.combined(builder, x, Combine.MULTIPLY, x, 1 / _LARGEST_ENTRY) if squares else x
             total = rows.sums(x, linear(1 / _LARGEST_ENTRY))
             # A table would hide an overflow before it. Zero times the maximum carries that on to the result.
-            one = halves.mapped(builder, largest._replace(channels=total.channels), linear(0, after=1.0))
-            reciprocal = halves.divided(builder, one, SecondInput(total, Combine.DIVIDE))
+            one = float16.mapped(builder, largest._replace(channels=total.channels), linear(0, after=1.0))
+            reciprocal = float16.divided(builder, one, SecondInput(total, Combine.DIVIDE))
             x = rows.spread(reciprocal, 1, Combine.MULTIPLY, x, 1 / _LARGEST_ENTRY)
-            x = x if is_float else halves.narrowed(builder, x, 1 / result.scale, result.zero)
+            x = x if is_float else float16.narrowed(builder, x, 1 / result.scale, result.zero)
         builder.assign_rows(node.output, x, places)
 
 

@@ -6,13 +6,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pydelegate.compiler.ir.layers import Map
+from pydelegate.compiler.ir.layers import Elementwise
 from pydelegate.compiler.ir.network import Node, Operator
 from pydelegate.compiler.ir.values import INT8_MIN, Floats, Quant, is_float, quant_of
 from pydelegate.compiler.lower import functions
 from pydelegate.compiler.lower.builder import Builder
+from pydelegate.compiler.lower.float16 import combined, inverse_root, mapped
 from pydelegate.compiler.lower.functions import Recipe, gated, logistic
-from pydelegate.compiler.lower.halves import combined, inverse_root, mapped
 from pydelegate.compiler.ops.support import Support
 from pydelegate.compiler.quantize.floats import linear
 from pydelegate.compiler.quantize.tables import Curve, Function, TableUse
@@ -31,7 +31,7 @@ TABLE = Strategy(
 
 class Definition(NamedTuple):
     function: Function
-    in_half: Recipe
+    in_float16: Recipe
     kernel_error: float = 0.0  # in steps, of TFLite's 8-bit kernel, where that is not a table itself
 
 
@@ -43,24 +43,24 @@ def _nearly_normal_integral(x: Floats) -> Floats:
     return 0.5 + 0.5 * np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))
 
 
-def _gated(gate: Function, reach: float) -> Definition:
-    return Definition(lambda x: x * gate(x), gated(gate, reach))
+def _gated(gate: Function, limit: float) -> Definition:
+    return Definition(lambda x: x * gate(x), gated(gate, limit))
 
 
-LOGISTIC = Definition(logistic, functions.half_logistic)
+LOGISTIC = Definition(logistic, functions.float16_logistic)
 # An 8-bit LOGISTIC ends one step short of 1.
 SILU = _gated(logistic, 16)._replace(function=lambda x: x * np.minimum(logistic(x), 255 / 256))
 _APPROXIMATE_GELU = _gated(_nearly_normal_integral, 8)
 _SMALLEST, _LARGEST_EXPONENT = 1e-30, 80  # far past every 8-bit range, and still finite
 _CURVED = {
     "LOGISTIC": LOGISTIC,
-    "TANH": Definition(np.tanh, functions.half_tanh),
-    "HARD_SWISH": Definition(lambda x: x * np.clip(x + 3, 0, 6) / 6, functions.half_hard_swish, 0.5),
+    "TANH": Definition(np.tanh, functions.float16_tanh),
+    "HARD_SWISH": Definition(lambda x: x * np.clip(x + 3, 0, 6) / 6, functions.float16_hard_swish, 0.5),
     "GELU": _gated(_normal_integral, 8),
-    "ELU": Definition(lambda x: np.where(x < 0, np.expm1(np.minimum(x, 0)), x), functions.half_elu),
-    "EXP": Definition(lambda x: np.exp(np.minimum(x, _LARGEST_EXPONENT)), functions.half_exponential),
+    "ELU": Definition(lambda x: np.where(x < 0, np.expm1(np.minimum(x, 0)), x), functions.float16_elu),
+    "EXP": Definition(lambda x: np.exp(np.minimum(x, _LARGEST_EXPONENT)), functions.float16_exponential),
     "RSQRT": Definition(lambda x: np.maximum(x, _SMALLEST) ** -0.5, inverse_root, 1),
-    "SQRT": Definition(lambda x: np.maximum(x, 0) ** 0.5, functions.half_root),
+    "SQRT": Definition(lambda x: np.maximum(x, 0) ** 0.5, functions.float16_root),
 }
 _PLAIN = {
     "ABS": Definition(np.abs, lambda layers, x: combined(layers, x, Combine.MAX, x, -1), 0.5),
@@ -86,9 +86,9 @@ class Lookup(Operator):
         order = builder.natural_order(node.source)
         source = builder.arranged(node.source, order)
         if self.use:
-            builder.add(Map(source, builder.result(node.output, order), self.use.post), TABLE)
+            builder.add(Elementwise(source, builder.result(node.output, order), self.use.post), TABLE)
         else:
-            builder.assign(node.output, self.definition.in_half(builder, source), order)
+            builder.assign(node.output, self.definition.in_float16(builder, source), order)
 
 
 def _read(op: Operation) -> Lookup:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from pydelegate.compiler.ir.layers import Affine, Conv, Map, Post, SecondInput, Weights
+from pydelegate.compiler.ir.layers import Affine, Conv, Elementwise, PostOps, SecondInput, Weights
 from pydelegate.compiler.ir.layout import Layout
 from pydelegate.compiler.ir.network import Node, Operator
 from pydelegate.compiler.ir.values import (
@@ -114,9 +114,9 @@ class Weighted(Operator):
         if output.element.is_float:
             limit = ACTIVATION_RANGES[Activation.RELU6][1] if self.activation == Activation.RELU6 else None
             if self.activation in (Activation.RELU, Activation.RELU6):
-                post = Post(output.element, Affine(self.filter.bias), Affine(relu=True, limit=limit))
+                post = PostOps(output.element, Affine(self.filter.bias), Affine(relu=True, limit=limit))
             else:
-                post, pending = Post(output.element, Affine(self.filter.bias)), self.activation
+                post, pending = PostOps(output.element, Affine(self.filter.bias)), self.activation
             if len(node.inputs) > 1:
                 second = SecondInput(builder.laid_out(node.inputs[1], geometry.layout, geometry.grid), Combine.ADD)
                 post = replace(post, second=second, relu=self.relu_after_adding)
@@ -139,7 +139,7 @@ class Weighted(Operator):
         builder.place(node.output, Placed(clamped(builder, output, quant, pending), geometry.layout))
 
     def _convolve(
-        self, builder: Builder, node: Node, geometry: Geometry, output: View, values: NDArray[Any], post: Post
+        self, builder: Builder, node: Node, geometry: Geometry, output: View, values: NDArray[Any], post: PostOps
     ) -> None:
         weights, kernels = Weights.of(geometry.arrange(values), self.filter.zero), output.channels // geometry.groups
         shape = (geometry.depthwise, geometry.stride, geometry.dilation, geometry.upsampling, geometry.padding)
@@ -170,16 +170,16 @@ class Weighted(Operator):
         total: View | None = None
         while pending.any():
             found = rescaled(_only(sums, pending), quant, FULL_RANGE)
-            taken, stage = pending & (found.errors <= ERROR_BUDGET), found.post.bs
-            if not taken.any() or stage is None or stage.multiplier is None:
+            taken, affine = pending & (found.errors <= ERROR_BUDGET), found.post.bs
+            if not taken.any() or affine is None or affine.multiplier is None:
                 raise FIELDS_FIT.error(f"a scale of {sums.ratios[pending].max():g} cannot be met within one step")
             pending &= ~taken
-            post = replace(found.post, bs=replace(stage, multiplier=np.where(taken, stage.multiplier, 0)))
+            post = replace(found.post, bs=replace(affine, multiplier=np.where(taken, affine.multiplier, 0)))
             part = output if total is None and not pending.any() else like(output)
             self._convolve(builder, node, geometry, part, found.weights, post)
             if total is not None:
                 both = like(output) if pending.any() else output
-                builder.add(Map(total, both, Post(INT8, second=SecondInput(part, Combine.ADD, -quant.zero))))
+                builder.add(Elementwise(total, both, PostOps(INT8, second=SecondInput(part, Combine.ADD, -quant.zero))))
                 part = both
             total = part
 

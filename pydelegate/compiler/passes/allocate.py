@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pydelegate.compiler.ir.access import reads, writes
-from pydelegate.compiler.ir.layers import Layer, Map, Merge, Turn, Work
+from pydelegate.compiler.ir.layers import Elementwise, Layer, Merge, ScheduledTask, Slot
 from pydelegate.compiler.ir.views import Storage, View
 from pydelegate.compiler.strategy import Proof, Strategy, joined
 from pydelegate.compiler.target import Target
@@ -60,7 +60,9 @@ class MemoryMap:
         return address
 
 
-def allocate(tasks: Sequence[Work], boundary: Iterable[View], target: Target) -> tuple[list[Work], MemoryMap]:
+def allocate(
+    tasks: Sequence[ScheduledTask], boundary: Iterable[View], target: Target
+) -> tuple[list[ScheduledTask], MemoryMap]:
     """The tasks that are still needed, and where everything lies. `boundary` is what the host reads and writes."""
     sizes = {view.storage: view.storage.size for view in boundary}
     accesses = [list(_accesses(task.layer)) for task in tasks]
@@ -72,7 +74,7 @@ def allocate(tasks: Sequence[Work], boundary: Iterable[View], target: Target) ->
     needed = [True] * len(tasks)
     for index in _innermost_first(tasks) if target.allows(IN_PLACE) else ():
         needed[index] = not _is_merged_away(tasks[index].layer, merges, sizes)
-    kept: list[Work] = []
+    kept: list[ScheduledTask] = []
     lifetimes: Lifetimes = {}
     for task, own in itertools.compress(zip(tasks, accesses, strict=True), needed):
         for storage, _ in own:
@@ -87,7 +89,7 @@ def allocate(tasks: Sequence[Work], boundary: Iterable[View], target: Target) ->
         if storage.region != Region.SCRATCH:
             memory.places[storage] = memory.reserve(storage.region, size, storage.data)
     scratch = {storage: life for storage, life in lifetimes.items() if storage.region == Region.SCRATCH}
-    offsets, memory.sizes[Region.SCRATCH] = _place_scratch([task.turn for task in kept], scratch, sizes)
+    offsets, memory.sizes[Region.SCRATCH] = _place_scratch([task.slot for task in kept], scratch, sizes)
     memory.places |= {storage: Address(Region.SCRATCH, offset) for storage, offset in offsets.items()}
     for merge in reversed(merges.values()):
         if place := memory.places.get(merge.whole):  # or no task is left that touches either
@@ -99,15 +101,17 @@ def _accesses(task: Layer) -> Iterator[tuple[Storage, int]]:
     """Each storage that a task touches, and how far."""
     (source, *others), output = reads(task), writes(task)
     # The vendor reserves four times the output after a table that runs alone. Nobody knows why, so we do too.
-    lone_table = isinstance(task, Map) and task.post.table is not None
+    lone_table = isinstance(task, Elementwise) and task.post.table is not None
     yield source.storage, source.end(source.atoms)
     yield output.storage, output.end(4 * output.atoms if lone_table else output.atoms)
     yield from ((view.storage, view.end(view.atoms)) for view in others)
 
 
-def _innermost_first(tasks: Sequence[Work]) -> list[int]:
+def _innermost_first(tasks: Sequence[ScheduledTask]) -> list[int]:
     """The copies into concatenations. One core may copy a concatenation on before another has come to its parts."""
-    copies = {n: task.layer.merge for n, task in enumerate(tasks) if isinstance(task.layer, Map) and task.layer.merge}
+    copies = {
+        n: task.layer.merge for n, task in enumerate(tasks) if isinstance(task.layer, Elementwise) and task.layer.merge
+    }
     nesting: graphlib.TopologicalSorter[Storage] = graphlib.TopologicalSorter()
     for merge in copies.values():
         nesting.add(merge.whole, merge.part)
@@ -117,7 +121,7 @@ def _innermost_first(tasks: Sequence[Work]) -> list[int]:
 
 def _is_merged_away(task: Layer, merges: dict[Storage, Merge], sizes: dict[Storage, int]) -> bool:
     """Lets a concatenation's part be written in place, unless its spare surfaces would spill into the next."""
-    merge = task.merge if isinstance(task, Map) else None
+    merge = task.merge if isinstance(task, Elementwise) else None
     if merge is None:
         return False
     fits = merge.room is None or sizes[merge.part] <= merge.room
@@ -127,28 +131,28 @@ def _is_merged_away(task: Layer, merges: dict[Storage, Merge], sizes: dict[Stora
     return merges.get(merge.part) is merge
 
 
-def _place_scratch(turns: Sequence[Turn], lifetimes: Lifetimes, sizes: dict[Storage, int]) -> Placed:
+def _place_scratch(slots: Sequence[Slot], lifetimes: Lifetimes, sizes: dict[Storage, int]) -> Placed:
     """Only a barrier orders the tasks of different cores.
 
     So in a stage for several, whatever one core alone uses lies in an arena of its own, where it is reused as usual.
     The arenas and all other storages are held from the stage's first task to its last.
     """
     spans: dict[int, list[int]] = {}
-    for index, turn in enumerate(turns):
-        spans.setdefault(turn.stage, [index, index])[1] = index
-    shared = {stage: span for stage, span in spans.items() if turns[span[0]] != turns[span[1]]}
+    for index, slot in enumerate(slots):
+        spans.setdefault(slot.stage, [index, index])[1] = index
+    shared = {stage: span for stage, span in spans.items() if slots[span[0]] != slots[span[1]]}
     outer: Lifetimes = {}
-    inner: dict[Turn, Lifetimes] = {}
+    inner: dict[Slot, Lifetimes] = {}
     for storage, (first, last) in lifetimes.items():
-        if turns[first] == turns[last] and turns[first].stage in shared:
-            inner.setdefault(turns[first], {})[storage] = [first, last]
+        if slots[first] == slots[last] and slots[first].stage in shared:
+            inner.setdefault(slots[first], {})[storage] = [first, last]
         else:
-            outer[storage] = [shared.get(turns[first].stage, [first])[0], shared.get(turns[last].stage, [last])[-1]]
+            outer[storage] = [shared.get(slots[first].stage, [first])[0], shared.get(slots[last].stage, [last])[-1]]
     arenas = {}
-    for turn, own in inner.items():
+    for slot, own in inner.items():
         offsets, size = _first_fit(own, sizes)
         arena = Storage(size)
-        arenas[arena], sizes[arena], outer[arena] = offsets, size, shared[turn.stage]
+        arenas[arena], sizes[arena], outer[arena] = offsets, size, shared[slot.stage]
     offsets, size = _first_fit(outer, sizes)
     for arena, within in arenas.items():
         start = offsets.pop(arena)

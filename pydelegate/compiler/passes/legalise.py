@@ -6,10 +6,10 @@ from typing import TypeVar
 
 import numpy as np
 
-from pydelegate.compiler.ir.layers import Conv, Layer, Map, SecondInput, Weights, Work
+from pydelegate.compiler.ir.layers import Conv, Elementwise, Layer, ScheduledTask, SecondInput, Weights
 from pydelegate.compiler.ir.views import View, new_view
 from pydelegate.compiler.lower.basics import fill, pad_into, select
-from pydelegate.compiler.lower.worklist import Worklist
+from pydelegate.compiler.lower.layer_list import LayerList
 from pydelegate.compiler.modes import LONG_PAD, MAX_SHOWN_PAD, TRANSPOSED
 from pydelegate.compiler.passes.splits import fits_buffer
 from pydelegate.compiler.passes.tile import KERNEL_TILES
@@ -22,7 +22,7 @@ from pydelegate.npu.groups import DEPTHWISE_GROUP_ATOMS
 _SURELY_FITS_BYTES = 2048  # of one kernel: 32 of them take two banks
 _FEW_OUTPUTS = 8  # up to here, a task for each is no dearer than two layers
 
-_PixelByPixel = TypeVar("_PixelByPixel", Conv, Map)
+_PixelByPixel = TypeVar("_PixelByPixel", Conv, Elementwise)
 
 SPREAD_BY_COPY = Strategy(
     "spread-by-copy",
@@ -57,24 +57,24 @@ FEW_KERNELS = Strategy(
 STRATEGIES = (SPREAD_BY_COPY, PAD_BY_COPY, ROWS_AS_CHANNELS, INTERLACED, FEW_KERNELS)
 
 
-def legalise(work: Sequence[Work], target: Target) -> list[Work]:
+def legalise(work: Sequence[ScheduledTask], target: Target) -> list[ScheduledTask]:
     layers, blame = _Legal(target), Blame()
     for layer, nodes, strategies, *_ in work:
         with blame.on(nodes):
             layers.begin(nodes, strategies)
             layers.add(layer)
     blame.settle()
-    return layers.work
+    return layers.entries
 
 
-class _Legal(Worklist):
-    """What a mend adds is checked in its turn."""
+class _Legal(LayerList):
+    """What a legaliser adds is checked in its turn."""
 
     def add(self, layer: Layer, *strategies: Strategy) -> None:
-        if isinstance(layer, Map) and layer.output.width > self.chip.max_table_columns:
+        if isinstance(layer, Elementwise) and layer.output.width > self.chip.max_table_columns:
             narrowest = ceil_div(layer.output.pixels, self.chip.max_dpu_size)
             layer = _in_other_rows(layer, range(self.chip.max_table_columns, narrowest - 1, -1)) or layer
-        if not isinstance(layer, Conv) or not any(mend(self, layer) for mend in _MENDS):
+        if not isinstance(layer, Conv) or not any(legaliser(self, layer) for legaliser in _LEGALISERS):
             super().add(layer, *strategies)
 
 
@@ -82,7 +82,7 @@ def _is_too_deep(conv: Conv, chip: Chip) -> bool:
     return not conv.depthwise and chip.is_too_deep(conv.kernel, conv.source.atoms * conv.source.lanes)
 
 
-def _spread_by_copy(layers: Worklist, conv: Conv) -> bool:
+def _spread_by_copy(layers: LayerList, conv: Conv) -> bool:
     """Hazards 35 and 36."""
     source, in_hardware = conv.source, layers.allows(TRANSPOSED) and not _is_too_deep(conv, layers.chip)
     for axis, stride in enumerate(conv.upsampling):
@@ -98,7 +98,7 @@ def _spread_by_copy(layers: Worklist, conv: Conv) -> bool:
     return False
 
 
-def _pad_by_copy(layers: Worklist, conv: Conv) -> bool:
+def _pad_by_copy(layers: LayerList, conv: Conv) -> bool:
     if max(conv.padding) <= (
         layers.chip.max_padding if layers.allows(LONG_PAD) else MAX_SHOWN_PAD
     ) or conv.upsampling != (
@@ -114,7 +114,7 @@ def _pad_by_copy(layers: Worklist, conv: Conv) -> bool:
     return True
 
 
-def _rows_as_channels(layers: Worklist, conv: Conv) -> bool:
+def _rows_as_channels(layers: LayerList, conv: Conv) -> bool:
     if not _is_too_deep(conv, layers.chip):
         return False
     source, (kernels, rows, columns, channels) = conv.source, conv.weights.shape
@@ -137,7 +137,7 @@ def _rows_as_channels(layers: Worklist, conv: Conv) -> bool:
     return True
 
 
-def _stride_in_two(layers: Worklist, conv: Conv) -> bool:
+def _stride_in_two(layers: LayerList, conv: Conv) -> bool:
     """A stride past the field's range takes a task for each output. So a factor of it goes first, and then the rest."""
     if max(conv.stride) <= layers.chip.max_stride:
         return False
@@ -155,14 +155,14 @@ def _stride_in_two(layers: Worklist, conv: Conv) -> bool:
     return True
 
 
-def _interlaced(layers: Worklist, conv: Conv) -> bool:
+def _interlaced(layers: LayerList, conv: Conv) -> bool:
     """The buffer would also hold all the rows that a dilated kernel skips."""
     source, skip = conv.source, conv.dilation[0]
     if not (1 < skip <= source.height and conv.stride[0] == 1) or conv.post.second:
         return False
     atoms = min(source.atoms, DEPTHWISE_GROUP_ATOMS) if conv.depthwise else source.atoms
     crowded = layers.chip.banks * layers.chip.bank_entries // 2  # past half of the buffer, most of each tile is overlap
-    if min(conv.reach[0], source.height) * layers.chip.row_entries(source.width, atoms) <= crowded:
+    if min(conv.receptive_field[0], source.height) * layers.chip.row_entries(source.width, atoms) <= crowded:
         return False
     with layers.using(INTERLACED):
         for row in range(min(skip, conv.output.height)):
@@ -176,7 +176,7 @@ def _interlaced(layers: Worklist, conv: Conv) -> bool:
     return True
 
 
-def _narrower_rows(layers: Worklist, conv: Conv) -> bool:
+def _narrower_rows(layers: LayerList, conv: Conv) -> bool:
     """A 1x1 convolution does not care where its rows end, and narrower ones need no split by columns."""
     source = conv.source
     if layers.chip.holds_rows(1, source.width, source.atoms) or not conv.is_pointwise or source.packed:
@@ -202,7 +202,7 @@ def _in_other_rows(layer: _PixelByPixel, widths: Iterable[int]) -> _PixelByPixel
     return replace(layer, source=views[0], output=views[1], post=post)
 
 
-def _few_kernels(layers: Worklist, conv: Conv) -> bool:
+def _few_kernels(layers: LayerList, conv: Conv) -> bool:
     """Sums cannot carry from one task to the next. Each few kernels go into a surface of their own."""
     output, (_, rows, columns, channels) = conv.output, conv.weights.shape
     if conv.depthwise or rows * columns * channels * conv.source.element.bytes < _SURELY_FITS_BYTES:
@@ -239,7 +239,7 @@ def _few_kernels(layers: Worklist, conv: Conv) -> bool:
 
 
 # In this order: each may rely on those before it having found nothing to do.
-_MENDS: tuple[Callable[[Worklist, Conv], bool], ...] = (
+_LEGALISERS: tuple[Callable[[LayerList, Conv], bool], ...] = (
     _spread_by_copy,
     _pad_by_copy,
     _rows_as_channels,

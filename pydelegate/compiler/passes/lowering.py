@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from pydelegate.compiler.ir.layers import Work
+from pydelegate.compiler.ir.layers import ScheduledTask
 from pydelegate.compiler.ir.spans import Part
 from pydelegate.compiler.ir.values import Value
 from pydelegate.compiler.ir.views import View
@@ -17,7 +17,7 @@ from pydelegate.compiler.target import Target
 
 @dataclass(frozen=True)
 class Lowered:
-    work: list[Work]
+    layers: list[ScheduledTask]
     inputs: list[Crossing]
     outputs: list[Crossing]
 
@@ -31,12 +31,12 @@ def lower(edges: Edges, images: Mapping[Value, ImageForm], target: Target) -> Lo
     """The results of a node that fails pass for inputs, so that the nodes after it are still tried."""
     builder, blame, places = Builder(target, images), Blame(), {}
     for done, node in enumerate(edges.core.nodes, 1):
-        before = len(builder.work)
+        before = len(builder.entries)
         with blame.on(node.origins):
             builder.begin(node.origins, frozenset(node.strategies))
             node.op.lower(builder, node)
-        if before < WORTH_COUNTING <= len(builder.work) and not blame.refusals:
-            check_the_rest(edges.core.nodes[done:], len(builder.work), target)
+        if before < WORTH_COUNTING <= len(builder.entries) and not blame.refusals:
+            check_the_rest(edges.core.nodes[done:], len(builder.entries), target)
     fetched: dict[Value, list[Part]] = {}
     for part in (part for parts in edges.outputs.values() for part in parts):
         fetched.setdefault(part.source, []).append(part)
@@ -51,4 +51,4 @@ def lower(edges: Edges, images: Mapping[Value, ImageForm], target: Target) -> Lo
         for crossing in cross_in(value, view, images.get(value), edges.parts_of_input(value))
     ]
     outputs = [cross_out(value, part, places[part.source]) for value, parts in edges.outputs.items() for part in parts]
-    return Lowered(builder.work, inputs, outputs)
+    return Lowered(builder.entries, inputs, outputs)

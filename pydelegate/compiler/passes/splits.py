@@ -92,7 +92,9 @@ def best_splits(conv: Conv, target: Target, allowed: Callable[[Split], bool]) ->
     if not choices:
         if fits_buffer(conv, chip):
             raise STRATEGY_IS_ON.error("each way to split it into tasks is turned off")
-        raise WINDOW_FITS.error(f"a window spans {conv.reach[0] * conv.reach[1] * conv.source.channels} values")
+        raise WINDOW_FITS.error(
+            f"a window spans {conv.receptive_field[0] * conv.receptive_field[1] * conv.source.channels} values"
+        )
     return min(choices, key=lambda splits: cost(*splits))
 
 
@@ -101,7 +103,7 @@ def _channel_counts(conv: Conv, chip: Chip) -> list[int]:
     total, lanes = min(conv.output.channels, chip.max_task_channels), conv.source.lanes
     if conv.depthwise:
         group = DEPTHWISE_GROUP_ATOMS * lanes
-        counts = [group] if conv.output.step > 1 else [total, 4 * group, 2 * group, 3 * group // 2, group]
+        counts = [group] if conv.output.column_pitch > 1 else [total, 4 * group, 2 * group, 3 * group // 2, group]
         if conv.kernel != (7, 7):  # the one size that a capture shows on many channels
             counts = [
                 count for count in counts if not chip.is_too_deep(conv.kernel, round_up(min(count, total), lanes))
@@ -152,7 +154,7 @@ def _split(conv: Conv, channels: int, banks: int, chip: Chip) -> Split | None:
             len(widths) if fits(height, widths[-1]) else bisect.bisect(widths, False, key=lambda w: not fits(height, w))
         )
 
-    window_rows = min(ceil_div(conv.reach[0], conv.upsampling[0]), source.height)
+    window_rows = min(ceil_div(conv.receptive_field[0], conv.upsampling[0]), source.height)
     columns = None
     if widest(window_rows) < source.width:
         # Taller tiles fetch fewer rows twice.
@@ -168,9 +170,9 @@ def _split(conv: Conv, channels: int, banks: int, chip: Chip) -> Split | None:
         chip.max_task_atoms // (out_width * out_atoms),
         chip.max_task_cycles // conv_cycles(conv, out_width, out_atoms),
         # An interleaving task counts each row as a group of channels of its own.
-        chip.max_dpu_size // (DEPTHWISE_GROUP_ATOMS * output.lanes if output.step > 1 else 1),
+        chip.max_dpu_size // (DEPTHWISE_GROUP_ATOMS * output.lanes if output.column_pitch > 1 else 1),
     )
-    if output.step == 1 and output.line - min(span.outputs for span in columns) > chip.max_notch:
+    if output.column_pitch == 1 and output.line - min(span.outputs for span in columns) > chip.max_notch:
         most_rows = 1
     if conv.post.second and len(columns) > 1:  # no capture shows a second input with a gap after each row
         most_rows = 1
@@ -198,7 +200,7 @@ def _split(conv: Conv, channels: int, banks: int, chip: Chip) -> Split | None:
 def _spans(conv: Conv, axis: int, most_inputs: int, most_outputs: int, chip: Chip) -> list[Span]:
     """Tiles along one axis, or none if a window does not fit. Positions count the pixels that upsampling inserts."""
     size, outputs = _extent(conv.source, axis), _extent(conv.output, axis)
-    reach, stride, spread = (conv.reach[axis], conv.stride[axis], conv.upsampling[axis])
+    field, stride, spread = (conv.receptive_field[axis], conv.stride[axis], conv.upsampling[axis])
     if stride > chip.max_stride:
         most_outputs = 1
     if size <= most_inputs and outputs <= most_outputs:
@@ -210,10 +212,10 @@ def _spans(conv: Conv, axis: int, most_inputs: int, most_outputs: int, chip: Chi
         start = max(ceil_div(position, spread), 0)
         count = min(outputs - first, most_outputs)
         if start + most_inputs < size:
-            count = min(count, ((start + most_inputs) * spread - position - reach) // stride + 1)
+            count = min(count, ((start + most_inputs) * spread - position - field) // stride + 1)
         if count < 1 or most_inputs < 1 or start >= size or start * spread - position > chip.max_padding:
             return []
-        last = min((position + (count - 1) * stride + reach - 1) // spread, size - 1)
+        last = min((position + (count - 1) * stride + field - 1) // spread, size - 1)
         spans.append(Span(first, count, start, max(last - start + 1, 1), start * spread - position))
         first += count
     return spans

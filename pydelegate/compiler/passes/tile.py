@@ -3,8 +3,8 @@
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import replace
 
-from pydelegate.compiler.ir.layers import Conv, Layer, Map, Post, Work
-from pydelegate.compiler.modes import MAX_SHOWN_STEP, modes_of
+from pydelegate.compiler.ir.layers import Conv, Elementwise, Layer, PostOps, ScheduledTask
+from pydelegate.compiler.modes import MAX_SHOWN_STRIDE, modes_of
 from pydelegate.compiler.passes.splits import Split, best_splits, shape_key
 from pydelegate.compiler.refusals import FEW_PIECES, MAX_PIECES, Blame, check_task_count
 from pydelegate.compiler.strategy import Proof, Strategy, joined
@@ -46,7 +46,7 @@ KERNEL_TILES = Strategy(
 STRATEGIES = (ROW_TILES, KEPT_WEIGHTS, STREAMED_WEIGHTS, COLUMN_TILES, KERNEL_TILES)
 
 
-def tile(work: Sequence[Work], target: Target) -> list[Work]:
+def tile(work: Sequence[ScheduledTask], target: Target) -> list[ScheduledTask]:
     """All tasks are counted before any is made, so that too many are refused at once."""
     blame, known, plans = Blame(), dict[Hashable, list[Split]](), list[list[Split]]()
     counts: dict[tuple[int, ...], int] = {}
@@ -63,13 +63,13 @@ def tile(work: Sequence[Work], target: Target) -> list[Work]:
     check_task_count(sum(counts.values()), of_one_node=False)
 
     tasks = []
-    for number, ((layer, nodes, strategies, _, turn), splits) in enumerate(zip(work, plans, strict=True)):
+    for number, ((layer, nodes, strategies, _, slot), splits) in enumerate(zip(work, plans, strict=True)):
         with blame.on(nodes):
             for task, own in _tiles(layer, splits, target):
                 used = joined(strategies, *own, *modes_of(task))
                 for strategy in used if target.turned_off else ():
                     target.require(strategy)
-                tasks.append(Work(task, nodes, used, number, turn))
+                tasks.append(ScheduledTask(task, nodes, used, number, slot))
     blame.settle()
     return tasks
 
@@ -94,20 +94,20 @@ def _strategies(conv: Conv, split: Split) -> list[Strategy]:
 def _tiles(layer: Layer, splits: list[Split], target: Target) -> Iterator[tuple[Layer, Sequence[Strategy]]]:
     if isinstance(layer, Conv):
         yield from _conv_tiles(layer, splits, target.allows(KEPT_WEIGHTS))
-    elif isinstance(layer, Map):
+    elif isinstance(layer, Elementwise):
         yield from ((task, ()) for task in _map_tiles(layer, target.chip))
     else:
         yield layer, ()  # lowering uses these only where they fit
 
 
-def _part(post: Post, first: int, channels: int, window: tuple[int, int, int, int]) -> Post:
+def _part(post: PostOps, first: int, channels: int, window: tuple[int, int, int, int]) -> PostOps:
     if post.second is None:
         return post
     view = post.second.view.channel_range(first, channels)
     return replace(post, second=replace(post.second, view=view if post.second.broadcast else view.window(*window)))
 
 
-def _map_tile_size(layer: Map, chip: Chip) -> tuple[int, int, int]:
+def _map_tile_size(layer: Elementwise, chip: Chip) -> tuple[int, int, int]:
     output, second = layer.output, layer.post.second
     channels, width = min(output.channels, chip.max_task_channels), min(output.width, chip.max_table_columns)
     height = min(chip.max_dpu_size, max(chip.max_task_atoms // (width * ceil_div(channels, output.lanes)), 1))
@@ -121,13 +121,13 @@ def _map_tile_size(layer: Map, chip: Chip) -> tuple[int, int, int]:
 
 
 def _map_count(layer: Layer, chip: Chip) -> int:
-    if not isinstance(layer, Map):
+    if not isinstance(layer, Elementwise):
         return 1
     (height, width, channels), output = _map_tile_size(layer, chip), layer.output
     return ceil_div(output.height, height) * ceil_div(output.width, width) * ceil_div(output.channels, channels)
 
 
-def _map_tiles(layer: Map, chip: Chip) -> Iterator[Map]:
+def _map_tiles(layer: Elementwise, chip: Chip) -> Iterator[Elementwise]:
     (height, width, channels), output = _map_tile_size(layer, chip), layer.output
     if height >= output.height and (width, channels) == (output.width, output.channels):
         yield layer
@@ -139,7 +139,7 @@ def _map_tiles(layer: Map, chip: Chip) -> Iterator[Map]:
             for left in range(0, output.width, width):
                 window = (top, left, min(height, output.height - top), min(width, output.width - left))
                 post = _part(layer.post, first, count, window)
-                yield Map(
+                yield Elementwise(
                     source.window(*window), result.window(*window), post, layer.merge, layer.first_channel + first
                 )
 
@@ -178,4 +178,4 @@ def _conv_tiles(conv: Conv, splits: list[Split], may_keep: bool) -> Iterator[tup
 
 def _shown_step(step: int, count: int) -> int:
     """A stride or dilation that is never taken may as well be one that captures show."""
-    return 1 if count == 1 and step > MAX_SHOWN_STEP else step
+    return 1 if count == 1 and step > MAX_SHOWN_STRIDE else step

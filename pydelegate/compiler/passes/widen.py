@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from pydelegate.compiler.ir.layers import Affine, Conv, Weights, Work
+from pydelegate.compiler.ir.layers import Affine, Conv, ScheduledTask, Weights
 from pydelegate.compiler.ir.views import View
 from pydelegate.compiler.strategy import Proof, Strategy, joined
 from pydelegate.compiler.target import Target
@@ -26,7 +26,7 @@ TWO_HALVES = Strategy(
 STRATEGIES = (TWO_HALVES,)
 
 
-def widen(work: Sequence[Work], target: Target) -> list[Work]:
+def widen(work: Sequence[ScheduledTask], target: Target) -> list[ScheduledTask]:
     return [
         each._replace(layer=_widened(each.layer), strategies=joined(each.strategies, TWO_HALVES))
         if isinstance(each.layer, Conv) and target.allows(TWO_HALVES) and _can_halve(each.layer)
@@ -75,10 +75,10 @@ def _halves(view: View) -> View:
     return view._replace(height=view.height // 2, surface=view.surface // 2, channels=2 * view.atoms * ATOM_BYTES)
 
 
-def _twice(stage: Affine | None) -> Affine | None:
+def _twice(affine: Affine | None) -> Affine | None:
     def values(operand: Any) -> Any:
         return (
             np.tile(np.pad(operand, (0, ATOM_BYTES - len(operand))), 2) if isinstance(operand, np.ndarray) else operand
         )
 
-    return stage and replace(stage, addend=values(stage.addend), multiplier=values(stage.multiplier))
+    return affine and replace(affine, addend=values(affine.addend), multiplier=values(affine.multiplier))

@@ -13,10 +13,10 @@ def group_nodes(graph: Graph, declined: Collection[int]) -> list[Group]:
     groups: dict[int, list[int]] = {}
     ready_in: dict[Tensor | None, int] = {}
     for op in graph.operations:
-        turn = max((ready_in.get(tensor, 0) for tensor in op.inputs), default=0)
+        slot = max((ready_in.get(tensor, 0) for tensor in op.inputs), default=0)
         other_side = (op.index in declined) != (graph.operations[0].index in declined)
-        turn += (turn + other_side) % 2
-        ready_in.update(dict.fromkeys(op.outputs, turn))
+        slot += (slot + other_side) % 2
+        ready_in.update(dict.fromkeys(op.outputs, slot))
         if op.index not in declined:
-            groups.setdefault(turn, []).append(op.index)
-    return [tuple(groups[turn]) for turn in sorted(groups)]
+            groups.setdefault(slot, []).append(op.index)
+    return [tuple(groups[slot]) for slot in sorted(groups)]

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from pydelegate.compiler.ir.layers import Affine, Post, Scale
+from pydelegate.compiler.ir.layers import Affine, PostOps, Scale
 from pydelegate.compiler.ir.values import FULL_RANGE, INT8_MAX, Floats, Quant
 from pydelegate.compiler.quantize.scales import ERROR_BUDGET, Sums, fit, fit_whole_steps, scale_pair
 from pydelegate.compiler.quantize.tables import Curve, TableUse
@@ -27,7 +27,7 @@ _STEEPEST_OPERAND = 16  # past it, the operand's 16-bit multiplier is too coarse
 @dataclass(frozen=True)
 class Epilogue:
     weights: NDArray[np.int8]
-    post: Post
+    post: PostOps
     errors: Floats
     clamped: bool = True  # False: the activation is still to be applied
     added: tuple[int, Scale] | None = None  # the offset and scale of a second input
@@ -42,12 +42,12 @@ def rescaled(sums: Sums, output: Quant, bounds: tuple[int, int]) -> Epilogue:
         with suppress(CompileError):
             found = fit(sums, (low, high), origin=low)
             limit = None if bounds[1] == INT8_MAX else min(round((high - low) / found.unit), _LARGEST_SUM)
-            post = Post(
-                INT8, found.stage, Affine(relu=True, limit=limit), scale=scale_pair(found.unit), offset=bounds[0]
+            post = PostOps(
+                INT8, found.affine, Affine(relu=True, limit=limit), scale=scale_pair(found.unit), offset=bounds[0]
             )
             return Epilogue(found.weights, post, found.errors)
     found = fit(sums, (low, high))
-    post = Post(INT8, found.stage, scale=scale_pair(found.unit), offset=output.zero)
+    post = PostOps(INT8, found.affine, scale=scale_pair(found.unit), offset=output.zero)
     return Epilogue(found.weights, post, found.errors, clamped=bounds == FULL_RANGE)
 
 
@@ -60,7 +60,7 @@ def then_table(sums: Sums, activation: Activation, curve: Curve) -> Epilogue | N
     found = fit_whole_steps(sums, (bounds[0] - curve.source.zero, bounds[1] - curve.source.zero))
     if found.errors.max() > ERROR_BUDGET:
         return None
-    use = TableUse(curve, found.stage, bounds)
+    use = TableUse(curve, found.affine, bounds)
     return Epilogue(found.weights, use.post, found.errors, table=use)
 
 
@@ -93,9 +93,9 @@ def then_add(
     if gain * (1 + abs(origin - low)) > _FUSED_BUDGET or origin >= high:
         return None
     found = fit_whole_steps(sums, (low, high))
-    post = Post(
+    post = PostOps(
         INT8,
-        found.stage,
+        found.affine,
         Affine(round(-origin * _ADD_UNITS), _ADD_UNITS, relu=True, limit=round((high - origin) * _ADD_UNITS)),
         relu=relu,
         scale=scale_pair(gain / _ADD_UNITS),

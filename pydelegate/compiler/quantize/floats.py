@@ -1,4 +1,4 @@
-"""Real-valued stages as float registers. An addend has 32 bits there, but a multiplier only 16."""
+"""Real-valued post-ops as float registers. An addend has 32 bits there, but a multiplier only 16."""
 
 import math
 from functools import lru_cache
@@ -6,11 +6,11 @@ from functools import lru_cache
 import numpy as np
 from numpy.typing import NDArray
 
-from pydelegate.compiler.ir.layers import Affine, Post, SecondInput
+from pydelegate.compiler.ir.layers import Affine, PostOps, SecondInput
 from pydelegate.compiler.ir.values import Floats
 from pydelegate.compiler.quantize.tables import Function
 from pydelegate.compiler.refusals import FIELDS_FIT
-from pydelegate.npu.description import TABLE_REACH, TABLE_STEP_BITS
+from pydelegate.npu.description import TABLE_LIMIT, TABLE_STEP_BITS
 from pydelegate.npu.elements import FLOAT16
 
 _SMALLEST_NORMAL = 2.0**-14
@@ -35,24 +35,24 @@ def linear(
     before: float | NDArray[np.float32] | None = None,
     after: float | NDArray[np.float32] | None = None,
     second: SecondInput | None = None,
-) -> Post:
+) -> PostOps:
     """(x + before)·scale + after, in float32."""
     first, other = two_factors(scale)
     bs = None if before is None and first is None else Affine(before, first)
-    return Post(FLOAT16, bs, None if after is None and other is None else Affine(after, other), second=second)
+    return PostOps(FLOAT16, bs, None if after is None and other is None else Affine(after, other), second=second)
 
 
 def table_entries(function: Function, low: float, high: float, unit: float) -> NDArray[np.int16]:
     """Interpolation rounds down, which loses half a count on average, so entries are rounded nearly half a count up."""
-    inputs: Floats = np.linspace(low, high, 2 * (TABLE_REACH >> TABLE_STEP_BITS) + 1)
+    inputs: Floats = np.linspace(low, high, 2 * (TABLE_LIMIT >> TABLE_STEP_BITS) + 1)
     entries: NDArray[np.int16] = np.floor(function(inputs) / unit + 0.9).astype(np.int16)
     return entries
 
 
-def look_up(entries: NDArray[np.int16], low: float, high: float, gain: float = 1.0) -> Post:
+def look_up(entries: NDArray[np.int16], low: float, high: float, gain: float = 1.0) -> PostOps:
     """Gives the entry for gain·x, as a whole number. Past either end, that is the last entry."""
-    per_unit = 2 * TABLE_REACH / (high - low)
+    per_unit = 2 * TABLE_LIMIT / (high - low)
     first, other = two_factors(gain * per_unit)
     # Boards have run a table only with BN's addend on, and with -0 there where there is nothing to add.
     bn = Affine(-(low + high) / 2 * per_unit, other or 1.0)
-    return Post(FLOAT16, None if first is None else Affine(multiplier=first), bn, entries)
+    return PostOps(FLOAT16, None if first is None else Affine(multiplier=first), bn, entries)

@@ -66,10 +66,10 @@ class Sums:
 
 @dataclass(frozen=True)
 class Fit:
-    """Weights and a BS stage whose result, times `unit`, is the exact result less the origin."""
+    """Weights and a BS post-op whose result, times `unit`, is the exact result less the origin."""
 
     weights: NDArray[np.int8]
-    stage: Affine
+    affine: Affine
     unit: float
     errors: Floats  # for each kernel, a bound in steps over all inputs, while the result is inside the window
 
@@ -176,5 +176,5 @@ class _Channels:
 
         addends = (supplied - origin / step) / multipliers
         errors += np.abs(np.rint(addends) - addends) * multipliers
-        stage = Affine(_with_input_zero(self.sums, weights, addends), multipliers.astype(np.int16), shift)
-        return Fit(weights, stage, step * 2**shift, errors * step)
+        affine = Affine(_with_input_zero(self.sums, weights, addends), multipliers.astype(np.int16), shift)
+        return Fit(weights, affine, step * 2**shift, errors * step)

@@ -15,10 +15,10 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
-from pydelegate.compiler.ir.layers import Affine, Post
+from pydelegate.compiler.ir.layers import Affine, PostOps
 from pydelegate.compiler.ir.values import FULL_RANGE, INT8_MAX, INT8_MIN, Floats, Quant
 from pydelegate.compiler.quantize.scales import MAX_MULTIPLIER, scale_pair
-from pydelegate.npu.description import TABLE_ENTRIES, TABLE_REACH, TABLE_STEP_BITS
+from pydelegate.npu.description import TABLE_ENTRIES, TABLE_LIMIT, TABLE_STEP_BITS
 from pydelegate.npu.elements import INT8
 
 # In steps from TFLite's result. Anything less than 2.5 rounds to at most 2.
@@ -27,7 +27,7 @@ _TIE = 0.02  # steps from a half, within which TFLite's fixed-point kernels may 
 _INDEX_PER_STEP = 64  # 255 steps either side of the zero point fit the tables' reach
 _ENTRY_PER_STEP = 128  # and likewise an entry's 16 bits
 _STORED_VALUES = np.arange(INT8_MIN, INT8_MAX + 1, dtype=np.float64)
-_INDICES = np.arange(-TABLE_REACH, TABLE_REACH + 1, 1 << TABLE_STEP_BITS)
+_INDICES = np.arange(-TABLE_LIMIT, TABLE_LIMIT + 1, 1 << TABLE_STEP_BITS)
 _COARSEST_SHARED = 0.125  # in steps from the function: few results then round otherwise than by a table of their own
 
 Function = Callable[[Floats], Floats]
@@ -79,7 +79,7 @@ class SharedTable:
 
     @property
     def per_index(self) -> float:
-        return (self.high - self.low) / TABLE_REACH
+        return (self.high - self.low) / TABLE_LIMIT
 
     @cached_property
     def unit(self) -> float:
@@ -99,14 +99,14 @@ class TableUse:
     """How one task looks its values up: in a table of its own, or in a shared one."""
 
     curve: Curve
-    # After a convolution, the stage that rounds the sums to whole steps. Those lack the zero point, and are not yet
+    # After a convolution, the post-op that rounds the sums to whole steps. Those lack the zero point, and are not yet
     # clamped. Without it the task reads stored values.
     rounding: Affine | None = None
     bounds: tuple[int, int] = FULL_RANGE  # that TFLite clamps the input to
     shared: SharedTable | None = None
 
     @property
-    def post(self) -> Post:
+    def post(self) -> PostOps:
         curve = self.curve
         if self.shared:
             bn, entries, per_entry = self._into(self.shared), self.shared.entries, self.shared.unit / curve.result.scale
@@ -115,14 +115,14 @@ class TableUse:
             entries = np.rint(np.interp(inputs, _STORED_VALUES, curve.steps) * _ENTRY_PER_STEP).astype(np.int16)
             index, per_entry = scale_pair(_INDEX_PER_STEP), 1 / _ENTRY_PER_STEP
             bn = Affine(-self._zero * index.multiplier, index.multiplier, index.shift)
-        return Post(INT8, self.rounding, bn, entries, scale=scale_pair(per_entry), offset=curve.result.zero)
+        return PostOps(INT8, self.rounding, bn, entries, scale=scale_pair(per_entry), offset=curve.result.zero)
 
     @property
     def _zero(self) -> int:
         return 0 if self.rounding else self.curve.source.zero
 
     def _into(self, table: SharedTable) -> Affine:
-        """The BN stage that turns steps into the table's indices, and clamps them if they are not yet clamped."""
+        """The BN post-op that turns steps into the table's indices, and clamps them if they are not yet clamped."""
         source, origin = self.curve.source, -table.low / table.per_index
         gain = source.scale / table.per_index
         # BN adds before it shifts, so the shift is no more than leaves its addend 31 bits.
@@ -131,7 +131,7 @@ class TableUse:
         addend = round(math.ldexp(origin, shift)) - self._zero * multiplier
         if not self.rounding:
             return Affine(addend, multiplier, shift)
-        limit = min(round(origin + (self.bounds[1] - source.zero) * gain), TABLE_REACH)
+        limit = min(round(origin + (self.bounds[1] - source.zero) * gain), TABLE_LIMIT)
         return Affine(addend, multiplier, shift, relu=True, limit=limit)
 
     def can_share(self, table: SharedTable) -> bool:

@@ -5,8 +5,8 @@ from dataclasses import replace
 
 from pydelegate.compiler.ir.network import Network, Node, Operator
 from pydelegate.compiler.ir.values import Image, Shape
-from pydelegate.compiler.modes import MAX_SHOWN_STEP
-from pydelegate.compiler.ops.convolution import Convolution
+from pydelegate.compiler.modes import MAX_SHOWN_STRIDE
+from pydelegate.compiler.ops.convolution import Conv2D
 from pydelegate.compiler.ops.dense import Dense
 from pydelegate.compiler.ops.movement import Slice, Transpose
 from pydelegate.compiler.ops.padding import Pad
@@ -27,17 +27,17 @@ def cut_patches(network: Network, target: Target) -> Network:
         {
             node: _as_patches(node, node.op)
             for node in network.nodes
-            if isinstance(node.op, Convolution) and _takes_patches(node, node.op)
+            if isinstance(node.op, Conv2D) and _takes_patches(node, node.op)
         }
     )
 
 
-def _takes_patches(node: Node, conv: Convolution) -> bool:
+def _takes_patches(node: Node, conv: Conv2D) -> bool:
     dense = not conv.depthwise and conv.filter.values.shape[3] == node.source.shape[-1]
-    return dense and conv.kernel == conv.reach == conv.stride and max(conv.stride) > MAX_SHOWN_STEP
+    return dense and conv.kernel == conv.receptive_field == conv.stride and max(conv.stride) > MAX_SHOWN_STRIDE
 
 
-def _as_patches(node: Node, conv: Convolution) -> list[Node]:
+def _as_patches(node: Node, conv: Conv2D) -> list[Node]:
     (batch, height, width, channels), after, (rows, columns) = (
         Image.of(node.source.shape),
         Image.of(node.output.shape),

@@ -17,7 +17,7 @@ from pydelegate.compiler.ops.activations import Rescale
 from pydelegate.compiler.ops.common import FLOAT_IS_ALLOWED
 from pydelegate.compiler.ops.concatenation import Concatenation
 from pydelegate.compiler.ops.conversion import Convert
-from pydelegate.compiler.ops.convolution import Convolution
+from pydelegate.compiler.ops.convolution import Conv2D
 from pydelegate.compiler.ops.movement import Reshape, Slice, Transpose
 from pydelegate.compiler.ops.tables import Lookup
 from pydelegate.compiler.quantize.scales import changes_no_byte
@@ -99,7 +99,7 @@ def _empties_atoms(network: Network, node: Node) -> bool:
         return False
     before, after = (min(math.prod(v.shape[-1:]), v.element.lanes) for v in (node.source, node.output))
     readers = network.readers[node.output]
-    return after < before and not all(isinstance(reader.op, Convolution | Transpose) for reader in readers)
+    return after < before and not all(isinstance(reader.op, Conv2D | Transpose) for reader in readers)
 
 
 def _last_nodes(network: Network, fp16: bool, stuck: Collection[Node]) -> list[Node]:

@@ -11,7 +11,7 @@ from pydelegate.compiler.ir.values import Image
 from pydelegate.compiler.lower.basics import FEWEST_COMBINED_PIXELS
 from pydelegate.compiler.ops import tables
 from pydelegate.compiler.ops.activations import Leaky
-from pydelegate.compiler.ops.convolution import Convolution
+from pydelegate.compiler.ops.convolution import Conv2D
 from pydelegate.compiler.ops.elementwise import Binary
 from pydelegate.compiler.ops.padding import Pad
 from pydelegate.compiler.ops.tables import LOGISTIC, Lookup
@@ -140,7 +140,7 @@ def _leaky(slope: float) -> Function:
 
 def _adds_to(layer: Node, add: Node) -> bool:
     # No capture shows a second input after a depthwise task.
-    dense = not (isinstance(layer.op, Convolution) and (layer.op.depthwise or layer.op.upsampling != (1, 1)))
+    dense = not (isinstance(layer.op, Conv2D) and (layer.op.depthwise or layer.op.upsampling != (1, 1)))
     adds = isinstance(add.op, Binary) and add.op.combine == Combine.ADD and add.inputs[0] is not add.inputs[1]
     return dense and adds and add.inputs[0].size == add.inputs[1].size == add.output.size
 
@@ -150,9 +150,11 @@ def _has_whole_rows(layer: Node, op: Weighted, target: Target) -> bool:
     for each row. That cannot happen while its rows, and a surface's worth of kernels, each fit half the buffer."""
     source, result, lanes = Image.of(layer.source.shape), Image.of(layer.output.shape), layer.source.element.lanes
     pixels = layer.output.size // len(op.filter.values)
-    if isinstance(op, Convolution) and not op.is_pointwise:
+    if isinstance(op, Conv2D) and not op.is_pointwise:
         pixels = result.height * result.width
-        if not target.chip.holds_rows(min(op.reach[0], source.height), source.width, ceil_div(source.channels, lanes)):
+        if not target.chip.holds_rows(
+            min(op.receptive_field[0], source.height), source.width, ceil_div(source.channels, lanes)
+        ):
             return False
     return (
         pixels >= FEWEST_COMBINED_PIXELS
@@ -167,7 +169,7 @@ def fold_pads(network: Network, target: Target) -> Network:
         if isinstance(pad.op, Pad) and readers and all(_can_fold(pad, pad.op, reader, target) for reader in readers):
             changes[pad] = []
             for conv in readers:
-                assert isinstance(conv.op, Convolution)
+                assert isinstance(conv.op, Conv2D)
                 op = replace(conv.op, padding=(pad.op.before[-3], pad.op.before[-2]))
                 changes[conv] = [
                     _merged(conv, pad, replace(conv, op=op, inputs=(pad.source, *conv.inputs[1:])), FOLDED_PAD)
@@ -178,7 +180,7 @@ def fold_pads(network: Network, target: Target) -> Network:
 def _can_fold(pad: Node, op: Pad, reader: Node, target: Target) -> bool:
     """Whether a convolution can pad for itself. Every window must still reach a real pixel."""
     conv, before, after = reader.op, pad.source.shape, pad.output.shape
-    if not isinstance(conv, Convolution) or pad.output in reader.inputs[1:] or conv.upsampling != (1, 1):
+    if not isinstance(conv, Conv2D) or pad.output in reader.inputs[1:] or conv.upsampling != (1, 1):
         return False
     if (
         len(before) != 4
@@ -188,8 +190,8 @@ def _can_fold(pad: Node, op: Pad, reader: Node, target: Target) -> bool:
         or pad.source.quant != pad.output.quant
     ):
         return False
-    for axis, reach, stride in zip((1, 2), conv.reach, conv.stride, strict=True):
-        trailing = max((reader.output.shape[axis] - 1) * stride + reach, after[axis]) - before[axis] - op.before[axis]
-        if max(op.before[axis], trailing) >= min(reach, target.chip.max_padding + 1):
+    for axis, field, stride in zip((1, 2), conv.receptive_field, conv.stride, strict=True):
+        trailing = max((reader.output.shape[axis] - 1) * stride + field, after[axis]) - before[axis] - op.before[axis]
+        if max(op.before[axis], trailing) >= min(field, target.chip.max_padding + 1):
             return False
     return True

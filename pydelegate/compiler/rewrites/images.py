@@ -8,7 +8,7 @@ from pydelegate.compiler.ir.values import Image, Value
 from pydelegate.compiler.lower.builder import PACKED_WIDTH_MULTIPLE, ImageForm
 from pydelegate.compiler.modes import BLOCKS, LONG_PAD, MAX_SHOWN_PAD, PACKED
 from pydelegate.compiler.ops.activations import Rescale
-from pydelegate.compiler.ops.convolution import Convolution
+from pydelegate.compiler.ops.convolution import Conv2D
 from pydelegate.compiler.target import Chip, Target
 from pydelegate.npu.alignment import round_up
 from pydelegate.npu.elements import ATOM_BYTES
@@ -36,9 +36,7 @@ def choose_image_forms(network: Network, target: Target) -> dict[Value, ImageFor
     forms = {}
     for value in (value for value in network.inputs if not value.element.is_float):
         readers, image = list(final_readers(value)), Image.of(value.shape)
-        convs = [
-            node.op for node in readers if node and isinstance(node.op, Convolution) and _is_plain(node.op, target)
-        ]
+        convs = [node.op for node in readers if node and isinstance(node.op, Conv2D) and _is_plain(node.op, target)]
         zeros = {node.source.quant.zero for node in readers if node}
         grouped = any(conv.filter.values.shape[3] < image.channels for conv in convs)
         if grouped or len(convs) < len(readers) or len(zeros) != 1:
@@ -52,17 +50,17 @@ def choose_image_forms(network: Network, target: Target) -> dict[Value, ImageFor
     return forms
 
 
-def _is_plain(conv: Convolution, target: Target) -> bool:
+def _is_plain(conv: Conv2D, target: Target) -> bool:
     pads_itself = target.allows(LONG_PAD) or max(conv.padding) <= MAX_SHOWN_PAD
     return not conv.depthwise and conv.dilation == conv.upsampling == (1, 1) and pads_itself
 
 
-def _gains_from_blocks(image: Image, conv: Convolution) -> bool:
+def _gains_from_blocks(image: Image, conv: Conv2D) -> bool:
     fits = image.height % 2 == image.width % 2 == 0 and 2 * image.channels <= BLOCK_ROW_BYTES and conv.stride == (2, 2)
     return fits and min(conv.kernel) > 1
 
 
-def _fits_packed(image: Image, conv: Convolution, chip: Chip) -> bool:
+def _fits_packed(image: Image, conv: Conv2D, chip: Chip) -> bool:
     """No capture shows a packed image split by columns, so a window's whole rows must fit the buffer."""
     (rows, columns), width = conv.kernel, round_up(image.width, PACKED_WIDTH_MULTIPLE)
     weight_banks = chip.streaming_banks(KERNEL_GROUP * rows * columns * ATOM_BYTES, spare=True)

@@ -35,9 +35,9 @@ def _transpose_conv(sandbox: Sandbox, node: Node) -> None:
         return
     stored, strides = view(shape), np.array([params["stride_h"], params["stride_w"]])
     if strides.min() > 0:
-        reach = 1 if params["same_padding"] else np.array(integers(weights.dims)[1:3])
+        receptive_field = 1 if params["same_padding"] else np.array(integers(weights.dims)[1:3])
         batch, *sides, _ = integers(source.dims)
-        gained = np.array(sides) - ((stored[1:3] - reach) // strides + 1)
+        gained = np.array(sides) - ((stored[1:3] - receptive_field) // strides + 1)
         followed = np.array([batch, *(stored[1:3] + gained * strides), stored[3]], stored.dtype)
         if (followed != stored).any() and followed.min() >= 0:
             sandbox.replace_input(node, 0, followed)

@@ -5,7 +5,7 @@ from pydelegate.npu.decode.destination import Destination, writes_rows_as_column
 from pydelegate.npu.decode.state import TaskRegisters
 from pydelegate.npu.description import ChannelMaxTask, Cube, Move, MoveTask, Types
 from pydelegate.npu.elements import ATOM_BYTES, FLOAT16, INT8, INT16
-from pydelegate.npu.modes import CHANNEL_MAX, CHANNEL_MAX_PIXELS, FLIP_GROUP, Pick
+from pydelegate.npu.modes import CHANNEL_MAX, CHANNEL_MAX_PIXELS, TRANSPOSE_GROUP, Extract
 from pydelegate.npu.registers import DPU, DPU_RDMA
 
 _RAW = Types.of(INT16)
@@ -15,11 +15,11 @@ def find_move(task: TaskRegisters, features: Cube, to: Destination) -> Move | No
     """None if the DPU writes each pixel where it belongs in a cube of the source's shape."""
     mode = task[DPU.FEATURE_MODE_CFG]
     if mode.nonalign:
-        return Move.PICK
+        return Move.EXTRACT
     if task[DPU.BS_OW_CFG].tp_org_en:
-        return Move.FLIP
+        return Move.TRANSPOSE
     if mode.tp_en:
-        return Move.DEAL
+        return Move.SCATTER
     in_shape = (to.rows, to.columns) == (features.height, features.width)
     if to.group > 1 or in_shape or writes_rows_as_columns(task, to, features.width, len(features.surfaces)):
         return None
@@ -33,26 +33,28 @@ def decode_move(task: TaskRegisters, move: Move, types: Types, features: Cube, t
     channel = len(features.surfaces) * types.output.lanes - 1
     task.require_fields(DPU.DATA_CUBE_CHANNEL, channel=channel, orig_channel=channel)
     task.require_fields(DPU.WDMA_SIZE_0, channel_wdma=channel)
-    task.require_fields(DPU.BS_OW_CFG, size_e_1=to.group - 1, size_e_2=to.group - 1, tp_org_en=move == Move.FLIP)
-    task.require_fields(DPU.FEATURE_MODE_CFG, tp_en=move == Move.DEAL)
+    task.require_fields(DPU.BS_OW_CFG, size_e_1=to.group - 1, size_e_2=to.group - 1, tp_org_en=move == Move.TRANSPOSE)
+    task.require_fields(DPU.FEATURE_MODE_CFG, tp_en=move == Move.SCATTER)
     size = task[DPU.DATA_CUBE_HEIGHT].height + 1, task[DPU.DATA_CUBE_WIDTH].width + 1
     known = size in ((features.height, features.width), (to.rows, to.columns))
     task.require(known, DPU.DATA_CUBE_WIDTH, "the DPU's cube is neither what is read nor a written block")
-    if move == Move.PICK:
-        return _pick(task, features, to)
+    if move == Move.EXTRACT:
+        return _extract(task, features, to)
 
     blocks, rest = divmod(features.atoms, to.group * to.rows * to.columns)
     task.require(not rest, DPU.WDMA_SIZE_1, f"the {features.atoms} atoms do not fill whole blocks of this size")
-    task.require(move != Move.DEAL or blocks == 1, DPU.WDMA_SIZE_1, "dealing several blocks is not modelled")
+    task.require(move != Move.SCATTER or blocks == 1, DPU.WDMA_SIZE_1, "scattering several blocks is not modelled")
     task.require_fields(DPU.WDMA_SIZE_0, size_c_wdma=blocks - 1)
-    task.require_fields(DPU.FEATURE_MODE_CFG, rgp_type=0, surf_len=features.atoms if move == Move.FLIP else 0)
+    task.require_fields(DPU.FEATURE_MODE_CFG, rgp_type=0, surf_len=features.atoms if move == Move.TRANSPOSE else 0)
     element = types.output
-    if move == Move.FLIP:
+    if move == Move.TRANSPOSE:
         element = INT16 if task[DPU.WDMA_SIZE_0].tp_precision else INT8
-        task.require_fields(DPU.BS_OW_CFG, size_e_0=FLIP_GROUP - 1)
-        task.require(features.atoms % element.lanes == 0, DPU.FEATURE_MODE_CFG, f"a flip takes {element.lanes} atoms")
+        task.require_fields(DPU.BS_OW_CFG, size_e_0=TRANSPOSE_GROUP - 1)
+        task.require(
+            features.atoms % element.lanes == 0, DPU.FEATURE_MODE_CFG, f"a transpose takes {element.lanes} atoms"
+        )
     else:
-        task.require_fields(DPU.WDMA_SIZE_0, tp_precision=move == Move.DEAL)
+        task.require_fields(DPU.WDMA_SIZE_0, tp_precision=move == Move.SCATTER)
     return MoveTask(move, element, features, to.in_stream_order(blocks))
 
 
@@ -68,11 +70,11 @@ def decode_channel_max(task: TaskRegisters, types: Types, features: Cube, to: De
     return ChannelMaxTask(features, _dense_row(task, to, features.width * FLOAT16.bytes))
 
 
-def _pick(task: TaskRegisters, features: Cube, to: Destination) -> MoveTask:
+def _extract(task: TaskRegisters, features: Cube, to: Destination) -> MoveTask:
     kind = task[DPU.FEATURE_MODE_CFG].rgp_type
-    task.require(kind in tuple(Pick), DPU.FEATURE_MODE_CFG, "this RGP_TYPE is not modelled")
-    element = INT8 if kind == Pick.BITS_8 else INT16
-    return MoveTask(Move.PICK, element, features, _dense_row(task, to, features.atoms * element.bytes))
+    task.require(kind in tuple(Extract), DPU.FEATURE_MODE_CFG, "this RGP_TYPE is not modelled")
+    element = INT8 if kind == Extract.BITS_8 else INT16
+    return MoveTask(Move.EXTRACT, element, features, _dense_row(task, to, features.atoms * element.bytes))
 
 
 def _dense_row(task: TaskRegisters, to: Destination, size: int) -> Cube:

@@ -49,8 +49,8 @@ def decode_pool(task: TaskRegisters) -> PoolTask:
     stride = (window.kernel_stride_height + 1, window.kernel_stride_width + 1)
     padded = (features.height + pads.pad_top + pads.pad_bottom, features.width + pads.pad_left + pads.pad_right)
     for axis, register in enumerate((PPU.DATA_CUBE_OUT_HEIGHT, PPU.DATA_CUBE_OUT_WIDTH)):
-        reach = ((output.height, output.width)[axis] - 1) * stride[axis] + kernel[axis]
-        task.require(reach <= padded[axis], register, "the last window lies outside the padded input")
+        covered = ((output.height, output.width)[axis] - 1) * stride[axis] + kernel[axis]
+        task.require(covered <= padded[axis], register, "the last window lies outside the padded input")
     method, pad_value = Pooling(mode.pooling_method), 0
     if method == Pooling.AVERAGE and padded != (features.height, features.width):
         pad_value = task[PPU.PADDING_VALUE_1_CFG].pad_value_0

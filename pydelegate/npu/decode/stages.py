@@ -8,14 +8,14 @@ from pydelegate.npu.decode.fetch import decode_operand
 from pydelegate.npu.decode.state import TaskRegisters
 from pydelegate.npu.description import (
     OPERAND_BLOCK,
-    TABLE_REACH,
+    TABLE_LIMIT,
     TABLE_STEP_BITS,
+    AffineOp,
     Combine,
     Cube,
-    Elementwise,
+    ElementwiseOp,
     Operand,
     PerChannel,
-    Stage,
     Table,
     Types,
 )
@@ -97,7 +97,7 @@ def decode_weight_offset(task: TaskRegisters, types: Types) -> Operand:
     return _per_channel(task, BS, DataUse.WEIGHT_OFFSETS) if config.ow_src else task[DPU.BS_OW_OP].ow_op
 
 
-def decode_stage(task: TaskRegisters, stage: StageRegisters, types: Types) -> Stage | None:
+def decode_stage(task: TaskRegisters, stage: StageRegisters, types: Types) -> AffineOp | None:
     def field(register: Register, name: str) -> int:
         value: int = getattr(task[register], f"{stage.prefix}_{name}")
         return value
@@ -128,7 +128,7 @@ def decode_stage(task: TaskRegisters, stage: StageRegisters, types: Types) -> St
         task.require(not prelu or addend is None, stage.config, "PReLU with an addend is not modelled")
     relu = not field(stage.config, "relu_bypass")
     limit = field(stage.limit, "relux_cmp_dat") if relu and field(stage.config, "relux_en") else None
-    return Stage(addend, multiplier, *shifts, prelu, relu, limit)
+    return AffineOp(addend, multiplier, *shifts, prelu, relu, limit)
 
 
 def decode_table(task: TaskRegisters) -> Table | None:
@@ -138,10 +138,10 @@ def decode_table(task: TaskRegisters) -> Table | None:
     expected = {
         DPU.LUT_CFG: DPU.LUT_CFG.pack(lut_lo_le_mux=2, lut_oflow_priority=1, lut_hybrid_priority=1),
         DPU.LUT_INFO: DPU.LUT_INFO.pack(lut_le_index_select=TABLE_STEP_BITS, lut_lo_index_select=TABLE_STEP_BITS),
-        DPU.LUT_LE_START: DPU.LUT_LE_START.pack(lut_le_start=-TABLE_REACH),
+        DPU.LUT_LE_START: DPU.LUT_LE_START.pack(lut_le_start=-TABLE_LIMIT),
         DPU.LUT_LE_END: 0,
         DPU.LUT_LO_START: 0,
-        DPU.LUT_LO_END: TABLE_REACH,
+        DPU.LUT_LO_END: TABLE_LIMIT,
     }
     for register, value in expected.items():
         task.require(task[register] and task.values[register] == value, register, f"only {value:#x} is modelled")
@@ -156,7 +156,7 @@ def decode_table(task: TaskRegisters) -> Table | None:
     )
 
 
-def decode_elementwise(task: TaskRegisters, types: Types, output: Cube) -> Elementwise | None:
+def decode_elementwise(task: TaskRegisters, types: Types, output: Cube) -> ElementwiseOp | None:
     config = task[DPU.EW_CFG]
     if config.ew_bypass or config.ew_op_bypass:
         return None
@@ -192,7 +192,7 @@ def decode_elementwise(task: TaskRegisters, types: Types, output: Cube) -> Eleme
         task.require(shift <= MAX_SHIFT, DPU.EW_CVT_SCALE_VALUE, f"shifts past {MAX_SHIFT} are not modelled")
         known = (offset, scale, shift) == (0, 1, 0) or not types.working.is_float
         task.require(known, DPU.EW_CVT_SCALE_VALUE, "converting a float operand is not modelled")
-    return Elementwise(combine, operand, offset, scale, shift)
+    return ElementwiseOp(combine, operand, offset, scale, shift)
 
 
 def decode_output_converter(task: TaskRegisters, types: Types, after_table: bool) -> tuple[int, int, int, int]:

@@ -32,7 +32,7 @@ def pool(task: TaskRegisters) -> Iterator[Finding]:
         yield Finding(28, PPU.OPERATION_MODE_CFG, "the output has a notch", Standing.TOLERATED)
     if max(pads.pad_top, pads.pad_bottom) >= height or max(pads.pad_left, pads.pad_right) >= width:
         yield Finding(28, PPU.POOLING_PADDING_CFG, "padding as large as the window hangs the core")
-    reach = (out_height - 1) * stride[0] + height - pads.pad_top
-    if reach <= task[PPU.DATA_CUBE_IN_HEIGHT].cube_in_height:
+    covered = (out_height - 1) * stride[0] + height - pads.pad_top
+    if covered <= task[PPU.DATA_CUBE_IN_HEIGHT].cube_in_height:
         effect = "the last input row is never read, which may hang a later job"
         yield Finding(28, PPU.DATA_CUBE_IN_HEIGHT, effect, Standing.TOLERATED)

@@ -11,7 +11,7 @@ import numpy as np
 from pydelegate import compiler
 from pydelegate.compiler.frontend.constants import MASKED
 from pydelegate.compiler.ir.network import Node
-from pydelegate.compiler.ir.values import MAX_HALF, Value
+from pydelegate.compiler.ir.values import MAX_FLOAT16, Value
 from pydelegate.compiler.plan import Partition, Settings
 from pydelegate.compiler.refusals import CompileError, NodesError
 from pydelegate.delegate.masks import OPEN, softened
@@ -117,8 +117,8 @@ class PartitionCheck:
         with runner.loaded(self._exposed or self._real) as run:
             own = run(handed)
         fell_back = not fits_half_precision(
-            [handed(binding.tensor) for binding in self._real.inputs if binding.has_halves],
-            [own[binding.tensor] for binding in self._real.outputs if binding.has_halves],
+            [handed(binding.tensor) for binding in self._real.inputs if binding.has_float16],
+            [own[binding.tensor] for binding in self._real.outputs if binding.has_float16],
         )
         real = {binding.tensor: delegated(binding.tensor) for binding in self._real.outputs}
         own |= {i: values for i, values in real.items() if not self._has_drifted(i, values, own[i], reference(i))}
@@ -127,7 +127,7 @@ class PartitionCheck:
                 continue
             with runner.loaded(layer.program) as run:
                 largest = _largest_float(layer, reference)
-                if math.isnan(largest) or (fell_back and largest >= MAX_HALF):
+                if math.isnan(largest) or (fell_back and largest >= MAX_FLOAT16):
                     layer.note = NOT_A_NUMBER if math.isnan(largest) else OVERFLOWS
                 else:
                     self._isolate(layer, run(expected), expected)
@@ -164,7 +164,7 @@ class PartitionCheck:
 
 
 def _saturated(values: Array) -> Array:
-    return np.clip(values, -MAX_HALF, MAX_HALF) if values.dtype.kind == "f" else values
+    return np.clip(values, -MAX_FLOAT16, MAX_FLOAT16) if values.dtype.kind == "f" else values
 
 
 def _largest_float(layer: Layer, reference: Source) -> float:

@@ -133,7 +133,7 @@ CASES_BY_STRATEGY: dict[str, tuple[Case, ...]] = {
     "gather": (
         Case("rows to columns", "int8", graphs.inside("TRANSPOSE", (12, 10, 16), [0, 2, 1, 3], source=(10, 12, 16))),
     ),
-    "flip": (
+    "block-transpose": (
         Case("transpose", "int8", graphs.inside("TRANSPOSE", (1, 52, 40), [0, 1, 3, 2], source=(1, 40, 52))),
         Case("float16 transpose", "float32", graphs.inside("TRANSPOSE", (1, 16, 64), [0, 1, 3, 2], source=(1, 64, 16))),
     ),
@@ -205,9 +205,9 @@ CASES_BY_STRATEGY: dict[str, tuple[Case, ...]] = {
             "float16 softmax of one long row", "float32", graphs.unary("SOFTMAX", (1, 200), source=(1, 200), beta=3.0)
         ),
     ),
-    "staged-mean": (
+    "tiled-mean": (
         Case(
-            "mean in stages",
+            "mean in tiles",
             "int8",
             graphs.unary("MEAN", (1, 1, 1, 32), [1, 2], source=(1, 20, 20, 32), scale=0.004, keep_dims=True),
         ),

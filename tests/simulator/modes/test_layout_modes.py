@@ -8,7 +8,7 @@ from pydelegate.npu.commands import Stream
 from pydelegate.npu.decode import decode_job
 from pydelegate.npu.description import SPARE_BYTE
 from pydelegate.npu.elements import FLOAT16, INT8, INT16
-from pydelegate.npu.modes import CHANNEL_MAX, Pick
+from pydelegate.npu.modes import CHANNEL_MAX, Extract
 from pydelegate.npu.registers import DPU, DPU_RDMA
 from pydelegate.simulator.engines import EngineChoice
 from pydelegate.simulator.playback import replay
@@ -20,14 +20,14 @@ from tests.support.recipes import (
     UNTOUCHED,
     WEIGHTS,
     convolution,
-    deal,
-    flip,
     from_atoms,
     in_atoms,
     interleave,
     lone,
     raw,
     run,
+    scatter,
+    transpose,
 )
 
 seeds = pytest.mark.parametrize("seed", range(4))
@@ -65,7 +65,7 @@ def test_deinterleaving_takes_up_to_eight_surfaces_at_a_time(seed):
         group = min(surfaces - first, 8)
         task = raw(1, pixels, group).reading(SOURCE + 16 * first, surfaces, 0)
         task.writing(OUTPUT + 16 * first * pixels, (1, pixels), group, pixels, group * pixels, (group - 1) * pixels)
-        tasks.append(deal(task))
+        tasks.append(scatter(task))
     assert_writes("reference", tasks, x, x.transpose(1, 0, 2))
 
 
@@ -73,13 +73,13 @@ def plane(squares, element):
     """One surface to a plane for each of its channels."""
     lanes, rows = element.lanes, element.lanes // 8
     task = raw(1, squares, lanes).writing(OUTPUT, (rows, 1), 8, squares, 1, 8 * squares - 1)
-    return flip(task, lanes * squares, squares, element.bits)
+    return transpose(task, lanes * squares, squares, element.bits)
 
 
 @every_engine
 @both_widths
 @seeds
-def test_flipping_a_surface_gives_planes(engine, seed, element):
+def test_transposing_a_surface_gives_planes(engine, seed, element):
     (squares,) = sizes(seed, 60)
     x = noise(squares * element.lanes, element.lanes, element=element)
     assert_writes(engine, [plane(squares, element)], x, x.T)
@@ -91,7 +91,7 @@ def test_flipping_planes_gives_a_surface(seed, element):
     (squares, slack), lanes = sizes(seed, 60, 5), element.lanes
     x = noise(lanes, (squares + slack) * lanes, element=element)
     task = raw(squares, lanes, 1).reading(SOURCE, squares + slack, 1).writing(OUTPUT, (lanes // 8, 1), 8, 1, lanes, 7)
-    assert_writes("reference", [flip(task, lanes * squares, squares, element.bits)], x, x[:, : squares * lanes].T)
+    assert_writes("reference", [transpose(task, lanes * squares, squares, element.bits)], x, x[:, : squares * lanes].T)
 
 
 def rows_to_columns(height, width):
@@ -108,7 +108,7 @@ def test_a_reshaping_copy_swaps_rows_and_columns(engine, seed):
 
 def pick(height, width, element):
     task = raw(1, height, width).writing(OUTPUT, (height, width), 1, 0, 0)
-    kind = Pick.BITS_8 if element is INT8 else Pick.BITS_16
+    kind = Extract.BITS_8 if element is INT8 else Extract.BITS_16
     return task.set(DPU.FEATURE_MODE_CFG, nonalign=1, rgp_type=kind, surf_len=-(-height * width // element.lanes))
 
 
@@ -120,7 +120,7 @@ def with_spoilt_tail(values):
 @every_engine
 @both_widths
 @seeds
-def test_a_pick_keeps_the_first_value_of_each_atom(engine, seed, element):
+def test_an_extract_keeps_the_first_value_of_each_atom(engine, seed, element):
     x = noise(*sizes(seed, 30, 30), element.lanes, element=element)
     assert_writes(engine, [pick(*x.shape[:2], element)], x, with_spoilt_tail(x[:, :, 0]))
 
@@ -168,14 +168,14 @@ def test_what_a_convolution_leaves_in_unused_lanes_is_spoilt(engine, element):
         (lambda: plane(3, INT8), DPU.FEATURE_MODE_CFG, {"surf_len": 47}, "SURF_LEN = 48"),
         (lambda: plane(3, INT8), DPU.WDMA_SIZE_0, {"size_c_wdma": 0}, "SIZE_C_WDMA = 2"),
         (lambda: plane(3, INT8), DPU.FEATURE_MODE_CFG, {"tp_en": 1}, "TP_EN = 0"),
-        (lambda: plane(3, INT8), DPU.BS_CFG, {"bs_bypass": 0}, "a flip with arithmetic"),
-        (lambda: plane(3, INT16), DPU.WDMA_SIZE_0, {"tp_precision": 0}, "a flip takes 16 atoms"),
+        (lambda: plane(3, INT8), DPU.BS_CFG, {"bs_bypass": 0}, "a transpose with arithmetic"),
+        (lambda: plane(3, INT16), DPU.WDMA_SIZE_0, {"tp_precision": 0}, "a transpose takes 16 atoms"),
         (lambda: interleave(16, 3, 16), DPU.WDMA_SIZE_0, {"tp_precision": 0}, "TP_PRECISION = 1"),
         (lambda: interleave(16, 3, 16), DPU.WDMA_SIZE_1, {"height_wdma": 0}, "several blocks"),
-        (lambda: interleave(16, 3, 16), DPU.OUT_CVT_OFFSET, {"out_cvt_offset": 1}, "a deal with arithmetic"),
+        (lambda: interleave(16, 3, 16), DPU.OUT_CVT_OFFSET, {"out_cvt_offset": 1}, "a scatter with arithmetic"),
         (lambda: interleave(16, 3, 16), DPU.DATA_CUBE_WIDTH, {"width": 5}, "neither what is read"),
-        (lambda: deal(lone((1, 8, 16), INT8)), DPU.OFFSET_PEND, {}, "not modelled in these types"),
-        (lambda: deal(convolution((1, 8, 32), 32, INT8, INT8)), DPU.OFFSET_PEND, {}, "TP_EN = 0"),
+        (lambda: scatter(lone((1, 8, 16), INT8)), DPU.OFFSET_PEND, {}, "not modelled in these types"),
+        (lambda: scatter(convolution((1, 8, 32), 32, INT8, INT8)), DPU.OFFSET_PEND, {}, "TP_EN = 0"),
         (lambda: rows_to_columns(4, 6), DPU.WDMA_SIZE_0, {"size_c_wdma": 0}, "SIZE_C_WDMA = 5"),
         (lambda: rows_to_columns(4, 6), DPU.WDMA_SIZE_1, {"width_wdma": 4}, "do not fill whole blocks"),
         (lambda: pick(4, 8, INT8), DPU.FEATURE_MODE_CFG, {"surf_len": 32}, "SURF_LEN = 2"),

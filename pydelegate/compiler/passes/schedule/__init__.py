@@ -6,7 +6,7 @@ See docs/internals/scheduler.md.
 
 from collections.abc import Iterator, Sequence
 
-from pydelegate.compiler.ir.layers import Map, Turn, Work
+from pydelegate.compiler.ir.layers import Elementwise, ScheduledTask, Slot
 from pydelegate.compiler.ir.views import Storage, View
 from pydelegate.compiler.lower.basics import COPY
 from pydelegate.compiler.passes.schedule.pieces import Grid, Piece, cut, grid_of
@@ -27,7 +27,7 @@ SEVERAL_CORES = Strategy(
 STRATEGIES = (SEVERAL_CORES,)
 
 
-def schedule(work: Sequence[Work], cores: int, target: Target) -> list[Work] | None:
+def schedule(work: Sequence[ScheduledTask], cores: int, target: Target) -> list[ScheduledTask] | None:
     """In the order of stages, and within each in that of cores. None where one core is to do it all."""
     if cores == 1 or not target.allows(SEVERAL_CORES):
         return None
@@ -37,32 +37,32 @@ def schedule(work: Sequence[Work], cores: int, target: Target) -> list[Work] | N
     scheduled = []
     for number, stage in enumerate(stages):
         if not stage.pieces:
-            scheduled += [work[index]._replace(turn=Turn(number, 0)) for index in stage.layers]
+            scheduled += [work[index]._replace(slot=Slot(number, 0)) for index in stage.layers]
         for core in range(len(stage.pieces)):
-            scheduled += _on_core(Turn(number, core, stage.shared_by), stage, work, grids, written)
+            scheduled += _on_core(Slot(number, core, stage.shared_by), stage, work, grids, written)
     return scheduled or None
 
 
 def _on_core(
-    turn: Turn, stage: Stage, work: Sequence[Work], grids: Sequence[Grid], written: dict[Storage, Written]
-) -> Iterator[Work]:
+    slot: Slot, stage: Stage, work: Sequence[ScheduledTask], grids: Sequence[Grid], written: dict[Storage, Written]
+) -> Iterator[ScheduledTask]:
     own = {storage: Storage(storage.size) for storage in stage.private}
-    last_writers = {grids[index].result: index for index in stage.pieces[turn.core]}
-    for index, piece in stage.pieces[turn.core].items():
+    last_writers = {grids[index].result: index for index in stage.pieces[slot.core]}
+    for index, piece in stage.pieces[slot.core].items():
         _, nodes, strategies, *_ = work[index]
-        yield Work(cut(grids[index], piece, own), nodes, joined(strategies, SEVERAL_CORES), turn=turn)
+        yield ScheduledTask(cut(grids[index], piece, own), nodes, joined(strategies, SEVERAL_CORES), slot=slot)
         result = grids[index].result
         if (
             result in stage.shares
             and last_writers[result] == index
-            and (share := stage.shares[result][turn.core]).groups
+            and (share := stage.shares[result][slot.core]).groups
         ):
             copy = _copy_out(own[result], result, share, written[result].pitch)
-            yield Work(copy, nodes, frozenset({SEVERAL_CORES, COPY}), turn=turn)
+            yield ScheduledTask(copy, nodes, frozenset({SEVERAL_CORES, COPY}), slot=slot)
 
 
-def _copy_out(private: Storage, shared: Storage, share: Piece, pitch: int) -> Map:
+def _copy_out(private: Storage, shared: Storage, share: Piece, pitch: int) -> Elementwise:
     surfaces, pixels = share
     offset = (surfaces.start * pitch + pixels.start) * ATOM_BYTES
     source = View(private, offset, 1, len(pixels), len(surfaces) * INT8.lanes, len(pixels), pitch, INT8)
-    return Map.copy(source, source._replace(storage=shared))
+    return Elementwise.copy(source, source._replace(storage=shared))

@@ -31,7 +31,7 @@ class Loops(NamedTuple):
     @classmethod
     def of(cls, access: Access, by_columns: bool) -> "Loops":
         view = access.view
-        rows, columns = (view.height, view.line), (view.width, view.step)
+        rows, columns = (view.height, view.line), (view.width, view.column_pitch)
         (count, stride), (others, spacing) = (columns, rows) if by_columns else (rows, columns)
         surfaces, lines = (view.atoms, view.surface, access.surfaces), (count, stride, access.lines)
         return cls(view.offset // ATOM_BYTES, surfaces, lines, (others - 1) * spacing + 1)

@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from pydelegate.compiler.ir.access import reads, writes
-from pydelegate.compiler.ir.layers import Conv, Flip, Layer, Map, MaxPool, Merge, Unpool
+from pydelegate.compiler.ir.layers import BlockTranspose, Conv, Elementwise, Layer, MaxPool, Merge, Unpool
 from pydelegate.compiler.ir.views import Storage, View
 from pydelegate.compiler.passes.tile import COLUMN_TILES, KERNEL_TILES, ROW_TILES
 from pydelegate.compiler.target import Target
@@ -64,7 +64,7 @@ class Grid(NamedTuple):
 
 def grid_of(layer: Layer, target: Target) -> Grid:
     layer = _as_one_row(layer)
-    by_columns = isinstance(layer, Conv | Map) and layer.source.height == layer.output.height == 1
+    by_columns = isinstance(layer, Conv | Elementwise) and layer.source.height == layer.output.height == 1
     (source, *others), output = reads(layer), writes(layer)
     group, window = _group_atoms(layer, target), _window(layer, by_columns, target)
 
@@ -74,7 +74,7 @@ def grid_of(layer: Layer, target: Target) -> Grid:
 
     own = window and Reach(_lines_in_unit(layer, by_columns))
     inputs = [access(source, not isinstance(layer, Conv) or layer.depthwise, window)]
-    if isinstance(layer, Conv | Map) and (second := layer.post.second):
+    if isinstance(layer, Conv | Elementwise) and (second := layer.post.second):
         inputs.append(access(others.pop(0), True, None if second.broadcast else own))
     inputs += (access(view, False, None) for view in others)
     groups = ceil_div(output.atoms, group) if group else 1
@@ -84,7 +84,7 @@ def grid_of(layer: Layer, target: Target) -> Grid:
 
 def _as_one_row(layer: Layer) -> Layer:
     output = layer.output
-    if not (isinstance(layer, Map) and 1 < output.height < _FEW_ROWS and output.width >= _LONG_ROW):
+    if not (isinstance(layer, Elementwise) and 1 < output.height < _FEW_ROWS and output.width >= _LONG_ROW):
         return layer
     if not all(view.is_dense for view in (output, *reads(layer))):
         return layer
@@ -95,7 +95,7 @@ def _as_one_row(layer: Layer) -> Layer:
 
 def _group_atoms(layer: Layer, target: Target) -> int:
     """The surfaces in a unit, or 0 if all stay together. A convolution may write the whole of a group."""
-    if isinstance(layer, Flip) or layer.source.lanes != layer.output.lanes:
+    if isinstance(layer, BlockTranspose) or layer.source.lanes != layer.output.lanes:
         return 0
     if not isinstance(layer, Conv):
         return 1
@@ -111,19 +111,19 @@ def _lines_in_unit(layer: Layer, axis: int) -> int:
 
 def _window(layer: Layer, axis: int, target: Target) -> Reach | None:
     """The source's lines under each unit, or None if all stay together."""
-    if isinstance(layer, Flip):
+    if isinstance(layer, BlockTranspose):
         return None
-    if isinstance(layer, Map | Unpool):
+    if isinstance(layer, Elementwise | Unpool):
         return Reach(1)
     if isinstance(layer, Conv) and ((axis and layer.source.packed) or not target.allows(_TILES[axis])):
         return None
-    reach = (layer.reach if isinstance(layer, Conv) else layer.kernel)[axis]
+    field = (layer.receptive_field if isinstance(layer, Conv) else layer.kernel)[axis]
     stride, padding, spread = layer.stride[axis], layer.padding[axis], _lines_in_unit(layer, axis)
     size, outputs = (view.width if axis else view.height for view in (layer.source, layer.output))
     # No task can be made of a window that lies wholly in the padding.
-    if padding >= reach or reach < spread or (outputs - 1) * stride - padding > (size - 1) * spread:
+    if padding >= field or field < spread or (outputs - 1) * stride - padding > (size - 1) * spread:
         return None
-    return Reach(stride, ceil_div(-padding, spread), (reach - 1 - stride - padding) // spread + 1)
+    return Reach(stride, ceil_div(-padding, spread), (field - 1 - stride - padding) // spread + 1)
 
 
 def cut(grid: Grid, piece: Piece, moved: Mapping[Storage, Storage]) -> Layer:
@@ -141,7 +141,7 @@ def cut(grid: Grid, piece: Piece, moved: Mapping[Storage, Storage]) -> Layer:
         padding, start = list(layer.padding), window.indices(piece.lines, grid.extent(layer.source)).start
         padding[axis] += (start - piece.lines.start * window.scale) * _lines_in_unit(layer, axis)
         changes["padding"] = tuple(padding)
-    if isinstance(layer, Conv | Map):
+    if isinstance(layer, Conv | Elementwise):
         post, skipped = layer.post, piece.groups.start * grid.output.surfaces.scale * layer.output.lanes
         if post.second:
             post = replace(post, second=replace(post.second, view=part(post.second.view, grid.inputs[1])))
@@ -150,7 +150,7 @@ def cut(grid: Grid, piece: Piece, moved: Mapping[Storage, Storage]) -> Layer:
         changes |= {"post": post, "first_channel": layer.first_channel + skipped}
     if isinstance(layer, Conv) and isinstance(layer.weights.source, View):
         changes["weights"] = replace(layer.weights, source=relocated(layer.weights.source))
-    if isinstance(layer, Map) and layer.merge:
+    if isinstance(layer, Elementwise) and layer.merge:
         changes["merge"] = _merge(layer.merge, moved)
     return type(layer)(**vars(layer) | changes)
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from pydelegate.compiler.cost import conv_cycles
-from pydelegate.compiler.ir.layers import Conv, Map
+from pydelegate.compiler.ir.layers import Conv, Elementwise
 from pydelegate.compiler.ir.views import View
 from pydelegate.compiler.ir.weights import kernel_bytes, stored_kernels
 from pydelegate.compiler.passes.schedule.footprints import Boxes
@@ -50,8 +50,8 @@ def timings(grids: Sequence[Grid], target: Target) -> list[Timing]:
     found = []
     for grid in grids:
         layer, cost = grid.layer, _cost(grid, target)
-        is_dropped = isinstance(layer, Map) and layer.merge is not None
-        table = layer.post.table if isinstance(layer, Conv | Map) else None
+        is_dropped = isinstance(layer, Elementwise) and layer.merge is not None
+        table = layer.post.table if isinstance(layer, Conv | Elementwise) else None
         number = None if table is None else tables.setdefault(table.tobytes(), len(tables))
         found.append(
             Timing(

@@ -29,10 +29,10 @@ from pydelegate.simulator.engines.native.tiling import atoms_per_item
 MAX_SCRATCH_BYTES = 16 << 20  # a bound for each thread, far past what fits the NPU's 384 KiB buffer
 
 _MOVES = {
-    (Move.FLIP, INT8): lib.FLIP_BYTES,
-    (Move.FLIP, INT16): lib.FLIP_HALVES,
-    (Move.PICK, INT8): lib.PICK_BYTES,
-    (Move.PICK, INT16): lib.PICK_HALVES,
+    (Move.TRANSPOSE, INT8): lib.FLIP_BYTES,
+    (Move.TRANSPOSE, INT16): lib.FLIP_HALVES,
+    (Move.EXTRACT, INT8): lib.PICK_BYTES,
+    (Move.EXTRACT, INT16): lib.PICK_HALVES,
 }
 
 

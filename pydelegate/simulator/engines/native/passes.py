@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from pydelegate.npu.alignment import ceil_div
-from pydelegate.npu.description import OPERAND_BLOCK, DpuTask, Operand, PerChannel, PoolTask, Stage, Table
+from pydelegate.npu.description import OPERAND_BLOCK, AffineOp, DpuTask, Operand, PerChannel, PoolTask, Table
 from pydelegate.npu.elements import BFLOAT16, FLOAT16, FLOAT32, Element
 from pydelegate.simulator.engines.native._kernels import lib
 from pydelegate.simulator.engines.native.fields import ELEMENTS, Declined, StructFields
@@ -57,7 +57,7 @@ def _clamp(low: float, high: float) -> StructFields:
     return {"kind": lib.CLAMP, "low": low, "high": high}
 
 
-def _stage(memory: Memory, task: DpuTask, stage: Stage | None, adds_first: bool) -> list[StructFields]:
+def _stage(memory: Memory, task: DpuTask, stage: AffineOp | None, adds_first: bool) -> list[StructFields]:
     if not stage:
         return []
     narrow = BFLOAT16 if task.types.working is BFLOAT16 else FLOAT16

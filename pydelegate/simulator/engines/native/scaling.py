@@ -32,7 +32,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from pydelegate.npu.description import Combine, Convolution, Cube, DpuTask, Elementwise, PerChannel, Stage
+from pydelegate.npu.description import AffineOp, Combine, Convolution, Cube, DpuTask, ElementwiseOp, PerChannel
 from pydelegate.npu.elements import INT8
 from pydelegate.simulator.constants import read_operand
 from pydelegate.simulator.engines.native._kernels import lib
@@ -48,7 +48,7 @@ FLOAT_INTEGERS = 2**24  # float32 holds every integer up to here
 # Where BS only adds, BN's addend can join it: a sum that saturated between the two is far past FLOAT_INTEGERS anyway.
 _HARMLESS_ADDEND = 2**30
 
-_NO_STAGE = Stage(None, None, 0, 0, prelu=False, relu=False, limit=None)
+_NO_STAGE = AffineOp(None, None, 0, 0, prelu=False, relu=False, limit=None)
 
 
 class _Inexact(Exception):
@@ -136,7 +136,7 @@ def _rounder(scales: NDArray[np.float64] | float) -> tuple[float, int]:
     return (ROUNDER, ROUNDER_SPAN) if np.mod(scales, 1).any() else (0.0, FLOAT_INTEGERS)
 
 
-def _bounds(bs: Stage, line: _Line, bn: Stage) -> list[int]:
+def _bounds(bs: AffineOp, line: _Line, bn: AffineOp) -> list[int]:
     """The least and the most that come out of BN. Both stages are monotonic, so one clamp can stand for all theirs."""
     ends = np.array([INT32_MIN, INT32_MAX]).clip(*clamps(bs)) * line.slope + line.intercept
     return sorted(ends.clip(*clamps(bn)).astype(np.int64).tolist())
@@ -149,7 +149,7 @@ def _float_clamps(low: int, high: int) -> StructFields:
 
 
 def _ending_in_table(
-    task: DpuTask, bs: Stage, bn: Stage, line: _Line, interpolates: bool
+    task: DpuTask, bs: AffineOp, bn: AffineOp, line: _Line, interpolates: bool
 ) -> tuple[StructFields, float]:
     """The fields, and the size of y past which the output no longer changes."""
     # A whole intercept joins the rounder, so that the sum is still rounded once.
@@ -174,7 +174,7 @@ def _ending_in_table(
 
 
 def _ending_in_operand(
-    task: DpuTask, step: Elementwise, bs: Stage, bn: Stage, line: _Line, peak: float
+    task: DpuTask, step: ElementwiseOp, bs: AffineOp, bn: AffineOp, line: _Line, peak: float
 ) -> tuple[StructFields, float]:
     """As `_ending_in_table`. `peak` bounds y."""
     _require(not np.mod(line, 1).any() and abs(line.intercept) <= FLOAT_INTEGERS)

@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from pydelegate.npu.description import Cube, DpuTask, Fetch, Operand, PoolTask, Stage
+from pydelegate.npu.description import AffineOp, Cube, DpuTask, Fetch, Operand, PoolTask
 from pydelegate.npu.elements import ATOM_BYTES
 from pydelegate.simulator.constants import read_operand
 from pydelegate.simulator.engines.native._kernels import lib
@@ -13,7 +13,7 @@ from pydelegate.simulator.memory import Memory
 INT32_MIN, INT32_MAX = -(2**31), 2**31 - 1
 
 
-def clamps(stage: Stage) -> tuple[int, int]:
+def clamps(stage: AffineOp) -> tuple[int, int]:
     """The bound that applies first, and the one that applies second."""
     return 0 if stage.relu else INT32_MIN, INT32_MAX if stage.limit is None else stage.limit
 
@@ -49,7 +49,7 @@ def average_stages(task: PoolTask) -> StructFields:
     return {"finish": lib.RUN_STAGES, "stages": {"truncation_unit": 1, "low": INT32_MIN, "out_scale": out_scale}}
 
 
-def _stage(memory: Memory, task: DpuTask, stage: Stage, addend_field: str) -> StructFields:
+def _stage(memory: Memory, task: DpuTask, stage: AffineOp, addend_field: str) -> StructFields:
     def values(operand: Operand | None, absent: int) -> object:
         return aligned(channel_values(memory, absent if operand is None else operand, task), np.float64)
 

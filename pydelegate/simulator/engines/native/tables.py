@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from pydelegate.npu.access import constants_read, cubes_read
 from pydelegate.npu.alignment import round_up
-from pydelegate.npu.description import TABLE_REACH, TABLE_STEP_BITS, Cube, DpuTask, Fetch, Table
+from pydelegate.npu.description import TABLE_LIMIT, TABLE_STEP_BITS, Cube, DpuTask, Fetch, Table
 from pydelegate.npu.elements import ATOM_BYTES
 from pydelegate.simulator.engines.native._kernels import lib
 from pydelegate.simulator.engines.native.fields import aligned
@@ -23,7 +23,7 @@ INTERVAL_PEAK = 1 << 15  # of an entry, and of an index in c/intervals.h
 
 _ONE_ATOM = Cube((0,), 1, 1, ATOM_BYTES)
 # How far a wide table may have to follow the slopes before the output saturates.
-_ENDS = TABLE_REACH + np.arange(ATOM_BYTES - 1, dtype=np.int64) * (TABLE_REACH // 4)
+_ENDS = TABLE_LIMIT + np.arange(ATOM_BYTES - 1, dtype=np.int64) * (TABLE_LIMIT // 4)
 
 
 def is_uniform(task: DpuTask) -> bool:
@@ -81,9 +81,9 @@ def _live_intervals(task: DpuTask) -> Intervals | None:
         return None
     start, last = int(changes[0]) >> TABLE_STEP_BITS, int(changes[-1]) + 1
     first = start << TABLE_STEP_BITS
-    if first < -TABLE_REACH or last > TABLE_REACH or last - first >= INTERVAL_PEAK:
+    if first < -TABLE_LIMIT or last > TABLE_LIMIT or last - first >= INTERVAL_PEAK:
         return None
-    left, right = interval_ends(task.table)[start + (TABLE_REACH >> TABLE_STEP_BITS) :].T.astype(np.int32)
+    left, right = interval_ends(task.table)[start + (TABLE_LIMIT >> TABLE_STEP_BITS) :].T.astype(np.int32)
     count = (last >> TABLE_STEP_BITS) - start + 1
     rows = np.array([left, 2 * (right - left)])[:, :count]
     if np.abs(rows[1]).max() >= INTERVAL_PEAK:

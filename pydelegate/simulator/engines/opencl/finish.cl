@@ -26,7 +26,7 @@ static int4 gather(global const int *entries, int4 index)
 
 static int4 look_up(global const Task *task, global const int *entries, int4 x)
 {
-    int4 inside = clamp(x, -TABLE_REACH, TABLE_REACH);
+    int4 inside = clamp(x, -TABLE_LIMIT, TABLE_LIMIT);
     /* The positive table follows the negative one, and both have an entry for zero. */
     int4 index = (inside >> TABLE_STEP_BITS) + select((int4)TABLE_ENTRIES, (int4)(TABLE_ENTRIES - 1), inside < 0);
     int4 fraction = inside & ((1 << TABLE_STEP_BITS) - 1);

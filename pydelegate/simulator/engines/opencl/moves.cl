@@ -30,11 +30,11 @@ KERNEL(move)
     if (atom >= task->output.atoms)
         return;
     global uchar *to = outputs + atom_offset(constants, &task->output, atom);
-    if (task->kind == MOVE_RESHAPE || task->kind == MOVE_DEAL) {
+    if (task->kind == MOVE_RESHAPE || task->kind == MOVE_SCATTER) {
         *(global uint4 *)to = *(global const uint4 *)(features + atom_offset(constants, &task->input, atom));
         return;
     }
-    bool flips = task->kind == MOVE_FLIP, picks = task->kind == MOVE_PICK;
+    bool flips = task->kind == MOVE_TRANSPOSE, picks = task->kind == MOVE_EXTRACT;
     uint within = flips ? atom % lanes : 0, first = flips ? atom - within : atom * lanes;
     uint end = flips || picks ? task->input.atoms : task->input.width;
     for (uint lane = 0; lane < lanes; lane++) {

@@ -10,6 +10,7 @@ from pydelegate.errors import DeviceError
 from pydelegate.npu.access import cubes_written
 from pydelegate.npu.alignment import round_up
 from pydelegate.npu.description import (
+    AffineOp,
     ChannelMaxTask,
     Convolution,
     Cube,
@@ -20,7 +21,6 @@ from pydelegate.npu.description import (
     LaneFill,
     MoveTask,
     PoolTask,
-    Stage,
 )
 from pydelegate.npu.elements import ATOM_BYTES, FLOAT16
 from pydelegate.simulator.constants import read_operand, read_weights
@@ -162,7 +162,7 @@ class Records:
         _set(record, relu=task.relu, out_scale=task.out_scale, out_shift=task.out_shift, out_offset=task.out_offset)
         record["minus_exp"] = task.minus_exp
 
-    def _stage(self, record: Struct, addends: Struct, multipliers: Struct, task: DpuTask, stage: Stage) -> None:
+    def _stage(self, record: Struct, addends: Struct, multipliers: Struct, task: DpuTask, stage: AffineOp) -> None:
         multiplier = (
             (_FLOAT16_ONE if task.types.working.is_float else 1) if stage.multiplier is None else stage.multiplier
         )

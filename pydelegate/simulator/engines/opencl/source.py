@@ -118,7 +118,7 @@ def program_source(device: OpenClDevice, types: Types) -> str:
         "WINDOW_PIXELS": WINDOW_PIXELS,
         **{
             name: getattr(description, name)
-            for name in ("ATOM_BYTES", "SPARE_BYTE", "TABLE_ENTRIES", "TABLE_REACH", "TABLE_STEP_BITS")
+            for name in ("ATOM_BYTES", "SPARE_BYTE", "TABLE_ENTRIES", "TABLE_LIMIT", "TABLE_STEP_BITS")
         },
         **{f"COMBINE_{combine.name}": code for combine, code in COMBINE_CODES.items()},
         **{f"MOVE_{move.name}": code for move, code in MOVE_CODES.items()},

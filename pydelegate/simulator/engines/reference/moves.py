@@ -12,12 +12,12 @@ from pydelegate.simulator.memory import Memory
 
 
 def rearrange(memory: Memory, task: MoveTask) -> NDArray[np.uint8]:
-    """A reshaping copy and a deal leave the stream as it is: the shapes of the two cubes do their work."""
+    """A reshaping copy and a scatter leave the stream as it is: the shapes of the two cubes do their work."""
     lanes = task.element.lanes
     stream: NDArray[Any] = memory.gather(task.features).view(task.element.dtype).reshape(-1, lanes)
-    if task.move == Move.FLIP:
+    if task.move == Move.TRANSPOSE:
         stream = stream.reshape(-1, lanes, lanes).transpose(0, 2, 1)
-    elif task.move == Move.PICK:
+    elif task.move == Move.EXTRACT:
         stream = stream[:, 0]
     return _in_whole_atoms(stream)
 

@@ -3,14 +3,14 @@
 import numpy as np
 
 from pydelegate.npu.description import (
-    TABLE_REACH,
+    TABLE_LIMIT,
     TABLE_STEP_BITS,
+    AffineOp,
     Combine,
     Cube,
     DpuTask,
-    Elementwise,
+    ElementwiseOp,
     Operand,
-    Stage,
     Table,
 )
 from pydelegate.npu.elements import BFLOAT16, FLOAT16, FLOAT32, INT16, Element
@@ -60,7 +60,7 @@ def _stage_bits(task: DpuTask) -> int:
     return 48 if task.types.working is INT16 else 32
 
 
-def _stage(memory: Memory, task: DpuTask, stage: Stage, x: TaskValues, adds_first: bool) -> TaskValues:
+def _stage(memory: Memory, task: DpuTask, stage: AffineOp, x: TaskValues, adds_first: bool) -> TaskValues:
     working = task.types.working
 
     def values(operand: Operand | None, absent: int, as_float: Element) -> TaskValues:
@@ -87,9 +87,9 @@ def _stage(memory: Memory, task: DpuTask, stage: Stage, x: TaskValues, adds_firs
 def _look_up(table: Table, x: TaskValues) -> TaskValues:
     """Interpolates between entries, rounding down, and extrapolates along the slopes. Zero is the positive table's."""
     entries = np.array([table.negative, table.positive], np.int64)
-    inside = np.clip(x, -TABLE_REACH, TABLE_REACH)
+    inside = np.clip(x, -TABLE_LIMIT, TABLE_LIMIT)
     side = (inside >= 0).astype(np.intp)
-    distance = np.where(inside < 0, inside + TABLE_REACH, inside)
+    distance = np.where(inside < 0, inside + TABLE_LIMIT, inside)
     index, fraction = np.divmod(distance, 1 << TABLE_STEP_BITS)
     left, right = entries[side, index], entries[side, index + (fraction > 0)]
     y = left + ((right - left) * fraction >> TABLE_STEP_BITS)
@@ -98,7 +98,7 @@ def _look_up(table: Table, x: TaskValues) -> TaskValues:
     return saturate(y, 32)
 
 
-def _combine(memory: Memory, task: DpuTask, step: Elementwise, x: TaskValues) -> TaskValues:
+def _combine(memory: Memory, task: DpuTask, step: ElementwiseOp, x: TaskValues) -> TaskValues:
     if isinstance(step.operand, Cube):
         operand = load(memory, step.operand, task.types.working)[:, :, : task.channels]
     else:

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from pydelegate.npu.description import TABLE_ENTRIES, TABLE_REACH, Combine, Elementwise, Fetch, Table
+from pydelegate.npu.description import TABLE_ENTRIES, TABLE_LIMIT, Combine, ElementwiseOp, Fetch, Table
 from pydelegate.simulator.engines.native import NativeEngine
 from pydelegate.simulator.engines.native._kernels import lib
 from pydelegate.simulator.engines.native.instruction_sets import AMX, AVX512
@@ -22,7 +22,7 @@ from tests.support.native import (
 from tests.support.random_tasks import DATA
 
 CHANNELS = 128
-INDICES = np.arange(-TABLE_REACH, TABLE_REACH + 1, TABLE_REACH // (TABLE_ENTRIES - 1))
+INDICES = np.arange(-TABLE_LIMIT, TABLE_LIMIT + 1, TABLE_LIMIT // (TABLE_ENTRIES - 1))
 RAGGED = np.random.default_rng(0).integers(-8000, 8000, INDICES.size)
 
 
@@ -51,8 +51,8 @@ INTERPOLATED = {
     "one interval": {"table": table_of(between(64, 96))},
     "one whole chunk": {"table": table_of(between(0, 2016))},
     "both halves": {"table": table_of(between(-9000, 7000))},
-    "from the first entry": {"table": table_of(between(-TABLE_REACH, 0))},
-    "to the last entry": {"table": table_of(between(0, TABLE_REACH))},
+    "from the first entry": {"table": table_of(between(-TABLE_LIMIT, 0))},
+    "to the last entry": {"table": table_of(between(0, TABLE_LIMIT))},
     "clamped inside an interval": {"table": table_of(RAGGED), "bn": stage(relu=True, limit=5003)},
     "scaled index": {"table": table_of(between(-500, 9000)), "bn": stage(300 << 14, -11111, 14)},
     "scaled result": {"table": table_of(between(0, 9000)), "out_scale": -23456, "out_shift": 20, "out_offset": 17},
@@ -62,10 +62,10 @@ INTERPOLATED = {
 GATHERED = {
     "over 15 bits of index": {"table": table_of(RAGGED)},
     "over 15 bits of rise": {"table": table_of(between(0, 9000, RAGGED * 4)), "out_shift": 8},
-    "a slope below": {"table": table_of(between(-TABLE_REACH, 0) / 8, below=(1, 0))},
-    "a slope above": {"table": table_of(between(0, TABLE_REACH) / 8, above=(1, 0))},
+    "a slope below": {"table": table_of(between(-TABLE_LIMIT, 0) / 8, below=(1, 0))},
+    "a slope above": {"table": table_of(between(0, TABLE_LIMIT) / 8, above=(1, 0))},
     "a clamp in BS": {"table": table_of(between(-9000, 7000)), "bs_relu": True},
-    "an operand": {"table": table_of(between(0, 9000)), "elementwise": Elementwise(Combine.MAX, 500, 0, 1, 0)},
+    "an operand": {"table": table_of(between(0, 9000)), "elementwise": ElementwiseOp(Combine.MAX, 500, 0, 1, 0)},
     "constant": {"table": table_of(between(64, 64))},
     "a huge scale": {"table": table_of(between(0, 9000)), "out_scale": 30000, "out_shift": 0},
 }

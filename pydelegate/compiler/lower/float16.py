@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from pydelegate.compiler.ir.layers import Affine, Conv, Map, Post, SecondInput, Weights
+from pydelegate.compiler.ir.layers import Affine, Conv, Elementwise, PostOps, SecondInput, Weights
 from pydelegate.compiler.ir.values import Quant
 from pydelegate.compiler.ir.views import View, like, new_view
 from pydelegate.compiler.lower.basics import FEWEST_COMBINED_PIXELS, fill_spare_lanes
-from pydelegate.compiler.lower.worklist import Worklist
+from pydelegate.compiler.lower.layer_list import LayerList
 from pydelegate.compiler.quantize.floats import linear
 from pydelegate.compiler.strategy import Proof, Strategy
 from pydelegate.npu.description import Combine
@@ -38,7 +38,7 @@ NARROWING = Strategy(
     Proof.VENDOR,
     "The vendor's streams.",
 )
-HALF_ARITHMETIC = Strategy(
+FLOAT16_ARITHMETIC = Strategy(
     "float16-arithmetic",
     "The DPU alone scales and shifts float16 values, and combines them with a second tensor.",
     Proof.BOARD,
@@ -62,85 +62,85 @@ INVERSE_ROOT = Strategy(
     Proof.VENDOR,
     "The vendor's layer norm.",
 )
-STRATEGIES = (WIDENING, NARROWING, HALF_ARITHMETIC, DIVISION, MIX, INVERSE_ROOT)
+STRATEGIES = (WIDENING, NARROWING, FLOAT16_ARITHMETIC, DIVISION, MIX, INVERSE_ROOT)
 
 
-def mapped(layers: Worklist, source: View, post: Post, element: Element = FLOAT16) -> View:
+def mapped(layers: LayerList, source: View, post: PostOps, element: Element = FLOAT16) -> View:
     output = new_view(source.height, source.width, source.channels, element)
-    layers.add(Map(source, output, post), HALF_ARITHMETIC)
+    layers.add(Elementwise(source, output, post), FLOAT16_ARITHMETIC)
     return output
 
 
 def combined(
-    layers: Worklist, first: View, how: Combine, second: View, scale: float = 1.0, before: float | None = None
+    layers: LayerList, first: View, how: Combine, second: View, scale: float = 1.0, before: float | None = None
 ) -> View:
     """(first + before)·scale, combined with the second."""
     return mapped(layers, first, linear(scale, before, second=SecondInput(second, how)))
 
 
-def betraying_overflow(layers: Worklist, result: View, source: View, scale: float = 1.0) -> View:
+def betraying_overflow(layers: LayerList, result: View, source: View, scale: float = 1.0) -> View:
     """result·scale, but NaN where the source is not finite. Otherwise a table or a quotient would hide an overflow."""
     return mapped(layers, source, linear(0, after=scale, second=SecondInput(result, Combine.MULTIPLY)))
 
 
-def divided(layers: Worklist, numerator: View, divisor: SecondInput) -> View:
-    """The divider takes float16 as it is, so no other stage can share its task."""
+def divided(layers: LayerList, numerator: View, divisor: SecondInput) -> View:
+    """The divider takes float16 as it is, so no other post-op can share its task."""
     output = like(numerator)
-    layers.add(Map(numerator, output, Post(FLOAT16, second=divisor)), DIVISION)
+    layers.add(Elementwise(numerator, output, PostOps(FLOAT16, second=divisor)), DIVISION)
     fill_spare_lanes(layers, output)
     return output
 
 
-def widened(layers: Worklist, source: View) -> View:
+def widened(layers: LayerList, source: View) -> View:
     """The stored integers themselves."""
     output = new_view(source.height, source.width, source.atoms * source.lanes, FLOAT16)
-    layers.add(Map(source.as_type(INT8), output, Post(INT8)), WIDENING)
+    layers.add(Elementwise(source.as_type(INT8), output, PostOps(INT8)), WIDENING)
     return output._replace(channels=source.channels)
 
 
-def dequantized(layers: Worklist, source: View, quant: Quant) -> View:
+def dequantized(layers: LayerList, source: View, quant: Quant) -> View:
     return mapped(layers, widened(layers, source), linear(quant.scale, -quant.zero))
 
 
-def narrowed(layers: Worklist, source: View, scale: float, after: float | NDArray[np.float32]) -> View:
+def narrowed(layers: LayerList, source: View, scale: float, after: float | NDArray[np.float32]) -> View:
     """x·scale + after, to the nearest 8-bit integer."""
     output = new_view(source.height, source.width, source.channels, INT8)
     whole = output.as_type(INT8)
-    layers.add(Map(source._replace(channels=whole.channels), whole, linear(scale, after=after)), NARROWING)
+    layers.add(Elementwise(source._replace(channels=whole.channels), whole, linear(scale, after=after)), NARROWING)
     return output
 
 
-def mixed(layers: Worklist, source: View, matrix: NDArray[Any], post: Post) -> View:
+def mixed(layers: LayerList, source: View, matrix: NDArray[Any], post: PostOps) -> View:
     """Each pixel's channels times the rows of the matrix, and then `post`."""
     output = new_view(source.height, source.width, len(matrix), source.element)
     weights = Weights.of(source.element.encode(matrix)[:, None, None, :])
     if post.second and source.pixels < FEWEST_COMBINED_PIXELS:
-        layers.add(Conv(source, products := like(output), weights, Post(post.working)), MIX)
-        layers.add(Map(products, output, post), MIX)  # scaled here, where half precision cannot underflow
+        layers.add(Conv(source, products := like(output), weights, PostOps(post.working)), MIX)
+        layers.add(Elementwise(products, output, post), MIX)  # scaled here, where half precision cannot underflow
     else:
         layers.add(Conv(source, output, weights, post), MIX)
     return output
 
 
-def row_sums(layers: Worklist, source: View, post: Post) -> View:
+def row_sums(layers: LayerList, source: View, post: PostOps) -> View:
     """One atom for each pixel, with the sum of its channels in every lane."""
     return mixed(layers, source, np.ones((source.lanes, source.channels)), post)
 
 
-def spread(layers: Worklist, atom: View, gains: NDArray[Any], how: Combine, second: View, scale: float = 1.0) -> View:
+def spread(layers: LayerList, atom: View, gains: NDArray[Any], how: Combine, second: View, scale: float = 1.0) -> View:
     """Each pixel's first lane, times a gain for each channel, combined with the second."""
     return mixed(layers, atom._replace(channels=1), gains[:, None], linear(scale, second=SecondInput(second, how)))
 
 
-def guess_inverse_root(layers: Worklist, source: View) -> View:
+def guess_inverse_root(layers: LayerList, source: View) -> View:
     """Of positive bfloat16 values, in bfloat16. It suits the first of `refine_inverse_root`."""
     guess = like(source)
-    post = Post(INT16, Affine(multiplier=-1, shift=1), Affine(_ROOT_BITS))
-    layers.add(Map(source.as_type(INT16), guess.as_type(INT16), post), INVERSE_ROOT)
+    post = PostOps(INT16, Affine(multiplier=-1, shift=1), Affine(_ROOT_BITS))
+    layers.add(Elementwise(source.as_type(INT16), guess.as_type(INT16), post), INVERSE_ROOT)
     return guess
 
 
-def refine_inverse_root(layers: Worklist, root: View, guess: View, first: bool) -> View:
+def refine_inverse_root(layers: LayerList, root: View, guess: View, first: bool) -> View:
     """One of Newton's steps. `root` is the number times the guess, which unlike the guess squared cannot overflow."""
     addend, factor = _FIRST_STEP if first else _NEWTON_STEP
     with layers.using(INVERSE_ROOT):
@@ -149,10 +149,10 @@ def refine_inverse_root(layers: Worklist, root: View, guess: View, first: bool) 
         )
 
 
-def inverse_root(layers: Worklist, source: View) -> View:
+def inverse_root(layers: LayerList, source: View) -> View:
     """1/√x. The first guess overflows for zero and for negative numbers, so the CPU takes over."""
-    coarse = mapped(layers, source, Post(FLOAT16, Affine(relu=True), Affine(TINY**2)), BFLOAT16)
-    guess = mapped(layers, guess_inverse_root(layers, coarse), Post(BFLOAT16))
+    coarse = mapped(layers, source, PostOps(FLOAT16, Affine(relu=True), Affine(TINY**2)), BFLOAT16)
+    guess = mapped(layers, guess_inverse_root(layers, coarse), PostOps(BFLOAT16))
     for first in (True, False):
         guess = refine_inverse_root(layers, combined(layers, source, Combine.MULTIPLY, guess), guess, first)
     fill_spare_lanes(layers, guess)

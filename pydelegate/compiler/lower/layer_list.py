@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from pydelegate.compiler.ir.layers import Conv, Layer, Map, Work
+from pydelegate.compiler.ir.layers import Conv, Elementwise, Layer, ScheduledTask
 from pydelegate.compiler.refusals import check_task_count
 from pydelegate.compiler.strategy import Strategy, joined
 from pydelegate.compiler.target import Target
@@ -18,10 +18,10 @@ _PROVEN_TYPES = {
 }
 
 
-class Worklist:
+class LayerList:
     def __init__(self, target: Target) -> None:
         self.target, self.chip = target, target.chip
-        self.work: list[Work] = []
+        self.entries: list[ScheduledTask] = []
         self.nodes: tuple[int, ...] = ()
         self._strategies: frozenset[Strategy] = frozenset()
         self._first_of_node = 0
@@ -30,7 +30,7 @@ class Worklist:
         """The layers that follow belong to these nodes."""
         for strategy in strategies:
             self.target.require(strategy)
-        self.nodes, self._strategies, self._first_of_node = nodes, strategies, len(self.work)
+        self.nodes, self._strategies, self._first_of_node = nodes, strategies, len(self.entries)
 
     def allows(self, strategy: Strategy) -> bool:
         return self.target.allows(strategy)
@@ -47,14 +47,14 @@ class Worklist:
 
     def expect(self, layers: int) -> None:
         """Refuses a node before the time goes into making its layers."""
-        check_task_count(len(self.work) - self._first_of_node + layers, of_one_node=True)
-        check_task_count(len(self.work) + layers, of_one_node=False)
+        check_task_count(len(self.entries) - self._first_of_node + layers, of_one_node=True)
+        check_task_count(len(self.entries) + layers, of_one_node=False)
 
     def add(self, layer: Layer, *strategies: Strategy) -> None:
-        if isinstance(layer, Conv | Map):
+        if isinstance(layer, Conv | Elementwise):
             types = (layer.source.element, layer.post.working, layer.output.element)
             assert types in _PROVEN_TYPES, f"no capture has the input, working and output types {types}"
         for strategy in strategies:
             self.target.require(strategy)
         self.expect(1)
-        self.work.append(Work(layer, self.nodes, joined(self._strategies, *strategies)))
+        self.entries.append(ScheduledTask(layer, self.nodes, joined(self._strategies, *strategies)))
