@@ -4,17 +4,10 @@ import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from pydelegate.axes import Axis
 from pydelegate.npu.elements import Element
 
 BLOCK_ROW_BYTES = 8
-
-
-class Axis(NamedTuple):
-    """The strides count values."""
-
-    size: int
-    host: int
-    stored: int
 
 
 class Conversion(NamedTuple):
@@ -34,7 +27,7 @@ class Piece(NamedTuple):
 
     start: int  # values into the tensor
     offset: int  # bytes into the region
-    axes: tuple[Axis, ...]
+    axes: tuple[Axis, ...]  # strides count values; the host's side is the `source`, for outputs too
     element: Element  # as it is stored
     conversion: Conversion = Conversion()
 

@@ -100,9 +100,7 @@ def append_table(task: TaskWriter, table: NDArray[np.int16]) -> None:
     """Commands that load both halves of a table."""
     task.table = task.loads_table = True
     for half, entries in enumerate((table[:TABLE_ENTRIES], table[-TABLE_ENTRIES:])):
-        task.words.append(
-            write(DPU.LUT_ACCESS_CFG, DPU.LUT_ACCESS_CFG.pack(lut_table_id=half, lut_access_type=1))
-        )
+        task.words.append(write(DPU.LUT_ACCESS_CFG, DPU.LUT_ACCESS_CFG.pack(lut_table_id=half, lut_access_type=1)))
         task.words.extend((entries.view(np.uint16).astype(np.uint64) << np.uint64(VALUE_SHIFT) | _TABLE_DATA).tolist())
 
 

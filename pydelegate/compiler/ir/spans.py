@@ -6,27 +6,20 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from pydelegate.axes import Axis, merged_axes
 from pydelegate.binding import Conversion
 from pydelegate.compiler.ir.values import Shape, Value
 
 
-class Step(NamedTuple):
-    """A loop, and how far each turn moves in either tensor."""
-
-    size: int
-    source: int
-    target: int
-
-
 class Along(NamedTuple):
-    """A span along one axis of its target. The steps' targets count that axis's indices."""
+    """A span along one axis of its destination. The loops' destinations count that axis's indices."""
 
     first: int
-    steps: list[Step]
+    loops: list[Axis]
 
     @property
     def last(self) -> int:
-        return self.first + sum((step.size - 1) * step.target for step in self.steps)
+        return self.first + sum((loop.size - 1) * loop.destination for loop in self.loops)
 
 
 class TangledError(Exception):
@@ -36,51 +29,49 @@ class TangledError(Exception):
 @dataclass(frozen=True)
 class Span:
     source: int  # where it starts
-    target: int
-    steps: tuple[Step, ...]  # the target's outermost first
+    destination: int
+    loops: tuple[Axis, ...]  # the destination's outermost first
 
     @classmethod
     def whole(cls, size: int) -> "Span":
-        return cls.of(0, 0, [Step(size, 1, 1)])
+        return cls.of(0, 0, [Axis(size, 1, 1)])
 
     @classmethod
-    def of(cls, source: int, target: int, steps: Iterable[Step]) -> "Span":
-        """With neighbours merged where both sides allow."""
-        merged: list[Step] = []
-        for step in sorted((step for step in steps if step.size > 1), key=lambda step: -step.target):
-            if merged and merged[-1][1:] == (step.size * step.source, step.size * step.target):
-                step = step._replace(size=merged.pop().size * step.size)
-            merged.append(step)
-        return cls(source, target, tuple(merged))
+    def of(cls, source: int, destination: int, loops: Iterable[Axis]) -> "Span":
+        return cls(source, destination, tuple(merged_axes(loops)))
 
     @classmethod
-    def joined(cls, source: int, axes: Sequence[Along], strides: Sequence[int], target: int = 0) -> "Span":
-        """The counterpart of `by_axis`, for a target whose axes have these strides."""
+    def joined(cls, source: int, axes: Sequence[Along], strides: Sequence[int], destination: int = 0) -> "Span":
+        """The counterpart of `by_axis`, for a destination whose axes have these strides."""
         pairs = list(zip(axes, strides, strict=True))
-        steps = [step._replace(target=step.target * stride) for along, stride in pairs for step in along.steps]
-        return cls.of(source, target + sum(along.first * stride for along, stride in pairs), steps)
+        loops = [
+            loop._replace(destination=loop.destination * stride) for along, stride in pairs for loop in along.loops
+        ]
+        return cls.of(source, destination + sum(along.first * stride for along, stride in pairs), loops)
 
     @property
     def reversed(self) -> "Span":
-        return Span.of(self.target, self.source, (Step(size, target, source) for size, source, target in self.steps))
+        return Span.of(
+            self.destination, self.source, (Axis(size, destination, source) for size, source, destination in self.loops)
+        )
 
     def by_axis(self, shape: Shape) -> list[Along]:
         units = strides_of(shape)
-        axes = [Along(self.target // unit % size, []) for unit, size in zip(units, shape, strict=True)]
-        pending = list(self.steps)
+        axes = [Along(self.destination // unit % size, []) for unit, size in zip(units, shape, strict=True)]
+        pending = list(self.loops)
         while pending:
-            size, source, target = pending.pop()
-            axis = next(axis for axis, unit in enumerate(units) if unit <= target)
-            stride, off_the_axis = divmod(target, units[axis])
+            size, source, destination = pending.pop()
+            axis = next(axis for axis, unit in enumerate(units) if unit <= destination)
+            stride, off_the_axis = divmod(destination, units[axis])
             if off_the_axis:
                 raise TangledError
             if (size - 1) * stride >= shape[axis]:
                 inner, left = divmod(shape[axis], stride)
                 if left or size % inner:
                     raise TangledError
-                pending.append(Step(size // inner, source * inner, target * inner))
+                pending.append(Axis(size // inner, source * inner, destination * inner))
                 size = inner
-            axes[axis].steps.append(Step(size, source, stride))
+            axes[axis].loops.append(Axis(size, source, stride))
         if any(along.last >= size for along, size in zip(axes, shape, strict=True)):
             raise TangledError
         return axes
@@ -90,17 +81,19 @@ class Span:
         try:
             yield self.source, self.by_axis(shape)
         except TangledError:
-            (size, source, target), *rest = self.steps
+            (size, source, destination), *rest = self.loops
             for first, count in ((0, size // 2), (size // 2, size - size // 2)):
-                steps = [Step(count, source, target), *rest]
-                yield from Span.of(self.source + first * source, self.target + first * target, steps).untangled(shape)
+                loops = [Axis(count, source, destination), *rest]
+                yield from Span.of(
+                    self.source + first * source, self.destination + first * destination, loops
+                ).untangled(shape)
 
     def transposed(self, shape: Shape, permutation: Sequence[int]) -> "Span":
         axes, strides = self.by_axis(shape), strides_of([shape[axis] for axis in permutation])
         return Span.joined(self.source, [axes[axis] for axis in permutation], strides)
 
     def placed(self, rows: int, row: int, longer_row: int, first: int) -> "Span":
-        """With each of the target's rows put at `first` in a longer one."""
+        """With each of the destination's rows put at `first` in a longer one."""
         return Span.joined(self.source, self.by_axis((rows, row)), (longer_row, 1), first)
 
     def sliced(self, shape: Shape, axis: int, kept: range) -> "Span | None":
@@ -115,10 +108,10 @@ class Span:
             return None
         source = self.source
         if len(inside) == along.last + 1 - along.first:
-            along = Along(inside.start, along.steps)
-        elif len(along.steps) == 1 and along.steps[0].target == 1:
-            source += (kept[inside.start] - along.first) * along.steps[0].source
-            along = Along(inside.start, [Step(len(inside), along.steps[0].source * kept.step, 1)])
+            along = Along(inside.start, along.loops)
+        elif len(along.loops) == 1 and along.loops[0].destination == 1:
+            source += (kept[inside.start] - along.first) * along.loops[0].source
+            along = Along(inside.start, [Axis(len(inside), along.loops[0].source * kept.step, 1)])
         else:
             raise TangledError
         return Span.joined(source, (before, along, after), (len(kept) * inner, inner, 1))

@@ -5,9 +5,10 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from pydelegate.binding import BLOCK_ROW_BYTES, Axis, Features, Piece
+from pydelegate.axes import Axis
+from pydelegate.binding import BLOCK_ROW_BYTES, Features, Piece
 from pydelegate.compiler.ir.layout import Factor, Layout, extent
-from pydelegate.compiler.ir.spans import Part, Span, Step, TangledError
+from pydelegate.compiler.ir.spans import Part, Span, TangledError
 from pydelegate.compiler.ir.values import Image, Value
 from pydelegate.compiler.ir.views import View
 from pydelegate.compiler.lower.basics import copied
@@ -74,10 +75,7 @@ def _is_handy(span: Span, placed: Placed) -> bool:
 
 
 def _pieces(spans: Sequence[Span], part: Part, view: View) -> list[Piece]:
-    return [
-        Piece(s.source, s.target * view.element.bytes, tuple(map(Axis._make, s.steps)), view.element, part.conversion)
-        for s in spans
-    ]
+    return [Piece(s.source, s.destination * view.element.bytes, s.loops, view.element, part.conversion) for s in spans]
 
 
 def _features(placed: Placed) -> Features:
@@ -109,29 +107,31 @@ def _in_surfaces(span: Span, placed: Placed) -> Iterator[Span]:
     for source, axes in span.untangled(tuple(factor.size for factor in factors)):
         pixels = Span.joined(0, axes, strides(factors, False), layout.first_pixel)
         channels = Span.joined(source, axes, strides(factors, True), layout.first_channel)
-        across = [step._replace(target=step.target * lanes) for step in pixels.steps if step.target]
-        for start, channel, steps in _by_atoms(source, channels.target, [s for s in channels.steps if s.target], lanes):
-            along = [step._replace(target=stored(step.target)) for step in steps]
-            yield Span.of(start, pixels.target * lanes + stored(channel), across + along)
+        across = [loop._replace(destination=loop.destination * lanes) for loop in pixels.loops if loop.destination]
+        for start, channel, loops in _by_atoms(
+            source, channels.destination, [s for s in channels.loops if s.destination], lanes
+        ):
+            along = [loop._replace(destination=stored(loop.destination)) for loop in loops]
+            yield Span.of(start, pixels.destination * lanes + stored(channel), across + along)
 
 
-def _by_atoms(source: int, channel: int, steps: list[Step], lanes: int) -> Iterator[tuple[int, int, list[Step]]]:
+def _by_atoms(source: int, channel: int, loops: list[Axis], lanes: int) -> Iterator[tuple[int, int, list[Axis]]]:
     """Cuts loops over channels until each either stays inside one atom or goes by whole atoms."""
-    whole = [step for step in steps if step.target % lanes == 0]
-    inner = [step for step in steps if step.target % lanes and step.size > 1]
+    whole = [loop for loop in loops if loop.destination % lanes == 0]
+    inner = [loop for loop in loops if loop.destination % lanes and loop.size > 1]
     room = lanes - 1 - channel % lanes
-    if sum((step.size - 1) * step.target for step in inner) <= room:
-        yield source, channel, steps
+    if sum((loop.size - 1) * loop.destination for loop in inner) <= room:
+        yield source, channel, loops
         return
-    (size, source_step, stride), *rest = inner
+    (size, source_stride, stride), *rest = inner
     period = lanes // math.gcd(lanes, stride)
     if size > period and (rest or channel % lanes < stride):
         taken = size // period * period
-        head = [Step(size // period, period * source_step, period * stride), Step(period, source_step, stride)]
+        head = [Axis(size // period, period * source_stride, period * stride), Axis(period, source_stride, stride)]
     else:
-        taken = max(room - sum((step.size - 1) * step.target for step in rest), 0) // stride + 1
-        head = [Step(taken, source_step, stride)]
+        taken = max(room - sum((loop.size - 1) * loop.destination for loop in rest), 0) // stride + 1
+        head = [Axis(taken, source_stride, stride)]
     yield from _by_atoms(source, channel, whole + head + rest, lanes)
     if taken < size:
-        tail = [*whole, Step(size - taken, source_step, stride), *rest]
-        yield from _by_atoms(source + taken * source_step, channel + taken * stride, tail, lanes)
+        tail = [*whole, Axis(size - taken, source_stride, stride), *rest]
+        yield from _by_atoms(source + taken * source_stride, channel + taken * stride, tail, lanes)

@@ -6,14 +6,14 @@ from collections.abc import Sequence
 from pydelegate.compiler.ir.layout import Factor, Layout, paired
 
 
-def detours(source: Layout, target: Layout, lanes: int) -> list[list[Layout]]:
-    """Return routes from `source` to `target`, each as its stops, the shorter route first.
+def detours(source: Layout, destination: Layout, lanes: int) -> list[list[Layout]]:
+    """Return routes from `source` to `destination`, each as its stops, the shorter route first.
 
     The first route turns whole atoms of channels into pixels, which takes only copies, and rearranges the few channels
     that are left. The second also goes down to a single factor in the lanes. Its selections keep the channels in their
     order, so their weights grow only with the number of channels.
     """
-    first, last = (_without_whole_atoms(factors, lanes) for factors in _common_factors(source, target))
+    first, last = (_without_whole_atoms(factors, lanes) for factors in _common_factors(source, destination))
     inner = [_innermost_alone(factors) for factors in _common_factors(first, last)]
     return [[first, last], [first, *inner, last]]
 
@@ -27,8 +27,8 @@ def packed_strides(factors: Sequence[Factor], stride: int = 1) -> dict[Factor, i
     return strides
 
 
-def _common_factors(source: Layout, target: Layout) -> tuple[list[Factor], list[Factor]]:
-    pairs = paired(source, target)
+def _common_factors(source: Layout, destination: Layout) -> tuple[list[Factor], list[Factor]]:
+    pairs = paired(source, destination)
     assert pairs is not None
     return [one for one, _ in pairs], [other for _, other in pairs]
 

@@ -3,8 +3,8 @@
 import itertools
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
 
+from pydelegate.axes import Axis, merged_axes
 from pydelegate.compiler.ir.layers import BlockTranspose, Elementwise
 from pydelegate.compiler.ir.views import View, new_view
 from pydelegate.compiler.lower.basics import COPY
@@ -33,20 +33,12 @@ BLOCK_TRANSPOSE = Strategy(
 STRATEGIES = (GATHER, BLOCK_TRANSPOSE)
 
 
-class Loop(NamedTuple):
-    """Strides are in atoms."""
-
-    size: int
-    source: int
-    target: int
-
-
 def transposed_blocks(layers: LayerList, source: View) -> View:
     """Pixels become channels, and channels pixels. Both are padded to 16, with whatever follows them in memory."""
     lanes, element = source.lanes, source.element
     output = new_view(1, round_up(source.channels, INT8.lanes), round_up(source.pixels, INT8.lanes), element)
     # One task takes a row of squares or a column of them. The longer makes fewer tasks.
-    across, down = Loop(output.atoms, lanes, output.surface), Loop(output.width // lanes, source.surface, lanes)
+    across, down = Axis(output.atoms, lanes, output.surface), Axis(output.width // lanes, source.surface, lanes)
     squares, others = (
         (across, down) if across.size > down.size and output.surface <= layers.chip.max_notch else (down, across)
     )
@@ -54,18 +46,18 @@ def transposed_blocks(layers: LayerList, source: View) -> View:
     for index, first in itertools.product(range(others.size), range(0, squares.size, _MOST_SQUARES)):
         shape = (1, lanes, min(_MOST_SQUARES, squares.size - first) * lanes, lanes)
         read = source.offset + (index * others.source + first * squares.source) * ATOM_BYTES
-        written = (index * others.target + first * squares.target) * ATOM_BYTES
+        written = (index * others.destination + first * squares.destination) * ATOM_BYTES
         part = View(source.storage, read, *shape, squares.source, element)
         layers.add(
-            BlockTranspose(part, View(output.storage, written, *shape, squares.target, element)), BLOCK_TRANSPOSE
+            BlockTranspose(part, View(output.storage, written, *shape, squares.destination, element)), BLOCK_TRANSPOSE
         )
     return output
 
 
-def move_atoms(layers: LayerList, source: View, output: View, loops: Sequence[Loop]) -> None:
+def move_atoms(layers: LayerList, source: View, output: View, loops: Sequence[Axis]) -> None:
     """Copies the atoms that the loops reach from each view's start. One task takes three loops."""
-    loops = _merged(loops)
-    columns = loops.pop() if loops and loops[-1][1:] == (1, 1) else Loop(1, 1, 1)
+    loops = merged_axes(loops)
+    columns = loops.pop() if loops and loops[-1][1:] == (1, 1) else Axis(1, 1, 1)
     rows, surfaces = _largest_task(loops, columns.size, layers.target)
     others = [loop for loop in loops if loop not in (rows, surfaces)]
     layers.expect(math.prod(loop.size for loop in others))
@@ -73,34 +65,26 @@ def move_atoms(layers: LayerList, source: View, output: View, loops: Sequence[Lo
     strategies = (COPY, GATHER) if _gathers(rows, surfaces, columns.size) else (COPY,)
     for indices in itertools.product(*(range(loop.size) for loop in others)):
         read = source.offset + ATOM_BYTES * sum(i * loop.source for i, loop in zip(indices, others, strict=True))
-        written = output.offset + ATOM_BYTES * sum(i * loop.target for i, loop in zip(indices, others, strict=True))
+        written = output.offset + ATOM_BYTES * sum(
+            i * loop.destination for i, loop in zip(indices, others, strict=True)
+        )
         part = View(source.storage, read, *shape, rows.source, surfaces.source, INT8)
         layers.add(
-            Elementwise.copy(part, View(output.storage, written, *shape, rows.target, surfaces.target, INT8)),
+            Elementwise.copy(part, View(output.storage, written, *shape, rows.destination, surfaces.destination, INT8)),
             *strategies,
         )
 
 
-def _merged(loops: Sequence[Loop]) -> list[Loop]:
-    """In the target's order, and as few as they can be."""
-    merged: list[Loop] = []
-    for loop in sorted((loop for loop in loops if loop.size > 1), key=lambda loop: -loop.target):
-        if merged and merged[-1][1:] == (loop.size * loop.source, loop.size * loop.target):
-            loop = loop._replace(size=loop.size * merged.pop().size)
-        merged.append(loop)
-    return merged
-
-
-def _gathers(rows: Loop, surfaces: Loop, width: int) -> bool:
+def _gathers(rows: Axis, surfaces: Axis, width: int) -> bool:
     return surfaces.size > 1 and surfaces.source < (rows.size - 1) * rows.source + width
 
 
-def _largest_task(loops: Sequence[Loop], width: int, target: Target) -> tuple[Loop, Loop]:
+def _largest_task(loops: Sequence[Axis], width: int, target: Target) -> tuple[Axis, Axis]:
     """The loops for rows and for surfaces. Writes keep their usual order, which is all that captures show."""
-    one_row, choices, may_gather = Loop(1, width, width), [], target.allows(GATHER)
+    one_row, choices, may_gather = Axis(1, width, width), [], target.allows(GATHER)
     for index, rows in enumerate([*loops, one_row]):
-        if rows.source >= width and max(rows.source, rows.target) - width <= target.chip.max_notch:
-            one_surface = Loop(1, rows.size * rows.source, rows.size * rows.target)
+        if rows.source >= width and max(rows.source, rows.destination) - width <= target.chip.max_notch:
+            one_surface = Axis(1, rows.size * rows.source, rows.size * rows.destination)
             outer = [loop for loop in loops[:index] if may_gather or not _gathers(rows, loop, width)]
             choices += [(rows, surfaces) for surfaces in [one_surface, *outer]]
     return max(choices, key=lambda choice: (choice[0].size * choice[1].size, choice[0].size))

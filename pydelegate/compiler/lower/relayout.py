@@ -15,18 +15,19 @@ from typing import NamedTuple
 
 import numpy as np
 
+from pydelegate.axes import Axis
 from pydelegate.compiler.ir.layout import Factor, Layout, extent, paired, positions
 from pydelegate.compiler.ir.views import View, new_view, surface_pixels
 from pydelegate.compiler.lower.basics import mask_lanes, select, selection_bytes
 from pydelegate.compiler.lower.detours import detours, packed_strides
 from pydelegate.compiler.lower.layer_list import LayerList
-from pydelegate.compiler.lower.moves import BLOCK_TRANSPOSE, Loop, move_atoms, transposed_blocks
+from pydelegate.compiler.lower.moves import BLOCK_TRANSPOSE, move_atoms, transposed_blocks
 from pydelegate.compiler.refusals import RELAYOUT_PAYS
 from pydelegate.npu.alignment import ceil_div, round_up
 from pydelegate.npu.elements import ATOM_BYTES
 
 Grid = tuple[int, int, int]  # rows, columns, channels
-Pairs = Sequence[tuple[Factor, Factor]]  # of the source and of the target
+Pairs = Sequence[tuple[Factor, Factor]]  # of the source and of the destination
 
 # For one selection: so many bytes, and so many times the value's own. A detour costs a few more tasks, so it is taken
 # only past the first budget. Past the second, fetching the weights alone takes longer than the CPU's transpose.
@@ -44,21 +45,21 @@ class _OverBudgetError(Exception):
     """A selection would need more weights than this attempt allows."""
 
 
-def relayout(layers: LayerList, placed: Placed, target: Layout, grid: Grid) -> View:
-    """Return a view of `grid` that holds the value as `target` says, by the shortest route with few weights."""
-    if placed.layout == target:
+def relayout(layers: LayerList, placed: Placed, destination: Layout, grid: Grid) -> View:
+    """Return a view of `grid` that holds the value as `destination` says, by the shortest route with few weights."""
+    if placed.layout == destination:
         return _at(placed, grid, placed.view.surface)
-    if paired(placed.layout, target) is None:
-        placed = _by_common_factor(layers, placed, target)
-    value_bytes = math.prod(factor.size for factor in target.factors) * placed.view.element.bytes
-    routes = [[], *detours(placed.layout, target, placed.view.lanes)]
+    if paired(placed.layout, destination) is None:
+        placed = _by_common_factor(layers, placed, destination)
+    value_bytes = math.prod(factor.size for factor in destination.factors) * placed.view.element.bytes
+    routes = [[], *detours(placed.layout, destination, placed.view.lanes)]
     start = len(layers.entries)
     for (fixed, share), route in itertools.product(_WEIGHT_BUDGETS, routes):
         budget, reached = fixed + share * value_bytes, placed
         try:
             for stop in route:
                 reached = Placed(_directly(layers, reached, stop, _grid_of(stop), budget), stop)
-            return _directly(layers, reached, target, grid, budget)
+            return _directly(layers, reached, destination, grid, budget)
         except _OverBudgetError:
             del layers.entries[start:]
     raise RELAYOUT_PAYS.error(f"rearranging its {value_bytes} bytes takes over {budget >> 20} MiB of weights")
@@ -69,19 +70,19 @@ def _grid_of(layout: Layout) -> Grid:
     return 1, pixels, extent(factor for factor in layout.factors if factor.in_lanes)
 
 
-def _directly(layers: LayerList, placed: Placed, target: Layout, grid: Grid, budget: int) -> View:
+def _directly(layers: LayerList, placed: Placed, destination: Layout, grid: Grid, budget: int) -> View:
     """Move a value between two layouts that share their factors. No selection takes more weights than `budget`."""
     view, lanes = placed.view, placed.view.lanes
-    if placed.layout == target:
+    if placed.layout == destination:
         return _at(placed, grid, view.surface)
-    pairs = paired(placed.layout, target)
+    pairs = paired(placed.layout, destination)
     assert pairs is not None
 
-    kept = sorted(((one, other) for one, other in pairs if one.in_lanes and other.in_lanes), key=_target_order)
+    kept = sorted(((one, other) for one, other in pairs if one.in_lanes and other.in_lanes), key=_destination_order)
     arriving = [other for one, other in pairs if other.in_lanes and not one.in_lanes]
     leaving = [one for one, other in pairs if one.in_lanes and not other.in_lanes]
     if not kept and any(factor.stride % lanes for factor in arriving + leaving) and layers.allows(BLOCK_TRANSPOSE):
-        return _directly(layers, _transposed(layers, placed, pairs, budget), target, grid, budget)
+        return _directly(layers, _transposed(layers, placed, pairs, budget), destination, grid, budget)
     if any(factor.stride % lanes for factor in arriving):
         # The values that join the lanes do so as whole atoms first.
         strides = _with_whole_atoms(arriving, [other for _, other in kept], lanes)
@@ -95,36 +96,38 @@ def _directly(layers: LayerList, placed: Placed, target: Layout, grid: Grid, bud
     inner = [(one, other) for one, other in kept if one.stride % lanes or other.stride % lanes]
     lined_up = all(one.stride == other.stride for one, other in inner) and placed.layout.first_channel % lanes == 0
     if not lined_up or any(factor.stride % lanes for factor in leaving):
-        return _directly(layers, _lined_up(layers, placed, pairs, grid, budget), target, grid, budget)
+        return _directly(layers, _lined_up(layers, placed, pairs, grid, budget), destination, grid, budget)
 
     surfaces = ceil_div(extent(other for _, other in inner), lanes)
     pixel_loops = [_loop(view, one, other.stride) for one, other in pairs if not other.in_lanes]
-    surface_loops = [Loop(surfaces, view.surface, 1)]
+    surface_loops = [Axis(surfaces, view.surface, 1)]
     surface_loops += [
         _loop(view, one, other.stride // lanes) for one, other in pairs if other.in_lanes and (one, other) not in inner
     ]
-    pitches = {loop.source / loop.target for loop in surface_loops if loop.size > 1} or {
+    pitches = {loop.source / loop.destination for loop in surface_loops if loop.size > 1} or {
         surface_pixels(grid[0] * grid[1])
     }
     pitch = pitches.pop()
     if (
         not pitches
         and pitch == int(pitch) >= grid[0] * grid[1]
-        and all(loop.source == loop.target for loop in pixel_loops)
+        and all(loop.source == loop.destination for loop in pixel_loops)
     ):
         return _at(placed, grid, int(pitch))
     output = new_view(*grid, view.element)
-    loops = pixel_loops + [loop._replace(target=loop.target * output.surface) for loop in surface_loops]
+    loops = pixel_loops + [loop._replace(destination=loop.destination * output.surface) for loop in surface_loops]
     move_atoms(layers, _at(placed, grid, view.surface), output, loops)
     return output
 
 
-def _target_order(pair: tuple[Factor, Factor]) -> int:
+def _destination_order(pair: tuple[Factor, Factor]) -> int:
     return -pair[1].stride
 
 
-def _loop(view: View, source: Factor, target: int) -> Loop:
-    return Loop(source.size, source.stride // view.lanes * view.surface if source.in_lanes else source.stride, target)
+def _loop(view: View, source: Factor, destination: int) -> Axis:
+    return Axis(
+        source.size, source.stride // view.lanes * view.surface if source.in_lanes else source.stride, destination
+    )
 
 
 def _at(placed: Placed, grid: Grid, surface: int) -> View:
@@ -148,13 +151,13 @@ def _select_lanes(layers: LayerList, source: View, output: View, pairs: Pairs, f
 
 
 def _lined_up(layers: LayerList, placed: Placed, pairs: Pairs, grid: Grid, budget: int) -> Placed:
-    """The same pixels, with the values that stay in the lanes where the target has them, and the others atoms apart."""
+    """Keep the pixels. Put what stays in the lanes where the destination has it, and the rest atoms apart."""
     view, layout = placed
     lanes, first = view.lanes, layout.first_channel % view.lanes
     in_lanes = [(one, other) for one, other in pairs if one.in_lanes]
     strides = {one: other.stride for one, other in in_lanes if other.in_lanes}
     room = round_up(extent(other for _, other in in_lanes if other.in_lanes), lanes)
-    leaving = sorted((pair for pair in in_lanes if not pair[1].in_lanes), key=_target_order)
+    leaving = sorted((pair for pair in in_lanes if not pair[1].in_lanes), key=_destination_order)
     strides |= packed_strides([one for one, _ in leaving], room)
     moved = [(one, one._replace(stride=strides[one])) for one, _ in in_lanes]
 
@@ -164,8 +167,8 @@ def _lined_up(layers: LayerList, placed: Placed, pairs: Pairs, grid: Grid, budge
     source, strides = _at(placed, (count // width, width, read), view.surface), strides | packed_strides(pixels)
     if extent(pixels) > count:
         dense = new_view(source.height, width, read, view.element)
-        loops = [Loop(factor.size, factor.stride, strides[factor]) for factor in pixels]
-        move_atoms(layers, source, dense, [*loops, Loop(source.atoms, view.surface, dense.surface)])
+        loops = [Axis(factor.size, factor.stride, strides[factor]) for factor in pixels]
+        move_atoms(layers, source, dense, [*loops, Axis(source.atoms, view.surface, dense.surface)])
         source = dense
     output = new_view(source.height, width, extent(other for _, other in moved), view.element)
     _select_lanes(layers, source, output, moved, first, budget)
@@ -173,10 +176,10 @@ def _lined_up(layers: LayerList, placed: Placed, pairs: Pairs, grid: Grid, budge
 
 
 def _transposed(layers: LayerList, placed: Placed, pairs: Pairs, budget: int) -> Placed:
-    """With what the target has in the lanes there, and the pixels that stay pixels whole atoms apart."""
+    """With what the destination has in the lanes there, and the pixels that stay pixels whole atoms apart."""
     lanes = placed.view.lanes
     leaving = sorted((one for one, _ in pairs if one.in_lanes), key=lambda factor: -factor.stride)
-    arriving = [one for one, _ in sorted((pair for pair in pairs if pair[1].in_lanes), key=_target_order)]
+    arriving = [one for one, _ in sorted((pair for pair in pairs if pair[1].in_lanes), key=_destination_order)]
     staying = [one for one, other in pairs if not (one.in_lanes or other.in_lanes)]
     strides = packed_strides(leaving) | _with_whole_atoms(staying, arriving, lanes)
     ready = Layout.of(one._replace(stride=strides[one]) for one, _ in pairs)
@@ -189,9 +192,9 @@ def _transposed(layers: LayerList, placed: Placed, pairs: Pairs, budget: int) ->
     return Placed(output, Layout.of(factor._replace(in_lanes=not factor.in_lanes) for factor in ready.factors))
 
 
-def _by_common_factor(layers: LayerList, placed: Placed, target: Layout) -> Placed:
+def _by_common_factor(layers: LayerList, placed: Placed, destination: Layout) -> Placed:
     """Rows of 6 and rows of 4 share no factors, but each shares them with rows of 2."""
-    size = math.prod(factor.size for factor in target.factors)
-    channels = math.gcd(placed.layout.factors[-1].size, target.factors[-1].size)
+    size = math.prod(factor.size for factor in destination.factors)
+    channels = math.gcd(placed.layout.factors[-1].size, destination.factors[-1].size)
     between = Layout.plain((size // channels, channels))
     return Placed(relayout(layers, placed, between, (1, size // channels, channels)), between)

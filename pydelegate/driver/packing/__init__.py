@@ -51,8 +51,8 @@ class Port:
 
     def _describe(self, piece: Piece, room: int) -> list[dict[str, Any]]:
         item = piece.element.bytes
-        last = piece.start + sum((axis.size - 1) * axis.host for axis in piece.axes)
-        last_offset = piece.offset + item * sum((axis.size - 1) * axis.stored for axis in piece.axes)
+        last = piece.start + sum((axis.size - 1) * axis.source for axis in piece.axes)
+        last_offset = piece.offset + item * sum((axis.size - 1) * axis.destination for axis in piece.axes)
         if last >= self._size or last_offset + item > room:
             raise InputError(f"a piece of tensor {self.binding.tensor} lies outside the tensor or its buffer")
         common = {

@@ -6,12 +6,12 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from pydelegate.binding import Axis
+from pydelegate.axes import Axis, merged_axes
 from pydelegate.driver.packing._packing import lib
 from pydelegate.npu.elements import ATOM_BYTES
 
 _ONE = Axis(1, 1, 1)
-_SHORTEST_TRANSPOSED = ATOM_BYTES // 2  # the side of a square of halves; less moves value by value anyway
+_SHORTEST_TRANSPOSED = ATOM_BYTES // 2  # the side of a square of float16; less moves value by value anyway
 _FEWEST_PIXELS = 16  # so that a tile uses whole cache lines of each surface
 
 
@@ -21,10 +21,10 @@ class Tiles(NamedTuple):
 
 
 def cut_into_tiles(axes: Sequence[Axis], start: int, first_stored: int) -> Iterator[Tiles]:
-    rest = _merged(axes)
-    columns = rest.pop() if rest and rest[-1].host == 1 else _ONE
-    lanes = [axis for axis in rest if axis.stored == 1]
-    transposes = bool(lanes) and columns.stored != 1 and columns.size >= _SHORTEST_TRANSPOSED
+    rest = merged_axes(axes, by_source=True)
+    columns = rest.pop() if rest and rest[-1].source == 1 else _ONE
+    lanes = [axis for axis in rest if axis.destination == 1]
+    transposes = bool(lanes) and columns.destination != 1 and columns.size >= _SHORTEST_TRANSPOSED
     rows = lanes[0] if transposes else rest[-1] if rest else _ONE
     if rows in rest:
         rest.remove(rows)
@@ -40,16 +40,6 @@ def cut_into_tiles(axes: Sequence[Axis], start: int, first_stored: int) -> Itera
         height = min(rows.size, ATOM_BYTES)
         width = min(columns.size, lib.TILE_VALUES // height // ATOM_BYTES * ATOM_BYTES)
     yield from _cut((planes, rows, columns), (lib.TILE_VALUES // (width * height), height, width), starts)
-
-
-def _merged(axes: Sequence[Axis]) -> list[Axis]:
-    """In the host's order, with neighbours joined where both sides allow."""
-    merged: list[Axis] = []
-    for axis in sorted((axis for axis in axes if axis.size > 1), key=lambda axis: -axis.host):
-        if merged and merged[-1][1:] == (axis.size * axis.host, axis.size * axis.stored):
-            axis = axis._replace(size=merged.pop().size * axis.size)
-        merged.append(axis)
-    return merged
 
 
 def _cut(

@@ -8,7 +8,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from pydelegate.binding import Axis, Binding, Conversion, Features, Piece
+from pydelegate.axes import Axis
+from pydelegate.binding import Binding, Conversion, Features, Piece
 from pydelegate.driver.packing import INSTRUCTION_SETS, Port, build, fill_gaps
 from pydelegate.driver.packing._packing import ffi
 from pydelegate.errors import InputError

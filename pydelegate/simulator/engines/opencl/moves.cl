@@ -34,12 +34,12 @@ KERNEL(move)
         *(global uint4 *)to = *(global const uint4 *)(features + atom_offset(constants, &task->input, atom));
         return;
     }
-    bool flips = task->kind == MOVE_TRANSPOSE, picks = task->kind == MOVE_EXTRACT;
-    uint within = flips ? atom % lanes : 0, first = flips ? atom - within : atom * lanes;
-    uint end = flips || picks ? task->input.atoms : task->input.width;
+    bool transposes = task->kind == MOVE_TRANSPOSE, extracts = task->kind == MOVE_EXTRACT;
+    uint within = transposes ? atom % lanes : 0, first = transposes ? atom - within : atom * lanes;
+    uint end = transposes || extracts ? task->input.atoms : task->input.width;
     for (uint lane = 0; lane < lanes; lane++) {
         bool spare = first + lane >= end;
-        if (!(spare || flips || picks)) {
+        if (!(spare || transposes || extracts)) {
             vstore_half_rte(channel_maximum(constants, &task->input, features, first + lane), lane, (global half *)to);
             continue;
         }
