@@ -12,7 +12,7 @@ from pydelegate.delegate.notices import notify
 from pydelegate.delegate.session import Session
 from pydelegate.delegate.state import DelegateState
 from pydelegate.graph import Graph
-from pydelegate.verify.plans import verify_plan
+from pydelegate.verify.plans import PlanRequest, Services, verify_plan
 
 NOT_KEPT = Rule("The option keep_on_cpu does not name the node.", "Take it out of that option.")
 
@@ -39,14 +39,14 @@ class Planner:
 
     def claim_all(self, graph: Graph) -> Plan:
         """For sizes that are mere placeholders. Its programs are not checked, and must never run."""
-        return self._compile(graph, "all", self._state.options.cores, frozenset(), {})
+        return self._compile(graph, "all", PlanRequest(self._state.options.cores))
 
     def plan(self, graph: Graph, policy: str | None = None) -> Plan:
         state, compile_plan = self._state, partial(self._compile, graph, policy or self.settings.policy)
         if state.board is None:
-            plan = compile_plan(state.options.cores, frozenset(), {})
+            plan = compile_plan(PlanRequest(state.options.cores))
         else:
-            verified = verify_plan(compile_plan, open_device, state.options, state.board)
+            verified = verify_plan(Services(compile_plan, open_device), state.options, state.board)
             plan = verified.plan
             self._session.dispatches.update({part.program: verified.dispatch for part in plan.partitions})
             state.turned_off |= verified.turned_off
@@ -56,14 +56,13 @@ class Planner:
             _notify_once(state, f"a partition runs on one core, since it does not compile for several: {failure}")
         return plan
 
-    def _compile(
-        self, graph: Graph, policy: str, cores: tuple[int, ...], off: frozenset[str], failed: Mapping[int, Refusal]
-    ) -> Plan:
-        settings = replace(self._state.options, cores=cores, policy=policy).settings(self._state.target)
+    def _compile(self, graph: Graph, policy: str, request: PlanRequest) -> Plan:
+        settings = replace(self._state.options, cores=request.cores, policy=policy).settings(self._state.target)
         nodes = {op.index for op in graph.operations}
-        kept = tuple(item for item in {**failed, **self._kept}.items() if item[0] in nodes)
+        kept = tuple(item for item in {**request.nodes_on_cpu, **self._kept}.items() if item[0] in nodes)
         return compiler.plan_graph(
-            graph, replace(settings, target=replace(settings.target, turned_off=off), kept_on_cpu=kept)
+            graph,
+            replace(settings, target=replace(settings.target, turned_off=request.strategies_off), kept_on_cpu=kept),
         )
 
 

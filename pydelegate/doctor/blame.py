@@ -8,7 +8,7 @@ from pydelegate.doctor.answers import NOT_RUN, PASSED
 from pydelegate.doctor.cores import ABSENT, CoreResult
 from pydelegate.npu.commands import Target
 from pydelegate.verify.cases import CASES_BY_STRATEGY
-from pydelegate.verify.verdicts import Failure, Workaround
+from pydelegate.verify.verdicts import Failure, Subject, Workaround
 from pydelegate.verify.verifier import VerifierResult
 from pydelegate.verify.workarounds import describe
 
@@ -22,12 +22,12 @@ def blame(cores: Sequence[CoreResult], results: Results, target: Target) -> Work
     failures = [(case, core, failure) for (case, core), result in sound.items() for failure in result.failures]
     for case, core, failure in failures:
         why = f"in doctor's case {case!r}, {describe(failure)}"
-        if failure.strategies:
+        if failure.subject is Subject.LAYER:
             if workaround.strategies.keys().isdisjoint(failure.strategies):
                 workaround.strategies |= dict.fromkeys(_culprits(case, failure, proven), why)
         elif sum(result is sound[case, core] for result in sound.values()) > 1:  # several cores shared the check
             workaround.strategies.setdefault(SEVERAL_CORES.name, why)
-        elif failure.nodes and target == Target.RKNPU:
+        elif failure.subject is Subject.WHOLE_RUN and target == Target.RKNPU:
             workaround.ping_pong = workaround.ping_pong or why
     return workaround
 

@@ -56,7 +56,7 @@ def _run_cases(device: Device, options: Options, budget: HangBudget, report: Fau
     results = {id(result): result for _, result in asked}.values()  # cores may have shared one
     failures = [(failure, result.captures.get(failure)) for result in results for failure in result.failures]
     if failures and failures[-1][0].core in workaround.cores and budget.verdicts.hangs:
-        budget.verdicts.hangs[-1].features = frozenset()  # the core was to blame, and not the layer
+        budget.blame_the_core()
     budget.verdicts.everywhere = workaround
     budget.save()
     if device.in_process:

@@ -1,4 +1,8 @@
-"""Stands before each job that a board has not proven, so that it hangs at most MAX_HANGS times."""
+"""The hang budget: every job of the check passes through it, so that a board hangs at most MAX_HANGS times.
+
+It skips a layer that matches an earlier hang. A layer's *features* are its strategies and register settings, and a
+hang's *suspects* are the features of the hung layer that no other layer has finished with.
+"""
 
 import os
 from collections import Counter
@@ -21,11 +25,11 @@ class HangError(DeviceError):
 
 
 class SkippedJobError(DeviceError):
-    """A job was not tried, since it or its like has hung before."""
+    """A job was not submitted, since it matches an earlier hang."""
 
 
 class OutOfHangsError(DeviceError):
-    """The board gets no more jobs."""
+    """The hang budget is spent, so the board gets no more jobs."""
 
 
 def is_hang(error: Exception) -> bool:
@@ -33,7 +37,10 @@ def is_hang(error: Exception) -> bool:
 
 
 class JobJournal:
-    """A line before each attempt and one after it, so that the next process sees which never came back."""
+    """A file with a line before each job and one after it. It shows the next process which jobs never came back.
+
+    A job's name starts with a word for its group, which is its program's digest if it has one.
+    """
 
     def __init__(self, store: VerdictStore) -> None:
         self._store = store
@@ -44,9 +51,9 @@ class JobJournal:
             lines = store.journal.read_text(errors="replace").splitlines()
         for line in lines:
             self._apply(*line.partition(" ")[::2])
-        # Syncing each line would take longer than the check. So only a program's first is sure to outlast a crash of
-        # the machine, and when that one is found, all its others are synced too.
-        self._cut_short = {_subject(attempt) for attempt in (*self.unanswered, *self._ended)}
+        # Syncing each line would take longer than the check. So only a group's first is sure to outlast a crash of the
+        # machine, and when that one is found, all the group's others are synced too.
+        self._cut_short = {_group(attempt) for attempt in (*self.unanswered, *self._ended)}
         self._synced: set[str] = set()
 
     def begin(self, attempt: str) -> None:
@@ -58,7 +65,7 @@ class JobJournal:
             self._append(_ENDED, attempt)
 
     def tidy(self) -> None:
-        """Once every program that was begun has its verdict."""
+        """Forget the jobs that came back. Call it once every program that was begun has its verdict."""
         with self._store.tolerant():
             self._store.journal.write_text("".join(f"{_BEGUN} {attempt}\n" for attempt in self.unanswered.elements()))
 
@@ -73,32 +80,31 @@ class JobJournal:
         self._apply(event, attempt)
         with self._store.tolerant(), self._store.journal.open("a") as file:
             print(f"\n{event} {attempt}", file=file, flush=True)  # the last line may have been cut short
-            if (subject := _subject(attempt)) in self._cut_short or subject not in self._synced:
+            if (group := _group(attempt)) in self._cut_short or group not in self._synced:
                 os.fsync(file.fileno())
-                self._synced.add(subject)
+                self._synced.add(group)
 
 
-def _subject(attempt: str) -> str:
+def _group(attempt: str) -> str:
     return attempt.partition(" ")[0]
 
 
 class HangBudget:
-    """The store must be locked."""
+    """Runs jobs, and records their hangs in the verdicts. The store must stay locked while it is in use."""
 
     def __init__(self, store: VerdictStore, verdicts: Verdicts) -> None:
         self._store, self.verdicts, self.journal = store, verdicts, JobJournal(store)
         self._finished: list[LayerJob] = []
 
     def attempt(self, name: str, job: Callable[[], None], layer: LayerJob | None = None) -> None:
-        """Raises one of the errors above, or whatever else `job` does."""
-        hangs, strikes = self.verdicts.hang_count, self.journal.unanswered[name]
+        """Run `job`, which submits and waits, if that is safe. Raises HangError, SkippedJobError or OutOfHangsError."""
+        strikes = self.journal.unanswered[name]
         if any(hang.attempt == name for hang in self.verdicts.hangs) or (layer and self.matches_a_hang(layer)):
-            raise SkippedJobError("it is not tried, since the like of it has hung on this board")
+            raise SkippedJobError("it is not tried, since it matches a job that hung on this board")
         if strikes >= MAX_UNANSWERED:
             self._record(name, strikes, layer)
             raise HangError(f"{strikes} processes have ended while they waited for it")
-        # Once a board has hung, each try that never came back may have been another hang.
-        if hangs and hangs + self.journal.unanswered.total() >= MAX_HANGS:
+        if self.verdicts.hang_count and self.left <= 0:
             raise OutOfHangsError
         self.journal.begin(name)
         try:
@@ -116,9 +122,9 @@ class HangBudget:
                 hang.suspects -= layer.features
 
     def matches_a_hang(self, layer: LayerJob) -> bool:
-        """Whether it has all that is suspected of a hang; or, when the next would be the last, any of it.
+        """Whether the layer has all the suspects of some hang. When one hang is left, any suspect is enough.
 
-        Most layers have new sizes, so those are suspected only where no mode is.
+        Most layers have new sizes, so a size is suspected only where no mode is.
         """
         last_chance = self.verdicts.hang_count >= MAX_HANGS - 1
         for hang in (hang for hang in self.verdicts.hangs if hang.features):
@@ -132,6 +138,16 @@ class HangBudget:
     @property
     def suspects(self) -> frozenset[str]:
         return frozenset().union(*(hang.suspects for hang in self.verdicts.hangs))
+
+    @property
+    def left(self) -> int:
+        """How many more hangs the board may have, if each job that never came back was one."""
+        return MAX_HANGS - self.verdicts.hang_count - self.journal.unanswered.total()
+
+    def blame_the_core(self) -> None:
+        """Clear the layer of the last hang, which turned out to be its core's fault."""
+        hang = self.verdicts.hangs[-1]
+        hang.features = hang.suspects = frozenset()
 
     def save(self) -> None:
         self._store.write(self.verdicts)

@@ -1,8 +1,11 @@
-"""Compiles a graph again and again, until the board has passed every program of its plan."""
+"""The check's entry point: compiles a graph, verifies its programs, and compiles again around whatever fails.
+
+The verdicts on disk make a later start cheap: it applies the stored workaround, and finds that each program has passed.
+"""
 
 from collections.abc import Callable, Mapping
 from contextlib import closing
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from pydelegate.compiler.plan import Plan
 from pydelegate.compiler.refusals import Refusal, Rule
@@ -14,7 +17,17 @@ from pydelegate.simulator.engines import EngineChoice
 from pydelegate.verify import workarounds
 from pydelegate.verify.hangs import HangBudget, OutOfHangsError
 from pydelegate.verify.report import DOCTORS_REPORT, WEIGHTS_WARNING, FaultReport
-from pydelegate.verify.verdicts import MAX_HANGS, BoardIdentity, Hang, VerdictStore, Workaround, digest, program_digest
+from pydelegate.verify.verdicts import (
+    MAX_HANGS,
+    BoardIdentity,
+    Failure,
+    Hang,
+    Subject,
+    VerdictStore,
+    Workaround,
+    digest,
+    program_digest,
+)
 from pydelegate.verify.verifier import Verifier
 
 PASSES_THE_CHECK = Rule(
@@ -24,30 +37,43 @@ PASSES_THE_CHECK = Rule(
 MAX_ROUNDS = 16
 _CLEAR = "`pydelegate doctor` clears the verdicts"
 
-# From the cores, the strategies to do without, and the nodes to leave on the CPU.
-Compile = Callable[[tuple[int, ...], frozenset[str], Mapping[int, Refusal]], Plan]
+
+@dataclass(frozen=True)
+class PlanRequest:
+    """What a workaround can ask of the compiler."""
+
+    cores: tuple[int, ...]
+    strategies_off: frozenset[str] = frozenset()
+    nodes_on_cpu: Mapping[int, Refusal] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Services:
+    """What the check needs from the delegate."""
+
+    compile: Callable[[PlanRequest], Plan]
+    open_device: Callable[[Options], Device]
 
 
 @dataclass(frozen=True)
 class VerifiedPlan:
     plan: Plan
-    dispatch: Dispatch
+    dispatch: Dispatch  # the way to submit its programs that has passed
     turned_off: dict[str, str]  # what, and why
     notices: tuple[str, ...] = ()
 
 
-class _NoNpu(Exception):
-    """Why every node stays on the CPU."""
+class _NoCoreLeft(Exception):
+    pass
 
 
-def verify_plan(
-    compile_plan: Compile, open_device: Callable[[Options], Device], options: Options, machine: BoardIdentity
-) -> VerifiedPlan:
-    return _PlanVerifier(compile_plan, open_device, options, VerdictStore(options.cache, machine)).run()
+def verify_plan(services: Services, options: Options, machine: BoardIdentity) -> VerifiedPlan:
+    """Return a plan whose programs have all passed on this board. At worst, it leaves every node on the CPU."""
+    return _PlanVerifier(services, options, VerdictStore(options.cache, machine)).run()
 
 
 def record_invoke_hang(options: Options, machine: BoardIdentity, program: Program, dispatch: Dispatch) -> None:
-    """A program that had passed has hung in an invoke. That counts too, and the next start checks it again."""
+    """Count a hang of a program that had passed, and have the next start verify that program again."""
     store, name = VerdictStore(options.cache, machine), program_digest(program, dispatch)
     with store.locked():
         verdicts = store.read()
@@ -58,18 +84,16 @@ def record_invoke_hang(options: Options, machine: BoardIdentity, program: Progra
 
 
 class _PlanVerifier:
-    def __init__(
-        self, compile_plan: Compile, open_device: Callable[[Options], Device], options: Options, store: VerdictStore
-    ) -> None:
-        self._open_device = open_device
-        self._compile, self._options, self._store = compile_plan, options, store
-        self._asked: tuple[tuple[int, ...], frozenset[str], Mapping[int, Refusal]] = (options.cores, frozenset(), {})
-        self._first = self._plan = compile_plan(*self._asked)
+    def __init__(self, services: Services, options: Options, store: VerdictStore) -> None:
+        self._services, self._options, self._store = services, options, store
+        self._request = PlanRequest(options.cores)
+        self._first = self._plan = services.compile(self._request)
+        self._nodes = [operation.index for part in self._first.partitions for operation in part.operations]
         self._dispatch = Dispatch(options.cores)
         self._digests: dict[tuple[Program, Dispatch], str] = {}
         self._name = digest(*(self._digest(part.program).encode() for part in self._plan.partitions))
         self._report = FaultReport(store, self._name)
-        self._in_force = Workaround()  # the plan's own, and what it takes from the board's
+        self._in_force = Workaround()  # what the current plan was compiled with
 
     def run(self) -> VerifiedPlan:
         if not self._plan.partitions:
@@ -85,7 +109,7 @@ class _PlanVerifier:
                     except UnservedJobError:  # other programs kept the NPU busy, or one of theirs hung
                         self._check(budget)
                     budget.journal.tidy()
-        except _NoNpu as why:
+        except _NoCoreLeft as why:
             return self._on_cpu(str(why))
         except OutOfHangsError:
             return self._on_cpu(f"this board has used up its {MAX_HANGS} hangs, and more could kill a core; {_CLEAR}")
@@ -97,65 +121,64 @@ class _PlanVerifier:
 
     def _read(self) -> None:
         self._verdicts = self._store.read()
-        self._workaround = self._verdicts.workarounds.get(self._name) or Workaround()
+        self._own = self._verdicts.workarounds.get(self._name) or Workaround()
 
     def _check(self, budget: HangBudget) -> None:
-        engine = EngineChoice("native", self._options.threads)
-        with closing(self._open_device(replace(self._options, dump=None))) as device:
+        """Verify and compile in turn until every program has passed, or else give all the nodes to the CPU."""
+        with closing(self._services.open_device(replace(self._options, dump=None))) as device:
             for _ in range(MAX_ROUNDS):
                 if not (programs := self._unverified()):
                     return
                 for program in programs:
-                    result = Verifier(device, program, self._dispatch, budget, engine).run()
-                    if not result.failures:
-                        self._verdicts.passed.append(self._digest(program))
-                        continue
-                    failures = [self._report.with_capture(f, result.captures.get(f)) for f in result.failures]
-                    workarounds.work_around(
-                        self._workaround, self._verdicts.everywhere, failures, program, self._dispatch
-                    )
-                    self._verdicts.workarounds[self._name] = self._workaround
-                    self._report.write(self._combined(every_strategy=True), self._verdicts)
-                    budget.save()
-                    if not all(failure.strategies for failure in failures):
-                        break  # the others are about to be submitted in another way
+                    if any(failure.subject is not Subject.LAYER for failure in self._verify(device, program, budget)):
+                        break  # the other programs are about to be submitted in another way
                 budget.save()
-            if self._unverified():
-                nodes = [operation.index for part in self._first.partitions for operation in part.operations]
-                self._workaround.nodes = (
-                    dict.fromkeys(nodes, f"{MAX_ROUNDS} compiles did not pass") | self._workaround.nodes
-                )
-                budget.save()
-                self._unverified()
+        if self._unverified():
+            self._own.nodes = dict.fromkeys(self._nodes, f"{MAX_ROUNDS} compiles did not pass") | self._own.nodes
+            budget.save()
+            self._unverified()
+
+    def _verify(self, device: Device, program: Program, budget: HangBudget) -> list[Failure]:
+        """Verify one program, and record that it passed, or how to work around its failures."""
+        result = Verifier(device, program, self._dispatch, budget, EngineChoice("native", self._options.threads)).run()
+        if not result.failures:
+            self._verdicts.passed.append(self._digest(program))
+            return []
+        for failure in result.failures:
+            failure = self._report.with_capture(failure, result.captures.get(failure))
+            workarounds.work_around(failure, self._own, self._verdicts.everywhere, program, self._dispatch)
+        self._verdicts.workarounds[self._name] = self._own
+        self._report.write(self._combined(boards_strategies=True), self._verdicts)
+        budget.save()
+        return result.failures
 
     def _unverified(self) -> list[Program]:
         """Bring the plan up to date with all that is known, and list its programs that have not passed."""
         if self._verdicts.hang_count >= MAX_HANGS:
             raise OutOfHangsError
-        self._replan(self._combined(every_strategy=False))
+        self._replan(self._combined(boards_strategies=False))
         used = {name for part in self._plan.partitions for task in part.program.tasks for name in task.strategies}
         if not used.isdisjoint(self._verdicts.everywhere.strategies):
-            self._replan(self._combined(every_strategy=True))
+            self._replan(self._combined(boards_strategies=True))
         passed = set(self._verdicts.passed)
         return [part.program for part in self._plan.partitions if self._digest(part.program) not in passed]
 
-    def _combined(self, every_strategy: bool) -> Workaround:
-        own, board = self._workaround, self._verdicts.everywhere
-        cores = {
-            core: why for core, why in board.cores.items() if core in self._options.cores or not self._options.cores
-        }
-        strategies = (board.strategies if every_strategy else {}) | own.strategies
-        cores = (board.cores if cores or own.cores else {}) | own.cores
+    def _combined(self, boards_strategies: bool) -> Workaround:
+        """Merge the plan's own workaround with the board's. The board's cores count only if the plan may meet one."""
+        own, board, chosen = self._own, self._verdicts.everywhere, self._options.cores
+        may_meet_one = not chosen or own.cores or not board.cores.keys().isdisjoint(chosen)
+        cores = (board.cores if may_meet_one else {}) | own.cores
+        strategies = (board.strategies if boards_strategies else {}) | own.strategies
         return Workaround(strategies, own.nodes, cores, board.ping_pong or own.ping_pong, failures=own.failures)
 
     def _replan(self, workaround: Workaround) -> None:
         self._in_force = workaround
         if (cores := workarounds.usable_cores(self._options.cores, workaround.cores)) is None:
-            raise _NoNpu(f"{next(iter(workaround.cores.values()))}, and no core is left; {_CLEAR}")
+            raise _NoCoreLeft(f"{next(iter(workaround.cores.values()))}, and no core is left; {_CLEAR}")
         self._dispatch = Dispatch(cores, plain=bool(workaround.ping_pong))
         declined = {node: PASSES_THE_CHECK.refusal(why) for node, why in workaround.nodes.items()}
-        if (asked := (cores, frozenset(workaround.strategies), declined)) != self._asked:
-            self._asked, self._plan = asked, self._compile(*asked)
+        if (request := PlanRequest(cores, frozenset(workaround.strategies), declined)) != self._request:
+            self._request, self._plan = request, self._services.compile(request)
 
     def _digest(self, program: Program) -> str:
         if (key := (program, self._dispatch)) not in self._digests:
@@ -163,16 +186,12 @@ class _PlanVerifier:
         return self._digests[key]
 
     def _on_cpu(self, why: str) -> VerifiedPlan:
-        first = self._first
-        nodes = [operation.index for part in first.partitions for operation in part.operations]
-        plan = replace(
-            first, partitions=(), refusals={**first.refusals, **dict.fromkeys(nodes, PASSES_THE_CHECK.refusal(why))}
-        )
-        causes = f". Before that, {workarounds.summary(Workaround(failures=self._workaround.failures))}" * bool(
-            self._workaround.failures
-        )
-        notice = f"{len(nodes)} nodes run on the CPU: {why}{causes}{self._where()}"
-        return VerifiedPlan(plan, self._dispatch, {"the NPU": why}, self._notices(notice))
+        refusals = {**self._first.refusals, **dict.fromkeys(self._nodes, PASSES_THE_CHECK.refusal(why))}
+        notice = f"{len(self._nodes)} nodes run on the CPU: {why}"
+        if self._own.failures:
+            notice += f". Before that, {workarounds.summary(Workaround(failures=self._own.failures))}"
+        plan = replace(self._first, partitions=(), refusals=refusals)
+        return VerifiedPlan(plan, self._dispatch, {"the NPU": why}, self._notices(notice + self._where()))
 
     def _where(self) -> str:
         with self._store.tolerant():

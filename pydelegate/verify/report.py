@@ -1,4 +1,4 @@
-"""What the owner of a board that failed can send to the project. Nothing is ever sent by itself."""
+"""Writes the report that the owner of a board that failed can send to the project. Nothing is sent by itself."""
 
 import platform
 from contextlib import suppress
@@ -27,7 +27,7 @@ WEIGHTS_WARNING = "each capture holds its layer's weights"
 def layer_capture(
     shadow: ShadowMemory, layer: LayerJob, device: Device, note: str, task: Description | None = None
 ) -> Capture:
-    """The layer's commands and the bytes that it reads, with zeros elsewhere, and what the board wrote for `task`."""
+    """Capture the layer's commands, the bytes that it reads, and what the board wrote for `task`. The rest is zero."""
     streams = shadow.streams(layer)
     copies = {buffer: np.zeros(buffer.data.size, np.uint8) for buffer in shadow.buffers.values()}
     ranges = [(stream.address, stream.address + stream.words * WORD_BYTES) for stream in streams]
@@ -50,13 +50,14 @@ def layer_capture(
 
 
 class FaultReport:
-    """A folder for one plan, or for `doctor`."""
+    """The report's folder for one plan, or for `doctor`."""
 
     def __init__(self, store: VerdictStore, name: str) -> None:
         self._store, self.folder = store, store.folder / f"report-{name}"
         self.file = self.folder / "report.json"
 
     def with_capture(self, failure: Failure, capture: Capture | None) -> Failure:
+        """Save the capture, and return the failure with that file's name."""
         with self._store.tolerant(), suppress(InputError):
             if capture:
                 path = CaptureFolder(self._made(), "layer").add(capture)

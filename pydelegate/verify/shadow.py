@@ -1,6 +1,10 @@
-"""The simulator's copy of a program that is loaded on a board: the same bytes at the same addresses."""
+"""The shadow memory: the simulator's copy of a program that is loaded on a board, at the same addresses.
 
-from collections.abc import Iterable, Sequence
+A layer runs here first, and then on the board. `download` reads the board, `judge` compares the two, and `adopt` takes
+the board's results as the next layer's inputs.
+"""
+
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -9,6 +13,7 @@ from numpy.typing import NDArray
 
 from pydelegate.driver.probe import Probe
 from pydelegate.npu.access import constants_read, cubes_read, cubes_written
+from pydelegate.npu.alignment import ceil_div
 from pydelegate.npu.commands import Stream
 from pydelegate.npu.description import Convolution, Cube, Description, DpuTask, output_element
 from pydelegate.npu.elements import ATOM_BYTES, FLOAT16, INT8
@@ -22,7 +27,7 @@ from pydelegate.tensor_error import absolute_errors, error_in_steps
 from pydelegate.verify.layers import LayerJob
 from pydelegate.verify.values import (
     NOISE_LEVELS,
-    Values,
+    TaskValues,
     defined_bytes,
     noise_for,
     values_of,
@@ -43,20 +48,27 @@ class LayerDifference(NamedTuple):
     differing: int = 0
     values: int = 0
 
+    def __str__(self) -> str:
+        return f"{self.differing} of {self.values} values differ, by up to {self.steps:.3g} steps"
+
 
 @dataclass(frozen=True)
 class ShadowRun:
-    """A layer that the shadow has run."""
+    """One run of a layer in the shadow memory."""
 
     tasks: Sequence[Description]
     before: Snapshot  # what it wrote over
+
+    @property
+    def values(self) -> int:
+        return sum(task.output.atoms * output_element(task).lanes for task in self.tasks)
 
 
 class ShadowMemory:
     """`engine` must work on the buffers' own data, as all but OpenCL do."""
 
     def __init__(self, probe: Probe, program: Program, engine: EngineChoice) -> None:
-        self._probe, self.machine = probe, Machine(engine)
+        self._probe, self._program, self.machine = probe, program, Machine(engine)
         self.memory, self._receipt = self.machine.memory, program.jobs[0].receipt_offset
         self.buffers = {
             region: self.machine.allocate(probe.addresses[region], program.sizes[region]) for region in Region
@@ -67,7 +79,7 @@ class ShadowMemory:
         self.board = self._blank()  # what the board held when it was last read
         self._downloaded: tuple[Region, ...] = ()
         self._marks = self._blank()  # for one judgement at a time
-        self._sums = self._blank()  # the bytes in a value, where a convolution was the last to write
+        self._sums = self._blank()  # marks what a convolution was the last to write, with the size of its values
         self.has_floats = False  # in any layer so far
 
     def close(self) -> None:
@@ -77,7 +89,7 @@ class ShadowMemory:
         return tuple(Stream(self.buffers[Region.COMMANDS].address + task.offset, task.words) for task in layer.tasks)
 
     def describe(self, layer: LayerJob) -> Sequence[Description]:
-        """Raises StreamError."""
+        """Decode the layer's tasks. Raises StreamError if the simulator refuses them."""
         return self.machine.describe(self.streams(layer))
 
     def run(self, layer: LayerJob) -> ShadowRun:
@@ -87,13 +99,13 @@ class ShadowMemory:
         return ShadowRun(tasks, before)
 
     def finish(self, layer: LayerJob) -> None:
-        """The layer's results stay, and it will not run again."""
+        """Note where the layer's results lie, and free what the simulator prepared for it. It will not run again."""
         job = self.machine.job(self.streams(layer))
         job.runner = None  # it holds a copy of the weights
         for task in job.tasks:
             for cube in cubes_written(task):
                 is_sum = cube is task.output and isinstance(task, DpuTask) and isinstance(task.source, Convolution)
-                _mark(self._sums, cube, is_sum * output_element(task).bytes)
+                _mark(self._sums, cube, output_element(task).bytes if is_sum else 0)
             self.has_floats |= output_element(task).is_float
 
     def snapshot(self, cubes: Iterable[Cube]) -> Snapshot:
@@ -110,7 +122,7 @@ class ShadowMemory:
             self.machine.write(buffer, offset, data)
 
     def upload(self) -> None:
-        """Give the board what the shadow holds."""
+        """Overwrite the board's memory with the shadow's."""
         for region in (Region.INPUT, *WRITTEN):
             self._probe.write(region, self.buffers[region].data)
 
@@ -129,7 +141,7 @@ class ShadowMemory:
             self.machine.write(self.buffers[region], 0, self._on_board(region))
 
     def judge(self, run: ShadowRun) -> LayerDifference:
-        """Compare the board's results with the shadow's, which it may overwrite."""
+        """Measure how far the board's results are from the shadow's. It may overwrite the latter."""
         for task in run.tasks:
             for cube in cubes_written(task):
                 _mark(self._marks, cube, False)
@@ -144,27 +156,33 @@ class ShadowMemory:
         wide = self._difference(run.tasks, [np.min(each, 0) for each in ranges], [np.max(each, 0) for each in ranges])
         return wide._replace(differing=plain.differing)
 
-    def strays(self, run: ShadowRun) -> Memory | None:
-        """Marks on the bytes that the board changed and the layer does not write, if there are any."""
+    def board_overwrote_needed_bytes(self, run: ShadowRun, later: Sequence[LayerJob]) -> bool:
+        """Whether the board wrote outside the layer's output, over bytes that a later layer or the host reads."""
+        strays = self._marks
         for region in WRITTEN:
-            marks = self._marks.locate(self.buffers[region].address, 1)[0].data
+            marks = strays.locate(self.buffers[region].address, 1)[0].data
             np.not_equal(self._on_board(region), self.buffers[region].data, marks.view(bool))
             marks *= region in self._downloaded
         for cube in (cube for task in run.tasks for cube in cubes_written(task)):
-            _mark(self._marks, cube, False)
-        return self._marks if any(_wide(buffer.data).any() for buffer in self._marks.buffers) else None
-
-    def are_needed(self, strays: Memory, later: Sequence[LayerJob], results: Sequence[Cube]) -> bool:
-        """Whether a later layer, or the host, reads any of these bytes before they are written again."""
+            _mark(strays, cube, False)
+        if not any(_wide(buffer.data).any() for buffer in strays.buffers):
+            return False
         for task in (task for layer in later for task in self.describe(layer)):
             if any(strays.gather(cube).any() for cube in cubes_read(task) + constants_read(task) if self._varies(cube)):
                 return True
             for cube in cubes_written(task):
                 _mark(strays, cube, False)
-        return any(strays.gather(cube).any() for cube in results)
+        return any(strays.gather(cube).any() for cube in self._output_cubes())
 
-    def sums_in(self, scratch: NDArray[np.uint8]) -> list[Values]:
-        """The first value of each 8-bit and 16-bit atom that a convolution left there. Other lanes may be junk."""
+    def _output_cubes(self) -> Iterator[Cube]:
+        for place in (place for binding in self._program.outputs for place in binding.features):
+            start = self.buffers[Region.OUTPUT].address + place.offset
+            surfaces = range(ceil_div(place.channels, place.element.lanes))
+            starts = tuple(start + index * place.surface_stride for index in surfaces)
+            yield Cube(starts, place.rows, place.columns, place.columns * ATOM_BYTES)
+
+    def sums_in(self, scratch: NDArray[np.uint8]) -> list[TaskValues]:
+        """Pick the convolutions' results out of a scratch region: each atom's first, as other lanes may be junk."""
         marks = self._sums.locate(self.buffers[Region.SCRATCH].address, 1)[0].data
         return [scratch.view(each.dtype)[:: each.lanes][marks[::ATOM_BYTES] == each.bytes] for each in (INT8, FLOAT16)]
 
@@ -194,7 +212,8 @@ class ShadowMemory:
                 self.memory.scatter(cube, noise)
         self.restore(self.snapshot(self.inputs(tasks)))  # tells the machine, in case they serve as weights too
 
-    def _rounded(self, run: ShadowRun, ties: Ties) -> list[Values]:
+    def _rounded(self, run: ShadowRun, ties: Ties) -> list[TaskValues]:
+        """Run the layer again with every tie rounded one way, and return each task's results."""
         self.restore(run.before)
         with rounding(ties):
             for task in run.tasks:
@@ -204,8 +223,8 @@ class ShadowMemory:
     def _difference(
         self,
         tasks: Sequence[Description],
-        lowest: Sequence[Values],
-        highest: Sequence[Values],
+        lowest: Sequence[TaskValues],
+        highest: Sequence[TaskValues],
     ) -> LayerDifference:
         largest, differing, count = [], 0, 0
         for task, low, high in zip(tasks, lowest, highest, strict=True):
@@ -238,5 +257,5 @@ def _mark(marks: Memory, cube: Cube, value: int) -> None:
 
 
 def _wide(data: NDArray[np.uint8]) -> NDArray[np.uint64]:
-    """Regions are whole cache lines, and compare faster by the word."""
+    """View a region as words, which compare faster. Regions are whole cache lines."""
     return data.view(np.uint64)

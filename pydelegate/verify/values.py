@@ -1,7 +1,4 @@
-"""How far a board's values are from the simulator's, whether they prove anything, and noise that makes them do so.
-
-Values are [surface, row, column, lane].
-"""
+"""The check's arithmetic: how far a board's values may be off, how varied they are, and noise that varies them."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -24,7 +21,7 @@ from pydelegate.npu.elements import BFLOAT16, Element
 from pydelegate.simulator.engines.reference.numbers import narrow, widen
 from pydelegate.simulator.memory import Memory
 
-Values = NDArray[Any]
+TaskValues = NDArray[Any]  # indexed by surface, row, column and lane
 
 FLOAT_STEPS = 256  # as many as 8 bits have, which is 4 to 8 of a float16's last places
 _LARGEST_HALF = 65504.0
@@ -36,13 +33,13 @@ _SAMPLE_ATOMS = 512
 NOISE_LEVELS = ((255, 1.0), (24, 1 / 32), (3, 32.0))  # for integers, and for floats
 
 
-def values_of(memory: Memory, task: Description) -> Values:
+def values_of(memory: Memory, task: Description) -> TaskValues:
     element = output_element(task)
     return widen(memory.gather(task.output).view(element.dtype), element)
 
 
 def defined_bytes(task: Description, written: NDArray[np.uint8]) -> NDArray[np.bool_]:
-    """Which of the bytes that the simulator wrote for a task's output silicon has to write too."""
+    """Mark the bytes of a task's output that a board must get right. Unused lanes may hold anything."""
     defined = np.ones(written.shape, bool)
     if isinstance(task, MoveTask | ChannelMaxTask):  # either may fill only a part of its last atom
         defined[-1, -1, -1] = written[-1, -1, -1] != SPARE_BYTE
@@ -52,7 +49,9 @@ def defined_bytes(task: Description, written: NDArray[np.uint8]) -> NDArray[np.b
     return defined
 
 
-def within_range(task: Description, found: Values, lowest: Values, highest: Values) -> tuple[Values, Values, Values]:
+def within_range(
+    task: Description, found: TaskValues, lowest: TaskValues, highest: TaskValues
+) -> tuple[TaskValues, TaskValues, TaskValues]:
     """Return what `error_in_steps` measures: the values found, the nearest that the range allows, and their steps."""
     element = output_element(task)
     if not element.is_float:
@@ -65,19 +64,20 @@ def within_range(task: Description, found: Values, lowest: Values, highest: Valu
     return found, allowed, scale * _float_steps(highest)
 
 
-def _float_steps(values: Values) -> Values:
-    """A sum taken in another order errs by a share of its terms, not of itself, so a step has a floor.
+def _float_steps(values: TaskValues) -> TaskValues:
+    """Return the size of a step for each float: a share of its own size, or of its lane's median if that is larger.
 
-    That is each lane's median, which neither a mask of -65504 nor the junk in an unused lane can raise.
+    A sum in another order errs by a share of its terms. Neither a mask of -65504 nor an unused lane raises the median.
     """
     sizes = np.abs(np.nan_to_num(values))
     usual = [lane[(lane > 0) & (lane < _LARGEST_HALF)] for lane in _sample(sizes).T]
     floors = [np.median(lane) if lane.size else 0 for lane in usual]
-    steps: Values = np.maximum(np.maximum(sizes, floors) / FLOAT_STEPS, _LEAST_STEP)
+    steps: TaskValues = np.maximum(np.maximum(sizes, floors) / FLOAT_STEPS, _LEAST_STEP)
     return steps
 
 
-def runs_agree(found: Values, expected: Values, exactly: bool) -> bool:
+def runs_agree(found: TaskValues, expected: TaskValues, exactly: bool) -> bool:
+    """Whether two runs gave the same tensor. Unless `exactly`, they may differ as floats do between cores."""
     if np.array_equal(found, expected, equal_nan=found.dtype.kind == "f"):
         return True
     found, expected = (
@@ -87,13 +87,13 @@ def runs_agree(found: Values, expected: Values, exactly: bool) -> bool:
     return not exactly and errors.max() <= spread * _WHOLE_RUN_MOST and errors.mean() <= spread * _WHOLE_RUN_MEAN
 
 
-def _sample(values: Values) -> Values:
+def _sample(values: TaskValues) -> TaskValues:
     atoms = values.reshape(-1, values.shape[-1])
     return atoms[:: len(atoms) // _SAMPLE_ATOMS | 1]
 
 
 def variety(memory: Memory, task: Description) -> float:
-    """The share of a task's results that are at no limit, and over a step from their neighbours."""
+    """Return the share of a task's results that are at no limit, and over a step from their neighbours."""
     element = output_element(task)
     stored = memory.gather(task.output).view(element.dtype)
     real = task.fill.first if not isinstance(task, MoveTask | ChannelMaxTask) and task.fill else stored.size
@@ -108,7 +108,7 @@ def variety(memory: Memory, task: Description) -> float:
 
 
 def noise_for(task: Description, level: int, random: np.random.Generator) -> Iterator[tuple[Cube, NDArray[np.uint8]]]:
-    """New contents for each cube that the task reads."""
+    """Yield new contents for each cube that the task reads."""
     elements: tuple[Element, ...] = (output_element(task),)
     zero = 0
     if isinstance(task, DpuTask):
@@ -117,7 +117,7 @@ def noise_for(task: Description, level: int, random: np.random.Generator) -> Ite
     for cube, element in zip(cubes_read(task), elements, strict=False):
         count, (whole, fraction) = cube.atoms * cube.pixel_bytes // element.bytes, NOISE_LEVELS[level]
         if element.is_float:
-            values: Values = random.uniform(-fraction, fraction, count).astype(np.float32)
+            values: TaskValues = random.uniform(-fraction, fraction, count).astype(np.float32)
         else:
             values = random.integers(max(zero - whole, -128), max(min(zero + whole, 127), zero), count, endpoint=True)
         yield cube, narrow(values, element).view(np.uint8)

@@ -1,5 +1,6 @@
-"""What has been learnt about one board, and the folder that keeps it. No fault of that folder is ever raised."""
+"""The verdicts, which are all that the check has learnt about one board, and the folder that keeps them."""
 
+import enum
 import fcntl
 import hashlib
 import os
@@ -17,6 +18,7 @@ from pydelegate.driver.base import Dispatch
 from pydelegate.driver.device import Device
 from pydelegate.program import Program
 
+# The outcomes of a job that failed. One is skipped if it matches an earlier hang, and refused by the kernel.
 WRONG, HUNG, SKIPPED, REFUSED, UNMODELLED = "wrong", "hung", "skipped", "refused", "unmodelled"
 MAX_HANGS = 3  # some dozens are reported to kill a core until the power is cut
 _MAX_KEPT = 2048  # programs, and plans: a host that resizes its input makes new ones for ever
@@ -24,7 +26,7 @@ _DIGEST_BYTES = 12
 
 
 class BoardIdentity(Struct, frozen=True):
-    """A verdict holds for as long as all of this stays the same."""
+    """Tells boards apart. A verdict holds for as long as all of this stays the same."""
 
     chip: tuple[str, ...]
     kernel: str
@@ -32,12 +34,19 @@ class BoardIdentity(Struct, frozen=True):
     pydelegate: str
 
 
-class Failure(Struct, frozen=True):
-    """Of a layer if it has strategies; or else of a core if it has no nodes; or else of a whole run."""
+class Subject(enum.Enum):
+    """What a failure is laid to, which decides its workaround."""
 
+    CORE = "core"
+    LAYER = "layer"
+    WHOLE_RUN = "whole run"  # every layer passed as a job of its own, but not the program as an invoke submits it
+
+
+class Failure(Struct, frozen=True):
+    subject: Subject
     outcome: str
     nodes: tuple[int, ...] = ()  # a layer's main one first
-    strategies: tuple[str, ...] = ()
+    strategies: tuple[str, ...] = ()  # those that made the layer
     core: int | None = None  # None where the kernel chose it
     detail: str = ""
     suspects: tuple[str, ...] = ()  # the strategies that may be to blame, the likeliest first
@@ -45,21 +54,21 @@ class Failure(Struct, frozen=True):
 
 
 class Workaround(Struct):
-    """What one plan has to do without. Each entry has the reason."""
+    """What a plan, or every plan on a board, has to do without. Each entry holds the reason."""
 
     strategies: dict[str, str] = {}
     nodes: dict[int, str] = {}  # these stay on the CPU
     cores: dict[int, str] = {}
-    ping_pong: str = ""
+    ping_pong: str = ""  # rknpu's flag that lets a core fetch the next task while one runs
     tried: dict[int, list[str]] = {}  # for each node, the strategies that were turned off for its sake
     failures: list[Failure] = []
 
 
 class Hang(Struct):
-    attempt: str  # what hung
-    count: int = 1
-    features: frozenset[str] = frozenset()  # a layer's
-    suspects: frozenset[str] = frozenset()  # those of them that no other layer has cleared
+    attempt: str  # the name of the job that hung
+    count: int = 1  # how much of the hang budget it takes
+    features: frozenset[str] = frozenset()  # those of the layer, if a layer is to blame
+    suspects: frozenset[str] = frozenset()  # those features that no other layer has finished with
 
 
 class Verdicts(Struct):
@@ -67,7 +76,7 @@ class Verdicts(Struct):
     hangs: list[Hang] = []
     everywhere: Workaround = msgspec.field(default_factory=Workaround)  # for every plan on this board; never nodes
     passed: list[str] = []  # programs, by digest
-    workarounds: dict[str, Workaround] = {}  # by the digest of the plan that needed one
+    workarounds: dict[str, Workaround] = {}  # by the digest of the plan as it was first compiled
 
     @property
     def hang_count(self) -> int:
@@ -100,6 +109,8 @@ _unsaved: dict[Path, bytes] = {}  # what could not be written, so that at least 
 
 
 class VerdictStore:
+    """The folder of one board. It never raises for a fault of that folder, since a model must run regardless."""
+
     def __init__(self, cache: Path | None, machine: BoardIdentity) -> None:
         self.machine = machine
         self.folder = (cache or default_cache()).absolute() / f"board-{digest(msgspec.json.encode(machine))}"
@@ -108,7 +119,7 @@ class VerdictStore:
         self._file = self.folder / "verdicts.json"
 
     def read(self) -> Verdicts:
-        """Needs no lock, since the file is replaced in one step."""
+        """Return the verdicts, or none if the file is damaged. It needs no lock, since `write` is atomic."""
         with suppress(OSError, ValueError, RecursionError, msgspec.MsgspecError):
             verdicts = msgspec.json.decode(_unsaved.get(self._file) or self._file.read_bytes(), type=Verdicts)
             if verdicts.machine == self.machine:
@@ -137,7 +148,7 @@ class VerdictStore:
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        """One thread of one process checks a board at a time. The others wait, and then find its verdicts."""
+        """Let one thread of one process check the board at a time. The others wait, and then find its verdicts."""
         with ExitStack() as held:
             with self.tolerant():
                 self.folder.mkdir(parents=True, exist_ok=True)
@@ -149,6 +160,7 @@ class VerdictStore:
 
     @contextmanager
     def tolerant(self) -> Iterator[None]:
+        """Turn an OSError into `problem`."""
         try:
             yield
         except OSError as error:

@@ -1,6 +1,6 @@
-"""What to do without after each kind of failure, and how to say so."""
+"""Decides what a plan does without after each kind of failure, and puts that into words."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 
 from pydelegate.compiler.catalogue import STRATEGIES
 from pydelegate.compiler.passes.schedule import SEVERAL_CORES
@@ -9,59 +9,57 @@ from pydelegate.node_lists import spell_nodes
 from pydelegate.npu.abi import RKNPU_CORE_GROUPS, RKNPU_CORES
 from pydelegate.npu.commands import Target
 from pydelegate.program import Program
-from pydelegate.verify.verdicts import HUNG, REFUSED, SKIPPED, UNMODELLED, WRONG, Failure, Workaround
+from pydelegate.verify.verdicts import HUNG, REFUSED, SKIPPED, UNMODELLED, WRONG, Failure, Subject, Workaround
 
 _VERBS = {
     WRONG: "gave wrong values",
     HUNG: "hung",
-    SKIPPED: "is like what hung",
+    SKIPPED: "matches one that hung",
     REFUSED: "was refused by the kernel",
     UNMODELLED: "has settings that boards are known to get wrong",
 }
 
 
 def describe(failure: Failure) -> str:
-    verb = _VERBS.get(failure.outcome, "failed")
-    if failure.strategies:
+    verb = _VERBS[failure.outcome]
+    if failure.subject is Subject.LAYER:
         return f"a layer of node {failure.nodes[0]} {verb}, with the strategies {', '.join(failure.strategies)}"
-    verb = _VERBS[HUNG] if failure.outcome == SKIPPED else verb
-    if failure.nodes:
+    verb = _VERBS[HUNG] if failure.outcome == SKIPPED else verb  # only the very same job matches a hang
+    if failure.subject is Subject.WHOLE_RUN:
         return f"the whole run of nodes {spell_nodes(failure.nodes)} {verb}"
-    strategies = f", with the strategies {', '.join(failure.suspects)}" if failure.suspects else ""
-    return f"a job on {'the NPU' if failure.core is None else f'core {failure.core}'} {verb}{strategies}"
+    return f"a job on {'the NPU' if failure.core is None else f'core {failure.core}'} {verb}"
 
 
-def work_around(
-    workaround: Workaround, everywhere: Workaround, failures: Sequence[Failure], program: Program, dispatch: Dispatch
-) -> None:
-    """A hang of a core, or of a way to submit, is held against the whole board."""
-    used = {name for task in program.tasks for name in task.strategies}
-    for failure in failures:
-        why, scope = describe(failure), everywhere if failure.outcome in (HUNG, SKIPPED) else workaround
-        workaround.failures.append(failure)
-        if failure.strategies:
-            _avoid_layer(workaround, failure)
-        elif not failure.nodes:  # an idle rknpu chooses core 0
-            cores = [failure.core or 0] if program.target == Target.RKNPU else range(RKNPU_CORES)
-            scope.cores |= dict.fromkeys(cores, why)
-        elif program.target == Target.RKNPU and not dispatch.plain:
-            scope.ping_pong = why
-            if scope is everywhere and SEVERAL_CORES.name in used:  # there are too few hangs to try one at a time
-                scope.strategies[SEVERAL_CORES.name] = why
-        elif SEVERAL_CORES.name in used:
+def work_around(failure: Failure, own: Workaround, board: Workaround, program: Program, dispatch: Dispatch) -> None:
+    """Add what avoids the failure to the plan's `own` workaround, or to the one for every plan on the `board`.
+
+    A core or a whole run that hung goes against the board, so that other models spend no hang on it.
+    """
+    own.failures.append(failure)
+    why, scope = describe(failure), board if failure.outcome in (HUNG, SKIPPED) else own
+    if failure.subject is Subject.LAYER:
+        _avoid_layer(own, failure)
+    elif failure.subject is Subject.CORE:
+        cores = [failure.core or 0] if program.target == Target.RKNPU else range(RKNPU_CORES)
+        scope.cores |= dict.fromkeys(cores, why)
+    elif program.target == Target.RKNPU and not dispatch.plain:
+        scope.ping_pong = why
+        if scope is board and any(program.job_cores):  # there are too few hangs to try one cure at a time
             scope.strategies[SEVERAL_CORES.name] = why
-        else:
-            workaround.nodes |= dict.fromkeys(failure.nodes, why)
+    elif any(program.job_cores):
+        scope.strategies[SEVERAL_CORES.name] = why
+    else:
+        own.nodes |= dict.fromkeys(failure.nodes, why)
 
 
 def _avoid_layer(workaround: Workaround, failure: Failure) -> None:
-    """Another strategy for its node, while there is one to try, and then the CPU for that node alone."""
+    """Turn off a suspected strategy that another can replace. When none is left, send the layer's node to the CPU."""
     node, why = failure.nodes[0], describe(failure)
     if node in workaround.nodes:
         return
     names = [name for name in failure.suspects if STRATEGIES[name].otherwise]
     if names:
-        if failure.outcome not in (HUNG, SKIPPED):  # a wrong guess then costs only a compile
+        if failure.outcome not in (HUNG, SKIPPED):  # try one at a time, since a wrong guess costs only a compile
             names = [next((name for name in names if name in workaround.strategies), names[0])]
         workaround.tried[node] = [*workaround.tried.get(node, []), *names]
         workaround.strategies = dict.fromkeys(names, why) | workaround.strategies
@@ -72,7 +70,10 @@ def _avoid_layer(workaround: Workaround, failure: Failure) -> None:
 
 
 def usable_cores(chosen: tuple[int, ...], failed: Collection[int]) -> tuple[int, ...] | None:
-    """The nearest to the user's choice, or None if no core is left. A busy kernel would choose a failed one too."""
+    """Return the sound cores that are nearest to the user's choice, or None if no core is left.
+
+    No choice becomes one sound core, since the kernel would use a failed one too.
+    """
     if not failed or (chosen and set(chosen).isdisjoint(failed)):
         return chosen
     groups = [group for group in RKNPU_CORE_GROUPS if set(group) <= set(chosen) - set(failed)]
@@ -81,23 +82,23 @@ def usable_cores(chosen: tuple[int, ...], failed: Collection[int]) -> tuple[int,
 
 
 def turned_off(workaround: Workaround) -> dict[str, str]:
-    """Each thing that is done without, and why."""
+    """Name each thing that is done without, with its reason."""
     found = {f"strategy {name}": why for name, why in workaround.strategies.items()}
     found |= {f"core {core}": why for core, why in sorted(workaround.cores.items())}
     found |= {"ping-pong": workaround.ping_pong} if workaround.ping_pong else {}
     for why in dict.fromkeys(workaround.nodes.values()):
         nodes = [node for node, reason in workaround.nodes.items() if reason == why]
-        found[f"the NPU for node{'s' * (len(nodes) > 1)} {spell_nodes(nodes)}"] = why
+        found[f"the NPU for {'nodes' if len(nodes) > 1 else 'node'} {spell_nodes(nodes)}"] = why
     return found
 
 
 def summary(workaround: Workaround) -> str:
-    """For the one line on stderr."""
-    layers = [failure for failure in workaround.failures if failure.strategies]
-    causes = [describe(failure) for failure in workaround.failures if not failure.strategies]
+    """Say in one line what failed, and what is done without."""
+    layers = [failure for failure in workaround.failures if failure.subject is Subject.LAYER]
+    causes = [describe(failure) for failure in workaround.failures if failure not in layers]
     if layers:
         nodes = {failure.nodes[0] for failure in layers}
-        verbs = " or ".join(dict.fromkeys(_VERBS.get(failure.outcome, "failed") for failure in layers))
+        verbs = " or ".join(dict.fromkeys(_VERBS[failure.outcome] for failure in layers))
         names = ", ".join(sorted({name for failure in layers for name in failure.strategies}))
         where = f"node {spell_nodes(nodes)}" if len(nodes) == 1 else f"each of nodes {spell_nodes(nodes)}"
         causes.append(f"a layer of {where} {verbs}, with the strategies {names}")
