@@ -63,7 +63,7 @@ def _show(checkup: Checkup) -> None:
         report.show("No known-answer test was run.")
         return
     where = "the simulator, which says nothing about any board" if checkup.simulated else "the NPU"
-    rows = [[_status(a.result), a.name, _outcome(a)] for a in checkup.answers if a.result != NOT_RUN]
+    rows = [[_status(a.result), a.name, _outcome(a)] for a in checkup.answers if a.result != NOT_RUN or a.detail]
     counts = Counter(answer.result for answer in checkup.answers)
     summary = ", ".join(f"{count} {result}" for result, count in counts.items())
     report.show(report.text(f"Known answers on {where}", report.HEADING), report.table(["", "", ""], rows), "", summary)

@@ -73,9 +73,10 @@ def _ask(
     try:
         result = Verifier(device, program, dispatch, budget, EngineChoice("reference")).run(explore=False)
     except DeviceError as error:
-        return Answer(
-            name, REFUSED if isinstance(error, RefusedJobError) else FAILED, detail=str(error)
-        ), VerifierResult()
+        outcome = REFUSED if isinstance(error, RefusedJobError) else FAILED
+        return Answer(name, outcome, detail=str(error)), VerifierResult()
+    if ours := [failure.detail for failure in result.failures if failure.outcome == verdicts.OUR_FAULT]:
+        return Answer(name, NOT_RUN, detail=f"a fault of ours, and not of this board: {ours[0]}"), VerifierResult()
     answer = Answer(name, PASSED, strategies=tuple(sorted(result.passed)))
     if result.values:
         answer = replace(answer, max_error=round(result.steps, 3), differing=round(result.differing / result.values, 5))

@@ -20,7 +20,7 @@ class CoreResult:
 
     @property
     def runs_jobs(self) -> bool:
-        return bool(self.answers[0].strategies)  # so it got as far as a layer
+        return any(answer.strategies for answer in self.answers)  # so it got as far as a layer
 
 
 def cores_to_test(target: Target, chosen: tuple[int, ...]) -> Sequence[int | None]:

@@ -1,14 +1,18 @@
 """Reaches into a loaded program: runs other jobs from its commands, and reads and writes its memory between them."""
 
 import struct
+from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from pydelegate.driver.base import Dispatch, UnfinishedJobError
+from pydelegate.binding import Binding
+from pydelegate.driver.base import Dispatch, Submission, UnfinishedJobError
 from pydelegate.driver.device import Device
+from pydelegate.driver.packing import Port
 from pydelegate.program import TOKEN_BYTES, Job, Program, Region
 
 _TOKEN = struct.Struct("<8sq")
@@ -16,7 +20,7 @@ _TOKEN = struct.Struct("<8sq")
 
 class Probe:
     def __init__(self, device: Device, program: Program, dispatch: Dispatch) -> None:
-        self._driver, self._program, self._jobs_run = device.driver, program, 0
+        self._driver, self._program, self._runs = device.driver, program, 0
         self.loaded = device.load(program, cores=dispatch.cores, plain=dispatch.plain)
         self._buffers = self.loaded.buffers
         self._mappings: dict[Region, NDArray[np.uint8]] = {}
@@ -33,23 +37,52 @@ class Probe:
         self._mapping(region)[offset : offset + data.size] = data
         self._driver.end_write(self._buffers[region])
 
-    def run_job(self, job: Job, dispatch: Dispatch) -> None:
-        """Raises UnfinishedJobError."""
-        self._jobs_run += 1
-        token = np.frombuffer(_TOKEN.pack(b"probe", self._jobs_run), np.uint8)
-        self.write(Region.INPUT, token, self._program.token_offset)
-        output, alone = self._buffers[Region.OUTPUT], replace(self._program, jobs=(job,))
-        with closing(self._driver.describe(alone, self._buffers, dispatch)) as submission:
+    def write_inputs(self, inputs: Sequence[NDArray[Any]]) -> None:
+        """Lay the host's tensors out for the NPU, without running a job."""
+        self._driver.begin_write(self._buffers[Region.INPUT])
+        self._transfer(self._program.inputs, inputs, Region.INPUT)
+        self._driver.end_write(self._buffers[Region.INPUT])
+
+    def read_outputs(self, outputs: Sequence[NDArray[Any]]) -> None:
+        """Fill the host's tensors from what the output buffer holds now."""
+        self._driver.begin_read(self._buffers[Region.OUTPUT], jobs=1)
+        self._transfer(self._program.outputs, outputs, Region.OUTPUT)
+        self._driver.end_read(self._buffers[Region.OUTPUT])
+
+    def run_jobs(self, jobs: Sequence[Job], dispatch: Dispatch) -> None:
+        """Submit the jobs and wait for them. Raises UnfinishedJobError."""
+        with closing(self.prepare(jobs, dispatch)) as submission:
             submission.submit()
-            self._driver.begin_read(output, jobs=1)
-        finished = np.array_equal(self._mapping(Region.OUTPUT)[job.receipt_offset :][:TOKEN_BYTES], token)
-        self._driver.end_read(output)
+            self.wait(jobs)
+
+    def prepare(self, jobs: Sequence[Job], dispatch: Dispatch) -> Submission:
+        """Write a new token, and describe the jobs to the kernel."""
+        self._runs += 1
+        self.write(Region.INPUT, self._token, self._program.token_offset)
+        return self._driver.describe(replace(self._program, jobs=tuple(jobs)), self._buffers, dispatch)
+
+    def wait(self, jobs: Sequence[Job]) -> None:
+        """Wait for the jobs that were last prepared and submitted. Raises UnfinishedJobError."""
+        self._driver.begin_read(self._buffers[Region.OUTPUT], len(jobs))
+        receipts = (self._mapping(Region.OUTPUT)[job.receipt_offset :][:TOKEN_BYTES] for job in jobs)
+        finished = all(np.array_equal(receipt, self._token) for receipt in receipts)
+        self._driver.end_read(self._buffers[Region.OUTPUT])
         if not finished:
             raise UnfinishedJobError(f"the NPU did not finish a job; {self._driver.file.last_error()}")
 
     def close(self) -> None:
         self._mappings.clear()
         self.loaded.close()
+
+    @property
+    def _token(self) -> NDArray[np.uint8]:
+        return np.frombuffer(_TOKEN.pack(b"probe", self._runs), np.uint8)
+
+    def _transfer(self, bindings: Sequence[Binding], tensors: Sequence[NDArray[Any]], region: Region) -> None:
+        for binding, tensor in zip(bindings, tensors, strict=True):
+            port = Port(binding, self._mapping(region), storing=region is Region.INPUT)
+            port.attach(tensor)
+            port.copy()
 
     def _mapping(self, region: Region) -> NDArray[np.uint8]:
         if region not in self._mappings:

@@ -3,6 +3,7 @@
 Read it in this order. docs/internals/check.md has the tolerances, and what the check cannot see.
 
 - `plans` is the entry point. It compiles, has each program verified, and compiles again until all of them pass.
+- `rehearsal` first runs a program on a virtual board, so that a fault of ours is never laid to the real one.
 - `verifier` checks one program. `layers` makes a job of each layer, `shadow` holds the simulator's copy of the board's
   memory, and `values` says how far the two may differ.
 - `workarounds` decides what to do without after each failure, and words the notice. `report` saves the evidence.

@@ -11,6 +11,7 @@ from pydelegate.compiler.plan import Plan
 from pydelegate.compiler.refusals import Refusal, Rule
 from pydelegate.driver.base import Dispatch, UnservedJobError
 from pydelegate.driver.device import Device
+from pydelegate.errors import DeviceError
 from pydelegate.options import Options
 from pydelegate.program import Program
 from pydelegate.simulator.engines import EngineChoice
@@ -19,6 +20,7 @@ from pydelegate.verify.hangs import HangBudget, OutOfHangsError
 from pydelegate.verify.report import DOCTORS_REPORT, WEIGHTS_WARNING, FaultReport
 from pydelegate.verify.verdicts import (
     MAX_HANGS,
+    OUR_FAULT,
     BoardIdentity,
     Failure,
     Hang,
@@ -35,6 +37,7 @@ PASSES_THE_CHECK = Rule(
 )
 # Each costs a compile and a check. A layer has at most a handful of strategies that another can replace.
 MAX_ROUNDS = 16
+_OURS = "the check found a fault of ours, and not of this board"
 _CLEAR = "`pydelegate doctor` clears the verdicts"
 
 
@@ -113,11 +116,15 @@ class _PlanVerifier:
             return self._on_cpu(str(why))
         except OutOfHangsError:
             return self._on_cpu(f"this board has used up its {MAX_HANGS} hangs, and more could kill a core; {_CLEAR}")
-        except Exception as error:  # a model that runs on the CPU must not fail because of us
+        except (DeviceError, MemoryError, OSError) as error:
             return self._on_cpu(f"they could not be checked on this board: {str(error) or type(error).__name__}")
-        found = workarounds.turned_off(self._in_force)
-        notice = f"this board failed a check: {workarounds.summary(self._in_force)}{self._where()}" if found else ""
-        return VerifiedPlan(self._plan, self._dispatch, found, self._notices(notice))
+        except Exception as error:  # a model that runs on the CPU must not fail because of us
+            return self._on_cpu(f"{_OURS}: {type(error).__name__}: {error}")
+        notice, outcomes = "", {failure.outcome for failure in self._own.failures}
+        if turned_off := workarounds.turned_off(self._in_force):
+            culprit = _OURS if outcomes == {OUR_FAULT} else "this board failed a check"
+            notice = f"{culprit}: {workarounds.summary(self._in_force)}{self._where()}"
+        return VerifiedPlan(self._plan, self._dispatch, turned_off, self._notices(notice))
 
     def _read(self) -> None:
         self._verdicts = self._store.read()

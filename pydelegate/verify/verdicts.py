@@ -18,8 +18,12 @@ from pydelegate.driver.base import Dispatch
 from pydelegate.driver.device import Device
 from pydelegate.program import Program
 
-# The outcomes of a job that failed. One is skipped if it matches an earlier hang, and refused by the kernel.
-WRONG, HUNG, SKIPPED, REFUSED, UNMODELLED = "wrong", "hung", "skipped", "refused", "unmodelled"
+# The outcomes of a failure.
+WRONG = "wrong"
+HUNG = "hung"
+SKIPPED = "skipped"  # it matches an earlier hang, and was not submitted
+REFUSED = "refused"  # by the kernel
+OUR_FAULT = "our fault"  # the simulator refuses it, so it never reached the board
 MAX_HANGS = 3  # some dozens are reported to kill a core until the power is cut
 _MAX_KEPT = 2048  # programs, and plans: a host that resizes its input makes new ones for ever
 _DIGEST_BYTES = 12

@@ -1,4 +1,4 @@
-"""Verifies one program on a board, in three steps.
+"""Verifies one program on a board, in three steps. Only a program that has passed its rehearsal gets that far.
 
 1. Each core runs a job that only copies the *token*, the 16 bytes by which every job shows that it has finished. That
    tells a dead core from a bad layer.
@@ -29,14 +29,15 @@ from pydelegate.streams.capture import Capture
 from pydelegate.verify.cases.builder import random_values
 from pydelegate.verify.hangs import HangBudget, HangError, SkippedJobError
 from pydelegate.verify.layers import LayerJob, in_layers
+from pydelegate.verify.rehearsal import rehearse
 from pydelegate.verify.report import layer_capture
 from pydelegate.verify.shadow import ENOUGH_VARIETY, LayerDifference, ShadowMemory, ShadowRun
 from pydelegate.verify.values import runs_agree
 from pydelegate.verify.verdicts import (
     HUNG,
+    OUR_FAULT,
     REFUSED,
     SKIPPED,
-    UNMODELLED,
     WRONG,
     Failure,
     Subject,
@@ -80,10 +81,17 @@ class Verifier:
         Raises OutOfHangsError, and DeviceError for what is no fault of the program's, such as a lack of memory.
         """
         self._explores = explore
+        if faults := rehearse(self._program, self._dispatch, self._engine.threads):
+            for layer, detail in faults:
+                if layer:
+                    self._blame_layer(layer, OUR_FAULT, detail)
+                else:
+                    self._blame_whole_run(OUR_FAULT, detail)
+            return self._result
         with suppress(_Stop), closing(Probe(self._device, self._stepped, self._dispatch)) as self._probe:
             self._exchange()
             for core in self._dispatch.cores[1:]:
-                self._try_core(core, partial(self._probe.run_job, self._stepped.jobs[0], _on(core)))
+                self._try_core(core, partial(self._probe.run_jobs, self._stepped.jobs, _on(core)))
             with closing(ShadowMemory(self._probe, self._stepped, self._engine)) as self._shadow:
                 for layer in self._layers:
                     self._verify_layer(layer)
@@ -118,8 +126,8 @@ class Verifier:
         shadow = self._shadow
         try:
             run = shadow.run(layer)
-        except StreamError as error:  # a known hazard, which the compiler should have avoided
-            self._blame_layer(layer, UNMODELLED, str(error))
+        except StreamError as error:  # the rehearsal ran it only as a part of the whole
+            self._blame_layer(layer, OUR_FAULT, str(error))
             return
         natural = self._result.variety = shadow.variety(run.tasks)
         if self._compare(layer, run, "") and natural < ENOUGH_VARIETY and (inputs := shadow.inputs(run.tasks)):
@@ -173,7 +181,7 @@ class Verifier:
 
     def _attempt(self, layer: LayerJob, core: int | None, variant: str) -> None:
         name = f"{self._name} layer {layer.number}{variant}"
-        self._budget.attempt(name, partial(self._probe.run_job, layer.job, _on(core)), layer)
+        self._budget.attempt(name, partial(self._probe.run_jobs, [layer.job], _on(core)), layer)
 
     def _narrow_down(self, hung: LayerJob) -> None:
         """Run later layers that share suspects with the hung one, since each that finishes clears some of them.
@@ -224,19 +232,21 @@ class Verifier:
         found = self._new_outputs()
         scratch = self._shadow.buffers[Region.SCRATCH].data
         sums = self._shadow.sums_in(scratch)  # the outputs alone may be flat, as a softmax's are
-        nodes = tuple(sorted({node for task in self._program.tasks for node in task.nodes}))
         with closing(Probe(self._device, self._program, self._dispatch)) as probe:
             try:
                 self._budget.attempt(f"{self._name} whole", partial(probe.loaded.run, self._inputs, found))
             except (HangError, SkippedJobError) as error:
-                self._result.failures.append(Failure(Subject.WHOLE_RUN, _outcome(error), nodes, detail=str(error)))
+                self._blame_whole_run(_outcome(error), str(error))
                 return
             probe.read(Region.SCRATCH, scratch)
         pairs = zip([*found, *self._shadow.sums_in(scratch)], [*expected, *sums], strict=True)
         exactly = bool(self._dispatch.cores) or not self._shadow.has_floats
         if not all(runs_agree(*pair, exactly) for pair in pairs):
-            detail = "the whole run does not give what its layers gave"
-            self._result.failures.append(Failure(Subject.WHOLE_RUN, WRONG, nodes, detail=detail))
+            self._blame_whole_run(WRONG, "the whole run does not give what its layers gave")
+
+    def _blame_whole_run(self, outcome: str, detail: str) -> None:
+        nodes = tuple(sorted({node for task in self._program.tasks for node in task.nodes}))
+        self._result.failures.append(Failure(Subject.WHOLE_RUN, outcome, nodes, detail=detail))
 
     def _new_outputs(self) -> list[NDArray[Any]]:
         return [np.empty(binding.shape, binding.dtype) for binding in self._program.outputs]

@@ -9,14 +9,14 @@ from pydelegate.node_lists import spell_nodes
 from pydelegate.npu.abi import RKNPU_CORE_GROUPS, RKNPU_CORES
 from pydelegate.npu.commands import Target
 from pydelegate.program import Program
-from pydelegate.verify.verdicts import HUNG, REFUSED, SKIPPED, UNMODELLED, WRONG, Failure, Subject, Workaround
+from pydelegate.verify.verdicts import HUNG, OUR_FAULT, REFUSED, SKIPPED, WRONG, Failure, Subject, Workaround
 
 _VERBS = {
     WRONG: "gave wrong values",
     HUNG: "hung",
     SKIPPED: "matches one that hung",
     REFUSED: "was refused by the kernel",
-    UNMODELLED: "has settings that boards are known to get wrong",
+    OUR_FAULT: "is refused by our own simulator",
 }
 
 
@@ -42,6 +42,8 @@ def work_around(failure: Failure, own: Workaround, board: Workaround, program: P
     elif failure.subject is Subject.CORE:
         cores = [failure.core or 0] if program.target == Target.RKNPU else range(RKNPU_CORES)
         scope.cores |= dict.fromkeys(cores, why)
+    elif failure.outcome == OUR_FAULT and any(program.job_cores):  # most likely a race
+        own.strategies[SEVERAL_CORES.name] = why
     elif program.target == Target.RKNPU and not dispatch.plain:
         scope.ping_pong = why
         if scope is board and any(program.job_cores):  # there are too few hangs to try one cure at a time

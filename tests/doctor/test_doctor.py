@@ -103,6 +103,16 @@ def test_cores_that_hang_only_together_are_not_started_together_again(doctor, on
     assert [submit.core_mask for submit in board.submits].count(7) == 1
 
 
+def test_a_case_that_the_simulator_refuses_is_not_held_against_the_board(doctor, only, monkeypatch):
+    only("convolution 1x1", "logistic", "depthwise")
+    monkeypatch.setattr("pydelegate.driver.rknpu.may_ping_pong", lambda job: True)
+    board = board_with("rknpu")
+    status, output = doctor(board, "--json")
+    report = json.loads(output)
+    assert (status, results(report), report["turned_off"], board.log) == (1, [PASSED, NOT_RUN, PASSED], {}, [])
+    assert "a fault of ours" in doctor(board)[1]
+
+
 def test_a_device_that_accepts_jobs_and_writes_nothing_is_noticed(doctor):
     status, output = doctor(WatchedBoard(Target.ROCKET, silences=math.inf))
     assert status == 1

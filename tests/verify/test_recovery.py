@@ -117,7 +117,7 @@ def test_ping_pong_over_a_table_is_survived_without_the_guard(tmp_path, monkeypa
     board = board_with("rknpu")
     for _ in range(2):
         started = start(board, table_model(), tmp_path)
-        assert (started.on_cpu, list(started.state.turned_off), len(board.log)) == ([], ["ping-pong"], 1)
+        assert (started.on_cpu, list(started.state.turned_off), board.log) == ([], ["ping-pong"], [])
         assert started.error <= BOUND and "Turned off: ping-pong" in capsys.readouterr().err
     with pytest.raises(RuntimeError, match="ping-pong"):
         start(board, table_model(), tmp_path, verify=0)
