@@ -29,7 +29,7 @@ _REWRITES = (cut_patches, fuse_silu, fold_pads, fuse_epilogues, share_tables)
 
 
 class Prepared(NamedTuple):
-    """As far as a network gets whatever the number of cores."""
+    """A network after the passes that do not depend on the number of cores."""
 
     rewritten: Network  # as it was lowered
     lowered: Lowered
@@ -37,37 +37,34 @@ class Prepared(NamedTuple):
 
 
 def compile_network(network: Network, settings: Settings) -> Program:
-    """Raises NodesError or PartitionError, as the two steps do."""
-    return finish(prepare(network, settings), settings)
+    """Run all the passes. Raises NodesError or PartitionError."""
+    return finish(prepare(network, settings.target, settings.fp16), settings.target, settings.cores)
 
 
-def prepare(network: Network, settings: Settings) -> Prepared:
-    target = settings.target
+def prepare(network: Network, target: Target, fp16: bool) -> Prepared:
+    """Rewrite the network, and lower it to layers that the chip can run once they are tiled."""
     for rewrite in _REWRITES:
         network = rewrite(network, target)
-    edges = fold_edges(network, settings.fp16)
+    edges = fold_edges(network, fp16)
     lowered = lower(edges, choose_image_forms(edges.core, target), target)
     return Prepared(network, lowered, legalise(lowered.layers, target))
 
 
-def finish(prepared: Prepared, settings: Settings) -> Program:
-    """For one core, if more would not gain, or if their larger program does not compile."""
+def finish(prepared: Prepared, target: Target, cores: int) -> Program:
+    """Make the program for so many cores. It uses one if more would not gain, or if their program does not compile."""
     failure = ""
     try:
-        if shared := schedule(prepared.layers, settings.cores, settings.target):
-            program = _assemble(shared, prepared.lowered, settings.target)
+        if shared := schedule(prepared.layers, cores, target):
+            program = _assemble(shared, prepared.lowered, target)
             check_races(program)
             return program
     except Exception as error:  # whatever it is, one core is better than the CPU
         failure = refusal_for(error).value
-    return replace(_assemble(prepared.layers, prepared.lowered, settings.target), sharing_failure=failure)
+    return replace(_assemble(prepared.layers, prepared.lowered, target), sharing_failure=failure)
 
 
-def draft(prepared: Prepared, settings: Settings) -> Program:
-    """The program for one core with blank commands: good for an estimate, and made in half the time."""
-    return _assemble(prepared.layers, prepared.lowered, settings.target, blank=True)
-
-
-def _assemble(layers: list[ScheduledTask], lowered: Lowered, target: Target, blank: bool = False) -> Program:
-    tasks, places = allocate(tile(widen(layers, target), target), lowered.boundary, target)
-    return link(emit(cut_into_jobs(tasks, target), places, target, blank), lowered, places, target)
+def _assemble(layers: list[ScheduledTask], lowered: Lowered, target: Target) -> Program:
+    tasks = tile(widen(layers, target), target)
+    tasks, memory = allocate(tasks, lowered.boundary, target)
+    jobs = cut_into_jobs(tasks, target)
+    return link(emit(jobs, memory, target), lowered, memory, target)

@@ -33,8 +33,8 @@ class Emitted:
     token_offset: int  # of what each job's last task copies
 
 
-def emit(jobs: Sequence[Sequence[ScheduledTask]], memory: MemoryMap, target: Target, blank: bool = False) -> Emitted:
-    """With `blank`, the layers' commands have their lengths and nothing else."""
+def emit(jobs: Sequence[Sequence[ScheduledTask]], memory: MemoryMap, target: Target) -> Emitted:
+    """Write each job's tasks, with a task before them that uploads a table where needed, and one for the receipt."""
     constants, blame, emitted = Constants(memory), Blame(), []
     token, idle_atoms = _atom(memory, Region.INPUT), dict[int, View]()
     for job in jobs:
@@ -48,7 +48,7 @@ def emit(jobs: Sequence[Sequence[ScheduledTask]], memory: MemoryMap, target: Tar
                     # As the vendor does: a task that copies an atom onto itself carries the table.
                     written.append((emit_elementwise(Elementwise.copy(idle, idle), constants), task))
                     append_table(written[-1][0], loaded := table)
-                written.append((_blank(task.layer) if blank else _emit_task(task.layer, constants, target), task))
+                written.append((_emit_task(task.layer, constants, target), task))
         receipt = Elementwise.copy(token, _atom(memory, Region.OUTPUT))
         written.append((emit_elementwise(receipt, constants), ScheduledTask(receipt, (), frozenset(), -1)))
         emitted.append(EmittedJob(written, memory.address(receipt.output).offset, slot))
@@ -60,10 +60,6 @@ def _atom(memory: MemoryMap, region: Region) -> View:
     storage = Storage(TOKEN_BYTES, region)
     memory.places[storage] = memory.reserve(region, TOKEN_BYTES)
     return View(storage, 0, 1, 1, TOKEN_BYTES, 1, 1, INT8)
-
-
-def _blank(layer: Layer) -> TaskWriter:
-    return TaskWriter({Conv: Enable.CONVOLUTION, MaxPool: Enable.POOLING}.get(type(layer), Enable.DPU_ALONE))
 
 
 def _emit_task(layer: Layer, constants: Constants, target: Target) -> TaskWriter:

@@ -9,7 +9,6 @@ from pydelegate.compiler.ir.values import Value
 from pydelegate.compiler.ir.views import View
 from pydelegate.compiler.lower.boundary import Crossing, cross_in, cross_out, place_output
 from pydelegate.compiler.lower.builder import Builder, ImageForm
-from pydelegate.compiler.lower.counting import WORTH_COUNTING, check_the_rest
 from pydelegate.compiler.refusals import Blame
 from pydelegate.compiler.rewrites.edges import Edges
 from pydelegate.compiler.target import Target
@@ -30,13 +29,10 @@ class Lowered:
 def lower(edges: Edges, images: Mapping[Value, ImageForm], target: Target) -> Lowered:
     """The results of a node that fails pass for inputs, so that the nodes after it are still tried."""
     builder, blame, places = Builder(target, images), Blame(), {}
-    for done, node in enumerate(edges.core.nodes, 1):
-        before = len(builder.entries)
+    for node in edges.core.nodes:
         with blame.on(node.origins):
             builder.begin(node.origins, frozenset(node.strategies))
             node.op.lower(builder, node)
-        if before < WORTH_COUNTING <= len(builder.entries) and not blame.refusals:
-            check_the_rest(edges.core.nodes[done:], len(builder.entries), target)
     fetched: dict[Value, list[Part]] = {}
     for part in (part for parts in edges.outputs.values() for part in parts):
         fetched.setdefault(part.source, []).append(part)

@@ -1,7 +1,6 @@
 """Decides which nodes the NPU takes, and compiles them."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from pydelegate.compiler.frontend.reading import Reading, read
@@ -9,7 +8,7 @@ from pydelegate.compiler.ir.network import Network, Node
 from pydelegate.compiler.ir.values import Value
 from pydelegate.compiler.ops.common import FLOAT_IS_ALLOWED
 from pydelegate.compiler.ops.conversion import Convert
-from pydelegate.compiler.pipeline import Prepared, compile_network, draft, finish, prepare
+from pydelegate.compiler.pipeline import Prepared, compile_network, finish, prepare
 from pydelegate.compiler.plan import Partition, Plan
 from pydelegate.compiler.plan.grouping import Group, group_nodes
 from pydelegate.compiler.plan.policy import QUICKER_ON_THE_CPU, WORTH_THE_TRIP, quickest_plan
@@ -53,8 +52,6 @@ PARTITION_RULES = (
     WORTH_THE_TRIP,
 )
 
-Assemble = Callable[[Prepared, Settings], Program]
-
 
 def plan_graph(graph: Graph, settings: Settings) -> Plan:
     """Claim what the policy wants of all that can run, and compile it.
@@ -67,13 +64,8 @@ def plan_graph(graph: Graph, settings: Settings) -> Plan:
         return Plan(graph, settings, (), {op.index: refusal_for(error) for op in graph.operations})
     if settings.policy == "all":
         return planner.plan({})
-    if settings.cores == 1:
-        return planner.quickest()
-    # The policy goes by one core, so that the same nodes are claimed, and give the same bytes, on any number.
-    with suppress(Exception):
-        return planner.finished(planner.quickest(draft))
-    # A draft has hidden a failure, which the real programs for one core show.
-    return planner.finished(planner.quickest(lambda prepared, _: finish(prepared, replace(settings, cores=1))))
+    plan = planner.quickest()
+    return plan if settings.cores == 1 else planner.on_all_cores(plan)
 
 
 def compile_nodes(graph: Graph, node_indices: Iterable[int], settings: Settings) -> Program:
@@ -113,12 +105,12 @@ class _Planner:
         self.reading = read(graph, settings)
         self.refusals: dict[int, Refusal] = {}
         self.partitions: dict[Group, Partition] = {}
-        self._assemble: Assemble = finish
+        # The policy goes by one core, so that the same nodes are claimed, and give the same bytes, on any number.
+        self._cores = settings.cores if settings.policy == "all" else 1
         self._prepared: dict[Program, Prepared] = {}
 
-    def quickest(self, assemble: Assemble = finish) -> Plan:
-        """What the policy wants, by the programs that `assemble` makes."""
-        self._assemble, self.partitions = assemble, {}
+    def quickest(self) -> Plan:
+        """Plan what policy:fast wants."""
         everything = self.plan({})
         if not everything.partitions:
             return everything
@@ -186,9 +178,10 @@ class _Planner:
     def compile(self, group: Group) -> None:
         if group in self.partitions:
             return
-        network = _network(self.reading, group)
+        network, target = _network(self.reading, group), self.settings.target
         try:
-            program = self._assemble(prepared := prepare(network, self.settings), self.settings)
+            prepared = prepare(network, target, self.settings.fp16)
+            program = finish(prepared, target, self._cores)
         except NodesError as error:
             self.refusals.update(error.refusals)
         except Exception as error:
@@ -199,9 +192,10 @@ class _Planner:
             self.partitions[group] = Partition(operations, inputs, outputs, program, network, prepared.rewritten)
             self._prepared[program] = prepared
 
-    def finished(self, plan: Plan) -> Plan:
-        """With the real programs, from the lowering that was kept."""
-        parts = (replace(part, program=finish(self._prepared[part.program], self.settings)) for part in plan.partitions)
+    def on_all_cores(self, plan: Plan) -> Plan:
+        """Compile a plan's partitions again for several cores, from the lowering that was kept."""
+        target, cores = self.settings.target, self.settings.cores
+        parts = (replace(part, program=finish(self._prepared[part.program], target, cores)) for part in plan.partitions)
         return replace(plan, partitions=tuple(parts))
 
     def _decline(self, nodes: Sequence[int], refusal: Refusal) -> None:
