@@ -3,12 +3,13 @@
 from pydelegate.compiler import modes
 from pydelegate.compiler.lower import basics, float16, functions, moves, rows
 from pydelegate.compiler.ops import SUPPORTS
-from pydelegate.compiler.passes import allocate, legalise, schedule, tile, widen
+from pydelegate.compiler.passes import allocate, legalise, reuse, schedule, tile, widen
 from pydelegate.compiler.rewrites import decompositions, fusion, tables
 
 _SHARED = (
     modes,
     tile,
+    reuse,
     basics,
     moves,
     float16,

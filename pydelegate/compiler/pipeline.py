@@ -12,6 +12,7 @@ from pydelegate.compiler.passes.allocate import allocate
 from pydelegate.compiler.passes.jobs import cut_into_jobs
 from pydelegate.compiler.passes.legalise import legalise
 from pydelegate.compiler.passes.lowering import Lowered, lower
+from pydelegate.compiler.passes.reuse import keep_weights
 from pydelegate.compiler.passes.schedule import schedule
 from pydelegate.compiler.passes.tile import tile
 from pydelegate.compiler.passes.widen import widen
@@ -66,5 +67,5 @@ def finish(prepared: Prepared, target: Target, cores: int) -> Program:
 def _assemble(layers: list[ScheduledTask], lowered: Lowered, target: Target) -> Program:
     tasks = tile(widen(layers, target), target)
     tasks, memory = allocate(tasks, lowered.boundary, target)
-    jobs = cut_into_jobs(tasks, target)
+    jobs = [keep_weights(job, target) for job in cut_into_jobs(tasks, target)]
     return link(emit(jobs, memory, target), lowered, memory, target)

@@ -16,7 +16,6 @@ from pydelegate.compiler.ir.views import Storage, View
 from pydelegate.compiler.passes.allocate import MemoryMap
 from pydelegate.compiler.refusals import Blame
 from pydelegate.compiler.target import Target
-from pydelegate.npu.commands import Enable
 from pydelegate.npu.elements import INT8
 from pydelegate.program import TOKEN_BYTES, Region
 

@@ -1,5 +1,9 @@
 """What a layer reads and writes. Allocation and scheduling go by this alone."""
 
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
 from pydelegate.compiler.ir.layers import Conv, Elementwise, Layer
 from pydelegate.compiler.ir.views import View
 
@@ -17,6 +21,21 @@ def reads(layer: Layer) -> list[View]:
 def writes(layer: Layer) -> View:
     """With the surfaces that pad a convolution's last group of kernels."""
     return _with_spare_surfaces(layer, layer.output)
+
+
+def with_views(layer: Layer, changed: Callable[[View], View]) -> Layer:
+    """Return the layer with a change made to every view that it reads or writes."""
+    changes: dict[str, Any] = {"source": changed(layer.source), "output": changed(layer.output)}
+    if isinstance(layer, Conv | Elementwise):
+        post = layer.post
+        if post.second:
+            post = replace(post, second=replace(post.second, view=changed(post.second.view)))
+        if post.bs and isinstance(post.bs.addend, View):
+            post = replace(post, bs=replace(post.bs, addend=changed(post.bs.addend)))
+        changes["post"] = post
+    if isinstance(layer, Conv) and isinstance(layer.weights.source, View):
+        changes["weights"] = replace(layer.weights, source=changed(layer.weights.source))
+    return replace(layer, **changes)
 
 
 def _with_spare_surfaces(layer: Layer, view: View) -> View:

@@ -102,9 +102,8 @@ class Conv:
     padding: Pair = (0, 0)
     pad_value: int = 0
     first_channel: int = 0  # of `weights` and of the arrays in `post`
-    # Set by tiling.
-    data_banks: int = 0
-    keeps_weights: bool = False
+    data_banks: int = 0  # set by tiling
+    keeps_weights: bool = False  # set once the jobs are known
 
     @property
     def kernel(self) -> Pair:

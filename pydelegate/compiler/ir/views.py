@@ -68,9 +68,13 @@ class View(NamedTuple):
         last = (atoms - 1) * self.surface + (self.height - 1) * self.line + (self.width - 1) * self.column_pitch
         return self.offset + (last + 1) * self.pixel_bytes
 
+    def extent(self, axis: int) -> int:
+        """Return the number of rows, for axis 0, or of columns."""
+        return self.width if axis else self.height
+
     def window(self, top: int, left: int, height: int, width: int) -> "View":
         offset = self.offset + (top * self.line + left * self.column_pitch) * self.pixel_bytes
-        return View(self.storage, offset, height, width, *self[4:])
+        return self._replace(offset=offset, height=height, width=width)
 
     def rows(self, top: int, height: int) -> "View":
         return self.window(top, 0, height, self.width)
@@ -81,12 +85,12 @@ class View(NamedTuple):
     def channel_range(self, first: int, count: int) -> "View":
         assert first % self.lanes == 0
         offset = self.offset + first // self.lanes * self.surface * ATOM_BYTES
-        return View(self.storage, offset, self.height, self.width, count, *self[5:])
+        return self._replace(offset=offset, channels=count)
 
     def reshaped(self, height: int, width: int) -> "View":
         """The same pixels, which must lie back to back, in other rows."""
         assert self.pixels == height * width and self.is_dense
-        return View(self.storage, self.offset, height, width, self.channels, width, *self[6:])
+        return self._replace(height=height, width=width, line=width)
 
     def items(self, batch: int) -> list["View"]:
         """A batch's images, which lie one below the other."""

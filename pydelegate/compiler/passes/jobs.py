@@ -2,10 +2,9 @@
 
 import itertools
 from collections.abc import Sequence
-from dataclasses import replace
 
 from pydelegate.compiler.cost import slowest_task_us
-from pydelegate.compiler.ir.layers import Conv, ScheduledTask
+from pydelegate.compiler.ir.layers import ScheduledTask
 from pydelegate.compiler.target import Target
 
 
@@ -39,8 +38,6 @@ def _cut(tasks: Sequence[ScheduledTask], target: Target) -> list[list[ScheduledT
         if jobs[-1] and (elapsed + time > 1000 * target.timing.longest_job_ms or len(jobs[-1]) == most_tasks):
             jobs.append([])
             elapsed = 0.0
-            if isinstance(task.layer, Conv):  # the next job may run on another core
-                task = task._replace(layer=replace(task.layer, keeps_weights=False))
         jobs[-1].append(task)
         elapsed += time
     return jobs

@@ -8,6 +8,7 @@ from pydelegate.compiler.cost import conv_cycles
 from pydelegate.compiler.ir.layers import Conv
 from pydelegate.compiler.ir.views import View
 from pydelegate.compiler.ir.weights import kernel_bytes, stored_kernels
+from pydelegate.compiler.passes.cut import COLUMNS, ROWS, Band, Sweep
 from pydelegate.compiler.refusals import STRATEGY_IS_ON, WINDOW_FITS
 from pydelegate.compiler.target import Chip, Target
 from pydelegate.npu.alignment import ceil_div, round_up
@@ -20,23 +21,15 @@ _CHAINED_TASK_COST = 10_000
 _NARROW_SLACK = 16  # with rows one pixel wide, the last 3% of the last bank are reported to come out wrong
 
 
-class Span(NamedTuple):
-    """One tile along one axis."""
-
-    first: int
-    outputs: int
-    start: int
-    inputs: int
-    padding: int
-
-
 class Split(NamedTuple):
-    cost: int  # without that of starting its tasks
+    """The tasks for one group of a layer's channels: one for each band of rows and each band of columns."""
+
     channels: int
-    rows: list[Span]
-    columns: list[Span]
-    data_banks: int
-    streams: bool  # the weights exceed their banks
+    rows: list[Band]
+    columns: list[Band]
+    data_banks: int = 0  # of a convolution
+    streams: bool = False  # its weights exceed their banks
+    cost: int = 0  # without that of starting its tasks
 
     @property
     def tasks(self) -> int:
@@ -158,68 +151,63 @@ def _split(conv: Conv, channels: int, banks: int, chip: Chip) -> Split | None:
     columns = None
     if widest(window_rows) < source.width:
         # Taller tiles fetch fewer rows twice.
-        columns = _spans(conv, 1, widest(min(4 * window_rows, source.height)), chip.max_input_columns, chip)
-    columns = columns or _spans(conv, 1, widest(window_rows), chip.max_input_columns, chip)
+        columns = _bands(conv, COLUMNS, widest(min(4 * window_rows, source.height)), chip.max_input_columns, chip)
+    columns = columns or _bands(conv, COLUMNS, widest(window_rows), chip.max_input_columns, chip)
     if not columns:
         return None
 
-    width, out_width = max(span.inputs for span in columns), max(span.outputs for span in columns)
+    width, out_width = max(len(band.inputs) for band in columns), max(len(band.outputs) for band in columns)
     heights = range(1, min(source.height, chip.max_input_rows) + 1)
-    height = bisect.bisect(heights, False, key=lambda h: not all(fits(h, w) for w in (width, columns[-1].inputs)))
+    height = bisect.bisect(heights, False, key=lambda h: not all(fits(h, w) for w in (width, len(columns[-1].inputs))))
     most_rows = min(
         chip.max_task_atoms // (out_width * out_atoms),
         chip.max_task_cycles // conv_cycles(conv, out_width, out_atoms),
         # An interleaving task counts each row as a group of channels of its own.
         chip.max_dpu_size // (DEPTHWISE_GROUP_ATOMS * output.lanes if output.column_pitch > 1 else 1),
     )
-    if output.column_pitch == 1 and output.line - min(span.outputs for span in columns) > chip.max_notch:
+    if output.column_pitch == 1 and output.line - min(len(band.outputs) for band in columns) > chip.max_notch:
         most_rows = 1
     if conv.post.second and len(columns) > 1:  # no capture shows a second input with a gap after each row
         most_rows = 1
-    rows = _spans(conv, 0, height, max(most_rows, 1), chip)
+    rows = _bands(conv, ROWS, height, max(most_rows, 1), chip)
     if not rows:
         return None
 
-    tallest = max(span.inputs for span in rows)
-    needed = max(ceil_div(entries(tallest, span.inputs), bank_size) for span in columns)
+    tallest = max(len(band.inputs) for band in rows)
+    needed = max(ceil_div(entries(tallest, len(band.inputs)), bank_size) for band in columns)
     data_banks = banks if conv.upsampling != (1, 1) else needed  # the vendor gives a transposed layer all it can
     tiles, weights = len(rows) * len(columns), _weight_bytes(conv, channels)
-    fetched = sum(span.inputs for span in rows) * sum(span.inputs for span in columns) * atoms * source.pixel_bytes
+    fetched = (
+        sum(len(band.inputs) for band in rows) * sum(len(band.inputs) for band in columns) * atoms * source.pixel_bytes
+    )
     streams = weights > (chip.banks - data_banks) * chip.bank_bytes
     cycles = conv_cycles(conv, output.height * output.width, out_atoms)
     return Split(
-        fetched + weights * (tiles if streams else 1) + cycles * _CYCLE_COST,
         channels,
         rows,
         columns,
         data_banks,
         streams,
+        fetched + weights * (tiles if streams else 1) + cycles * _CYCLE_COST,
     )
 
 
-def _spans(conv: Conv, axis: int, most_inputs: int, most_outputs: int, chip: Chip) -> list[Span]:
-    """Tiles along one axis, or none if a window does not fit. Positions count the pixels that upsampling inserts."""
-    size, outputs = _extent(conv.source, axis), _extent(conv.output, axis)
-    field, stride, spread = (conv.receptive_field[axis], conv.stride[axis], conv.upsampling[axis])
-    if stride > chip.max_stride:
+def _bands(conv: Conv, axis: int, most_inputs: int, most_outputs: int, chip: Chip) -> list[Band]:
+    """Cut one axis into the longest bands within both limits. Returns none if a single window does not fit."""
+    sweep = Sweep.of(conv, axis)
+    if sweep.stride > chip.max_stride:
         most_outputs = 1
-    if size <= most_inputs and outputs <= most_outputs:
-        return [Span(0, outputs, 0, size, conv.padding[axis])]
-    spans: list[Span] = []
+    if sweep.inputs <= most_inputs and sweep.outputs <= most_outputs:
+        return [sweep.whole()]
+    bands: list[Band] = []
     first = 0
-    while first < outputs:
-        position = first * stride - conv.padding[axis]
-        start = max(ceil_div(position, spread), 0)
-        count = min(outputs - first, most_outputs)
-        if start + most_inputs < size:
-            count = min(count, ((start + most_inputs) * spread - position - field) // stride + 1)
-        if count < 1 or most_inputs < 1 or start >= size or start * spread - position > chip.max_padding:
+    while first < sweep.outputs:
+        _, inputs, padding = sweep.band(range(first, first + 1))
+        count = min(sweep.outputs - first, most_outputs)
+        if inputs.start + most_inputs < sweep.inputs:
+            count = min(count, (most_inputs * sweep.upsampling + padding - sweep.field) // sweep.stride + 1)
+        if count < 1 or most_inputs < 1 or inputs.start >= sweep.inputs or padding > chip.max_padding:
             return []
-        last = min((position + (count - 1) * stride + field - 1) // spread, size - 1)
-        spans.append(Span(first, count, start, max(last - start + 1, 1), start * spread - position))
+        bands.append(sweep.band(range(first, first + count)))
         first += count
-    return spans
-
-
-def _extent(view: View, axis: int) -> int:
-    return view.width if axis else view.height
+    return bands

@@ -1,10 +1,14 @@
 """Tiling: splits each layer into tasks that fit the convolution buffer and the register fields."""
 
+import itertools
+from collections import Counter
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import replace
 
-from pydelegate.compiler.ir.layers import Conv, Elementwise, Layer, PostOps, ScheduledTask
+from pydelegate.compiler.ir.layers import Conv, Elementwise, Layer, ScheduledTask
+from pydelegate.compiler.ir.views import Pair
 from pydelegate.compiler.modes import MAX_SHOWN_STRIDE, modes_of
+from pydelegate.compiler.passes.cut import COLUMNS, ROWS, Band, Sweep, cut
 from pydelegate.compiler.passes.splits import Split, best_splits, shape_key
 from pydelegate.compiler.refusals import FEW_PIECES, MAX_PIECES, Blame, check_task_count
 from pydelegate.compiler.strategy import Proof, Strategy, joined
@@ -16,13 +20,6 @@ ROW_TILES = Strategy(
     "Each task of a convolution takes some of its rows.",
     Proof.BOARD,
     "Mesa's board tests.",
-)
-KEPT_WEIGHTS = Strategy(
-    "kept-weights",
-    "A row tile uses the weights that the one before left in the buffer.",
-    Proof.BOARD,
-    "Mesa's board tests.",
-    otherwise="Fetching them again",
 )
 STREAMED_WEIGHTS = Strategy(
     "streamed-weights",
@@ -43,42 +40,68 @@ KERNEL_TILES = Strategy(
     Proof.VENDOR,
     "The vendor's streams.",
 )
-STRATEGIES = (ROW_TILES, KEPT_WEIGHTS, STREAMED_WEIGHTS, COLUMN_TILES, KERNEL_TILES)
+STRATEGIES = (ROW_TILES, STREAMED_WEIGHTS, COLUMN_TILES, KERNEL_TILES)
 
 
-def tile(work: Sequence[ScheduledTask], target: Target) -> list[ScheduledTask]:
-    """All tasks are counted before any is made, so that too many are refused at once."""
+def tile(layers: Sequence[ScheduledTask], target: Target) -> list[ScheduledTask]:
+    """Cut each layer into tasks. All are counted before any is made, so that too many are refused at once."""
     blame, known, plans = Blame(), dict[Hashable, list[Split]](), list[list[Split]]()
-    counts: dict[tuple[int, ...], int] = {}
-    for layer, nodes, *_ in work:
-        with blame.on(nodes):
-            if isinstance(layer, Conv) and (key := shape_key(layer)) not in known:
-                known[key] = _choose(layer, target)
-            plans.append(known[key] if isinstance(layer, Conv) else [])
-            counts[nodes] = counts.get(nodes, 0) + (
-                sum(split.tasks for split in plans[-1]) or _map_count(layer, target.chip)
-            )
-            check_task_count(counts[nodes], of_one_node=True)
+    counts: Counter[tuple[int, ...]] = Counter()
+    for each in layers:
+        with blame.on(each.nodes):
+            splits = _splits(each.layer, known, target)
+            plans.append(splits)
+            counts[each.nodes] += sum(split.tasks for split in splits)
+            check_task_count(counts[each.nodes], of_one_node=True)
     blame.settle()
-    check_task_count(sum(counts.values()), of_one_node=False)
+    check_task_count(counts.total(), of_one_node=False)
 
     tasks = []
-    for number, ((layer, nodes, strategies, _, slot), splits) in enumerate(zip(work, plans, strict=True)):
-        with blame.on(nodes):
-            for task, own in _tiles(layer, splits, target):
-                used = joined(strategies, *own, *modes_of(task))
+    for number, (each, splits) in enumerate(zip(layers, plans, strict=True)):
+        with blame.on(each.nodes):
+            for task, own in _tiles(each.layer, splits):
+                used = joined(each.strategies, *own, *modes_of(task))
                 for strategy in used if target.turned_off else ():
                     target.require(strategy)
-                tasks.append(ScheduledTask(task, nodes, used, number, slot))
+                tasks.append(ScheduledTask(task, each.nodes, used, number, each.slot))
     blame.settle()
     return tasks
 
 
-def _choose(conv: Conv, target: Target) -> list[Split]:
-    splits = best_splits(conv, target, lambda split: all(map(target.allows, _strategies(conv, split))))
-    if max(conv.stride) > target.chip.max_stride and splits[0].tasks > MAX_PIECES:
-        raise FEW_PIECES.error(f"a stride of {conv.stride} takes {splits[0].tasks} pieces")
-    return splits
+def _splits(layer: Layer, known: dict[Hashable, list[Split]], target: Target) -> list[Split]:
+    """Return a split for each group of the layer's channels. `known` keeps the searches for convolutions."""
+    if isinstance(layer, Elementwise):
+        return _elementwise_splits(layer, target.chip)
+    if not isinstance(layer, Conv):  # lowering makes the other kinds only where they fit
+        return [Split(layer.output.channels, [Sweep.of(layer, ROWS).whole()], [Sweep.of(layer, COLUMNS).whole()])]
+    if (key := shape_key(layer)) not in known:
+        splits = best_splits(layer, target, lambda split: all(map(target.allows, _strategies(layer, split))))
+        if max(layer.stride) > target.chip.max_stride and splits[0].tasks > MAX_PIECES:
+            raise FEW_PIECES.error(f"a stride of {layer.stride} takes {splits[0].tasks} pieces")
+        known[key] = splits
+    return known[key]
+
+
+def _elementwise_splits(layer: Elementwise, chip: Chip) -> list[Split]:
+    """Make the largest tiles that the DPU takes. It has no buffer, so there is nothing to choose."""
+    output, second = layer.output, layer.post.second
+    channels, width = min(output.channels, chip.max_task_channels), min(output.width, chip.max_table_columns)
+    height = min(chip.max_dpu_size, max(chip.max_task_atoms // (width * ceil_div(channels, output.lanes)), 1))
+    narrowest = output.width % width or width
+    # No capture shows a second input with a gap after each row.
+    second_has_gaps = second and not second.broadcast and second.view.line != narrowest
+    in_pairs_with_gaps = output.lanes > layer.source.lanes and layer.source.line != narrowest
+    if second_has_gaps or in_pairs_with_gaps or max(layer.source.line, output.line) - narrowest > chip.max_notch:
+        height = 1
+    rows, columns = (
+        [Band(part, part, 0) for part in _chunks(output.extent(axis), size)]
+        for axis, size in enumerate((height, width))
+    )
+    return [Split(len(part), rows, columns) for part in _chunks(output.channels, channels)]
+
+
+def _chunks(total: int, size: int) -> list[range]:
+    return [range(first, min(first + size, total)) for first in range(0, total, size)]
 
 
 def _strategies(conv: Conv, split: Split) -> list[Strategy]:
@@ -91,91 +114,27 @@ def _strategies(conv: Conv, split: Split) -> list[Strategy]:
     return [strategy for strategy, applies in conditions if applies]
 
 
-def _tiles(layer: Layer, splits: list[Split], target: Target) -> Iterator[tuple[Layer, Sequence[Strategy]]]:
-    if isinstance(layer, Conv):
-        yield from _conv_tiles(layer, splits, target.allows(KEPT_WEIGHTS))
-    elif isinstance(layer, Elementwise):
-        yield from ((task, ()) for task in _map_tiles(layer, target.chip))
-    else:
-        yield layer, ()  # lowering uses these only where they fit
-
-
-def _part(post: PostOps, first: int, channels: int, window: tuple[int, int, int, int]) -> PostOps:
-    if post.second is None:
-        return post
-    view = post.second.view.channel_range(first, channels)
-    return replace(post, second=replace(post.second, view=view if post.second.broadcast else view.window(*window)))
-
-
-def _map_tile_size(layer: Elementwise, chip: Chip) -> tuple[int, int, int]:
-    output, second = layer.output, layer.post.second
-    channels, width = min(output.channels, chip.max_task_channels), min(output.width, chip.max_table_columns)
-    height = min(chip.max_dpu_size, max(chip.max_task_atoms // (width * ceil_div(channels, output.lanes)), 1))
-    narrowest = output.width % width or width
-    # No capture shows a second input with a gap after each row.
-    second_has_gaps = second and not second.broadcast and second.view.line != narrowest
-    in_pairs_with_gaps = output.lanes > layer.source.lanes and layer.source.line != narrowest
-    if second_has_gaps or in_pairs_with_gaps or max(layer.source.line, output.line) - narrowest > chip.max_notch:
-        height = 1
-    return height, width, channels
-
-
-def _map_count(layer: Layer, chip: Chip) -> int:
-    if not isinstance(layer, Elementwise):
-        return 1
-    (height, width, channels), output = _map_tile_size(layer, chip), layer.output
-    return ceil_div(output.height, height) * ceil_div(output.width, width) * ceil_div(output.channels, channels)
-
-
-def _map_tiles(layer: Elementwise, chip: Chip) -> Iterator[Elementwise]:
-    (height, width, channels), output = _map_tile_size(layer, chip), layer.output
-    if height >= output.height and (width, channels) == (output.width, output.channels):
-        yield layer
-        return
-    for first in range(0, output.channels, channels):
-        count = min(channels, output.channels - first)
-        source, result = layer.source.channel_range(first, count), output.channel_range(first, count)
-        for top in range(0, output.height, height):
-            for left in range(0, output.width, width):
-                window = (top, left, min(height, output.height - top), min(width, output.width - left))
-                post = _part(layer.post, first, count, window)
-                yield Elementwise(
-                    source.window(*window), result.window(*window), post, layer.merge, layer.first_channel + first
-                )
-
-
-def _conv_tiles(conv: Conv, splits: list[Split], may_keep: bool) -> Iterator[tuple[Conv, list[Strategy]]]:
-    dilation = (_shown_step(conv.dilation[0], conv.kernel[0]), _shown_step(conv.dilation[1], conv.kernel[1]))
+def _tiles(layer: Layer, splits: list[Split]) -> Iterator[tuple[Layer, Sequence[Strategy]]]:
+    """Yield each task, with the strategies that cutting it has used."""
     # Channels go in rising order, so that each group overwrites the spare surfaces of the one before.
     first = 0
     for split in splits:
-        count, strategies = split.channels, _strategies(conv, split)
-        source = conv.source.channel_range(first, count) if conv.depthwise else conv.source
-        output = conv.output.channel_range(first, count)
-        # Captures keep weights only from one row tile to the next, and never with a table.
-        keeps = may_keep and len(split.columns) == 1 and conv.post.table is None and not split.streams
-        for rows in split.rows:
-            for columns in split.columns:
-                window = (rows.first, columns.first, rows.outputs, columns.outputs)
-                task = Conv(
-                    source.window(rows.start, columns.start, rows.inputs, columns.inputs),
-                    output.window(*window),
-                    conv.weights,
-                    _part(conv.post, first, count, window),
-                    conv.depthwise,
-                    (_shown_step(conv.stride[0], rows.outputs), _shown_step(conv.stride[1], columns.outputs)),
-                    dilation,
-                    conv.upsampling,
-                    (rows.padding, columns.padding),
-                    conv.pad_value,
-                    conv.first_channel + first,
-                    split.data_banks,
-                    keeps_weights=keeps and rows.first > 0,
-                )
-                yield task, [*strategies, KEPT_WEIGHTS] if task.keeps_weights else strategies
-        first += count
+        is_whole = len(splits) == split.tasks == 1
+        for rows, columns in itertools.product(split.rows, split.columns):
+            task = layer if is_whole else cut(layer, range(first, first + split.channels), rows, columns)
+            if isinstance(layer, Conv) and isinstance(task, Conv):
+                yield _programmed(task, split.data_banks), _strategies(layer, split)
+            else:
+                yield task, ()
+        first += split.channels
 
 
-def _shown_step(step: int, count: int) -> int:
-    """A stride or dilation that is never taken may as well be one that captures show."""
-    return 1 if count == 1 and step > MAX_SHOWN_STRIDE else step
+def _programmed(task: Conv, data_banks: int) -> Conv:
+    """Give a task its banks. A stride or dilation that it never takes becomes 1, which captures show."""
+
+    def shown(distances: Pair, counts: Pair) -> Pair:
+        down, across = (1 if n == 1 and d > MAX_SHOWN_STRIDE else d for d, n in zip(distances, counts, strict=True))
+        return down, across
+
+    stride = shown(task.stride, (task.output.height, task.output.width))
+    return replace(task, stride=stride, dilation=shown(task.dilation, task.kernel), data_banks=data_banks)

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from pydelegate.compiler.ir.layers import Elementwise, ScheduledTask, Slot
 from pydelegate.compiler.ir.views import Storage, View
 from pydelegate.compiler.lower.basics import COPY
-from pydelegate.compiler.passes.schedule.pieces import Grid, Piece, cut, grid_of
+from pydelegate.compiler.passes.schedule.pieces import Grid, Piece, grid_of, layer_of
 from pydelegate.compiler.passes.schedule.search import find_stages
 from pydelegate.compiler.passes.schedule.stages import Stage
 from pydelegate.compiler.passes.schedule.storages import Written, written_storages
@@ -50,7 +50,7 @@ def _on_core(
     last_writers = {grids[index].result: index for index in stage.pieces[slot.core]}
     for index, piece in stage.pieces[slot.core].items():
         _, nodes, strategies, *_ = work[index]
-        yield ScheduledTask(cut(grids[index], piece, own), nodes, joined(strategies, SEVERAL_CORES), slot=slot)
+        yield ScheduledTask(layer_of(grids[index], piece, own), nodes, joined(strategies, SEVERAL_CORES), slot=slot)
         result = grids[index].result
         if (
             result in stage.shares

@@ -5,11 +5,12 @@ A layer is a grid of units: groups of channels by rows, or by columns where it i
 
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from pydelegate.compiler.ir.access import reads, writes
-from pydelegate.compiler.ir.layers import BlockTranspose, Conv, Elementwise, Layer, MaxPool, Merge, Unpool
+from pydelegate.compiler.ir.access import reads, with_views, writes
+from pydelegate.compiler.ir.layers import BlockTranspose, Conv, Elementwise, Layer, Merge, Unpool
 from pydelegate.compiler.ir.views import Storage, View
+from pydelegate.compiler.passes.cut import COLUMNS, ROWS, Band, Sweep, cut
 from pydelegate.compiler.passes.tile import COLUMN_TILES, KERNEL_TILES, ROW_TILES
 from pydelegate.compiler.target import Target
 from pydelegate.npu.alignment import ceil_div
@@ -88,9 +89,7 @@ def _as_one_row(layer: Layer) -> Layer:
         return layer
     if not all(view.is_dense for view in (output, *reads(layer))):
         return layer
-    output, source, *others = (view.reshaped(1, view.pixels) for view in (output, *reads(layer)))
-    post = replace(layer.post, second=replace(second, view=others[0])) if (second := layer.post.second) else layer.post
-    return replace(layer, source=source, output=output, post=post)
+    return with_views(layer, lambda view: view.reshaped(1, view.pixels))
 
 
 def _group_atoms(layer: Layer, target: Target) -> int:
@@ -126,33 +125,26 @@ def _window(layer: Layer, axis: int, target: Target) -> Reach | None:
     return Reach(stride, ceil_div(-padding, spread), (field - 1 - stride - padding) // spread + 1)
 
 
-def cut(grid: Grid, piece: Piece, moved: Mapping[Storage, Storage]) -> Layer:
+def layer_of(grid: Grid, piece: Piece, moved: Mapping[Storage, Storage]) -> Layer:
     """It touches no more than the grid's accesses say, with some storages in place of others."""
-    layer, axis, window = grid.layer, grid.by_columns, grid.inputs[0].lines
+    layer, axis = grid.layer, grid.by_columns
+    bands = [Sweep.of(layer, each).whole() for each in (ROWS, COLUMNS)]
+    if grid.output.lines.scale:
+        bands[axis] = Sweep.of(layer, axis).band(grid.output.lines.indices(piece.lines, layer.output.extent(axis)))
+    surfaces = grid.output.surfaces.indices(piece.groups, layer.output.atoms)
+    channels = range(surfaces.start * layer.output.lanes, surfaces.stop * layer.output.lanes)
+    if isinstance(layer, Unpool):
+        lines = grid.output.lines.indices(piece.lines, layer.output.height)
+        bands[ROWS] = Band(lines, piece.lines, 0)
+    layer = cut(layer, channels, *bands)
 
     def relocated(view: View) -> View:
-        return View(moved[view.storage], *view[1:]) if view.storage in moved else view
+        if axis and view.is_dense and len(piece.lines) < grid.lines:
+            view = view.reshaped(1, view.pixels)  # what is left of one row has no gap after it
+        return view._replace(storage=moved[view.storage]) if view.storage in moved else view
 
-    def part(view: View, access: Access) -> View:
-        return relocated(_part(grid, piece, view, access))
-
-    changes: dict[str, Any] = {"source": part(layer.source, grid.inputs[0]), "output": part(layer.output, grid.output)}
-    if isinstance(layer, Conv | MaxPool) and window.scale:
-        padding, start = list(layer.padding), window.indices(piece.lines, grid.extent(layer.source)).start
-        padding[axis] += (start - piece.lines.start * window.scale) * _lines_in_unit(layer, axis)
-        changes["padding"] = tuple(padding)
-    if isinstance(layer, Conv | Elementwise):
-        post, skipped = layer.post, piece.groups.start * grid.output.surfaces.scale * layer.output.lanes
-        if post.second:
-            post = replace(post, second=replace(post.second, view=part(post.second.view, grid.inputs[1])))
-        if post.bs and isinstance(post.bs.addend, View):
-            post = replace(post, bs=replace(post.bs, addend=relocated(post.bs.addend)))
-        changes |= {"post": post, "first_channel": layer.first_channel + skipped}
-    if isinstance(layer, Conv) and isinstance(layer.weights.source, View):
-        changes["weights"] = replace(layer.weights, source=relocated(layer.weights.source))
-    if isinstance(layer, Elementwise) and layer.merge:
-        changes["merge"] = _merge(layer.merge, moved)
-    return type(layer)(**vars(layer) | changes)
+    layer = with_views(layer, relocated)
+    return replace(layer, merge=_merge(layer.merge, moved)) if isinstance(layer, Elementwise) and layer.merge else layer
 
 
 def _merge(merge: Merge, moved: Mapping[Storage, Storage]) -> Merge | None:
@@ -160,17 +152,3 @@ def _merge(merge: Merge, moved: Mapping[Storage, Storage]) -> Merge | None:
     if (merge.part in moved) != (merge.whole in moved):
         return None
     return replace(merge, part=moved[merge.part], whole=moved[merge.whole]) if merge.part in moved else merge
-
-
-def _part(grid: Grid, piece: Piece, view: View, access: Access) -> View:
-    if grid.groups > len(piece.groups) and access.surfaces.scale:
-        first = piece.groups.start * access.surfaces.scale * view.lanes
-        count = len(piece.groups) * access.surfaces.scale * view.lanes
-        view = view.channel_range(first, min(count, view.channels - first))
-    extent = grid.extent(view)
-    if len(lines := access.lines.indices(piece.lines, extent)) == extent:
-        return view
-    if not grid.by_columns:
-        return view.rows(lines.start, len(lines))
-    view = view.window(0, lines.start, 1, len(lines))
-    return view.reshaped(1, view.width) if view.is_dense else view
