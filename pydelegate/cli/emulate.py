@@ -2,9 +2,9 @@
 
 import argparse
 import math
-from collections.abc import Sequence
+import re
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -66,16 +66,27 @@ def run(args: argparse.Namespace) -> int:
     faults = _faults(args.fault)
     Machine(options.engine_choice).close()  # an engine that cannot start is reported before the command runs
 
-    @cache  # a program that runs the same job again would repeat the same line
-    def log(line: str) -> None:
-        notice(f"virtual NPU: {line}")
-
-    environment = Environment(options.engine_choice, faults, shared_memory=True, log=log, strict=options.strict)
+    environment = Environment(
+        options.engine_choice, faults, shared_memory=True, log=_warner(), strict=options.strict, timed_hangs=True
+    )
     if options.dump:
         folder = CaptureFolder(options.dump, "submit")
         environment.watch = Recorder(folder, f"{Path(command[0]).name}, under pydelegate emulate", options.target).watch
     arm64 = args.arm64 or any("qemu-aarch64" in word for word in command)
     return emulate(command, Board(options.target, environment), arm64, notice if options.verbose else None)
+
+
+def _warner() -> Callable[[str], None]:
+    """Return a log that gives each warning once, however many jobs or buffers it is true of."""
+    given: set[str] = set()
+
+    def warn(line: str) -> None:
+        kind = re.sub(r"\b(handle|job) \d+", r"\1", line)
+        if kind not in given:
+            given.add(kind)
+            notice(f"virtual NPU: {line}")
+
+    return warn
 
 
 def _faults(names: Sequence[str]) -> Faults:

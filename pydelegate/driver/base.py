@@ -1,4 +1,4 @@
-"""What the two kernel drivers have in common."""
+"""Defines the interface that both kernel drivers are used through, and their errors."""
 
 import abc
 import ctypes
@@ -61,7 +61,7 @@ def check_cores(cores: tuple[int, ...], target: Target) -> None:
 
 
 def call(file: DeviceFile, request: enum.IntEnum, argument: ctypes.Structure, number: int | None = None) -> None:
-    """An ioctl, tried again after each signal whose handler returns. `number` replaces the request's own."""
+    """Make an ioctl, and again after each signal whose handler returns. `number` replaces the request's own."""
     for _ in range(MAX_INTERRUPTIONS):
         try:
             return file.ioctl(number or request, argument)
@@ -101,7 +101,7 @@ class Driver(abc.ABC):
 
     @abc.abstractmethod
     def allocate(self, size: int) -> BufferObject:
-        """A zeroed buffer, with SLACK_BYTES more after it."""
+        """Allocate a zeroed buffer, with SLACK_BYTES more after it."""
 
     @abc.abstractmethod
     def map(self, buffer: BufferObject) -> NDArray[np.uint8]: ...

@@ -1,5 +1,6 @@
-"""Tells which chip this is, and which driver a node has, without opening anything."""
+"""Tells which chip and kernel this is, and which driver a node has, without opening anything."""
 
+import re
 from contextlib import suppress
 
 from pydelegate.driver.system import System
@@ -8,15 +9,23 @@ from pydelegate.npu.commands import Target
 
 
 def read_compatible(system: System) -> list[str]:
-    """The device tree's names for the board and, last, its chip. Empty where it is hidden, as in a container."""
+    """Read the device tree's names for the board and, last, its chip. There are none where a container hides it."""
     try:
         return system.read(abi.COMPATIBLE_PATH).decode(errors="replace").rstrip("\0").split("\0")
     except OSError:
         return []
 
 
+def linux_release(system: System) -> tuple[int, ...]:
+    """Read the kernel's major and minor version. An unknown one is empty, and so older than any other."""
+    try:
+        return tuple(map(int, re.findall(rb"\d+", system.read(abi.KERNEL_RELEASE_PATH))[:2]))
+    except OSError:
+        return ()
+
+
 def npu_names(system: System, target: Target, node: str = "") -> list[str]:
-    """The device tree's names for the NPU that this driver has taken, from sysfs, which containers can read."""
+    """Read the device tree's names for the NPU that this driver has taken from sysfs, which containers can see."""
     folder = abi.DRIVER_FOLDERS[target]
     paths = [abi.uevent_path(node)] if node else []  # rocket's node hangs off a stand-in device, which has no name
     with suppress(OSError):
@@ -26,7 +35,7 @@ def npu_names(system: System, target: Target, node: str = "") -> list[str]:
 
 
 def listed_driver(system: System, node: str) -> str:
-    """The driver that sysfs gives for a node that will not open."""
+    """Return the driver that sysfs gives for a node that will not open."""
     if node == abi.RKNPU_HEAP_NODE:
         return Target.RKNPU.value
     return _read_uevent(system, abi.uevent_path(node)).get("DRIVER", "").lower()

@@ -1,4 +1,4 @@
-"""An open NPU, and the programs loaded on it."""
+"""Opens the NPU, loads programs onto it, and runs them."""
 
 import os
 import struct
@@ -16,9 +16,11 @@ from pydelegate.driver.discovery import find_npu
 from pydelegate.driver.packing import Port, fill_gaps
 from pydelegate.driver.system import System
 from pydelegate.errors import DeviceError, InputError
+from pydelegate.host.memory import available_bytes
 from pydelegate.program import TOKEN_BYTES, Program, Region
 
 _TOKEN = struct.Struct("<qq")
+_MEMORY_MARGIN = 1.125  # for page tables, and because the kernel's figure is an estimate
 
 
 class Device:
@@ -48,7 +50,7 @@ class Device:
 
     @property
     def inherited(self) -> bool:
-        """After a fork, the file and its buffers are still the parent's, and the lock may be held for good."""
+        """Whether this is a forked child, where the file is still the parent's and the lock may be held for good."""
         return os.getpid() != self._process
 
     def check_usable(self) -> None:
@@ -58,15 +60,26 @@ class Device:
             raise DeviceError("the NPU has been closed")
 
     def load(self, program: Program, *, cores: tuple[int, ...] = (), plain: bool = False) -> "LoadedProgram":
-        """`plain` asks for the most cautious way to submit, which on rknpu is without ping-pong."""
+        """Copy a program into the NPU's memory. `plain` submits it most cautiously: on rknpu, without ping-pong."""
         self.check_usable()
         check_cores(cores, self.target)
         if program.target != self.target:
             raise DeviceError(f"the program is compiled for {program.target}, and this kernel has {self.target}")
+        self._check_room(program)
         with self.lock:
             loaded = self._create(program, Dispatch(cores or self.cores, plain))
             self.programs.add(loaded)
         return loaded
+
+    def _check_room(self, program: Program) -> None:
+        """Refuse a program that does not fit the free memory. rknpu would try, and wake the OOM killer."""
+        copies = 2 if self.simulated else 1  # the simulator has one for the CPU and one for the NPU
+        needed = int(sum(program.sizes.values()) * copies * _MEMORY_MARGIN)
+        available = available_bytes()
+        if available is not None and needed > available:
+            raise DeviceError(
+                f"the program needs {needed / 1e6:.1f} MB of memory, and {available / 1e6:.1f} MB is free"
+            )
 
     def _create(self, program: Program, dispatch: Dispatch) -> "LoadedProgram":
         return LoadedProgram(self, program, dispatch)

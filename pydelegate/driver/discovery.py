@@ -4,7 +4,7 @@ import ctypes
 from dataclasses import dataclass, replace
 
 from pydelegate.driver.base import Driver, call
-from pydelegate.driver.chip import is_rk3588, listed_driver, npu_names, read_compatible
+from pydelegate.driver.chip import is_rk3588, linux_release, listed_driver, npu_names, read_compatible
 from pydelegate.driver.rknpu import RknpuDriver, RknpuHeapDriver
 from pydelegate.driver.rocket import RocketDriver
 from pydelegate.driver.system import DeviceFile, System
@@ -62,9 +62,10 @@ def find_npu(system: System) -> Npu:
             target = _TARGETS[node.driver]
             names = npu_names(system, target, path)
             _check_chip(node, compatible, names)
-            driver = _driver(node, file)
+            simulated = abi.VIRTUAL_BOARD in (compatible or names)
+            driver = _driver(system, node, file, simulated)
             node = replace(node, version=driver.version or node.version)
-            return Npu(node, target, driver, abi.VIRTUAL_BOARD in (compatible or names), tuple(names or compatible))
+            return Npu(node, target, driver, simulated, tuple(names or compatible))
         except BaseException:
             _put_back(node, file)
             raise
@@ -78,9 +79,9 @@ def _put_back(node: DeviceNode, file: DeviceFile) -> None:
         file.close()
 
 
-def _driver(node: DeviceNode, file: DeviceFile) -> Driver:
+def _driver(system: System, node: DeviceNode, file: DeviceFile, simulated: bool) -> Driver:
     if node.driver == Target.ROCKET:
-        return RocketDriver(file)
+        return RocketDriver(file, guards_kills=not simulated and linux_release(system) < abi.ROCKET_SAFE_CLOSE_SINCE)
     return RknpuHeapDriver(file) if node.path == abi.RKNPU_HEAP_NODE else RknpuDriver(file)
 
 
@@ -104,7 +105,7 @@ def _probe(system: System, path: str) -> tuple[DeviceNode, DeviceFile | None]:
 
 
 def _check_chip(node: DeviceNode, compatible: list[str], names: list[str]) -> None:
-    """Either the board's names or the NPU's own will do, but neither may be another chip's."""
+    """Refuse any chip but an RK3588. Either the board's names or the NPU's own will do, but neither may differ."""
     if not compatible and not names:
         raise DeviceError(
             f"{node.path} is a Rockchip NPU, but neither sysfs nor {abi.COMPATIBLE_PATH} says whether the chip is an "

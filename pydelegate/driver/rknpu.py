@@ -1,12 +1,10 @@
-"""Rockchip's own kernel driver."""
+"""Talks to rknpu, Rockchip's own kernel driver."""
 
 import ctypes
 import errno
 import itertools
 import os
-import signal
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -23,6 +21,8 @@ from pydelegate.driver.base import (
     UnfinishedJobError,
     call,
 )
+from pydelegate.driver.leases import TIMEOUT_MS, CoreLeases
+from pydelegate.driver.signals import signals_blocked
 from pydelegate.driver.system import DeviceFile
 from pydelegate.errors import DeviceError
 from pydelegate.host.mapping import map_descriptor
@@ -32,8 +32,8 @@ from pydelegate.npu.alignment import round_up
 from pydelegate.npu.commands import TRAILER_WORDS, Enable
 from pydelegate.program import Job, Program, Region, Task
 
-TIMEOUT_MS = 2000  # the kernel may wait three times as long
 MAX_RESTARTS = 50  # the kernel sleeps for 0.1 s after each interruption, so an endless series ends in 5 s
+_OPTIONAL_CORE = 2  # some chips lack it, which only a refused submit tells
 
 
 class RknpuDriver(Driver):
@@ -50,9 +50,11 @@ class RknpuDriver(Driver):
         self.version = abi.release_text(self._release)
         if self._release < abi.RKNPU_STABLE_SINCE:
             raise DeviceError(
-                f"the kernel's rknpu driver is release {self.version}, which describes jobs in another way; install a "
-                f"kernel with rknpu {abi.release_text(abi.RKNPU_STABLE_SINCE)} or later"
+                f"the kernel's rknpu driver is release {self.version}, and some releases that old describe jobs in "
+                f"another way; install a kernel with rknpu {abi.release_text(abi.RKNPU_STABLE_SINCE)} or later"
             )
+        self.is_interruptible = self._release < abi.RKNPU_UNINTERRUPTIBLE_SINCE
+        self.leases = CoreLeases(file.lock_descriptor())
 
     def number(self, request: Rknpu) -> int:
         return request
@@ -109,7 +111,7 @@ class RknpuDriver(Driver):
 
 
 class RknpuHeapDriver(RknpuDriver):
-    """The build without DRM: other request numbers, and contiguous memory only.
+    """Talks to the build without DRM, which has other request numbers, and contiguous memory only.
 
     Rockchip's own refuses MEM_MAP, and its handles are descriptors to map. Ports to newer kernels map through the node.
     """
@@ -146,7 +148,7 @@ class RknpuHeapDriver(RknpuDriver):
 
 
 def may_ping_pong(job: Job) -> bool:
-    """Whether a core may fetch each task's registers while the task before it runs.
+    """Tell whether a core may fetch each task's registers while the task before it runs.
 
     There is one lookup table, and a task that uses it has one group of registers, so the next task would overwrite
     them. Rockchip's runtime never allows it either.
@@ -154,14 +156,8 @@ def may_ping_pong(job: Job) -> bool:
     return not any(task.table for task in job.tasks)
 
 
-@contextmanager
-def _signals_blocked() -> Iterator[None]:
-    before = signal.pthread_sigmask(signal.SIG_BLOCK, ())
-    try:
-        signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
-        yield
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+def _cores_in(mask: int) -> tuple[int, ...]:
+    return tuple(core for core in range(abi.RKNPU_CORES) if mask >> core & 1)
 
 
 def _descriptor(task: Task, base: int) -> abi.RknpuTask:
@@ -192,6 +188,10 @@ class _RknpuSubmission(Submission):
             for first in range(0, len(together), most):
                 self._arguments.append(self._argument(together[first : first + most], start))
                 start += self._arguments[-1].task_number
+        self._request = driver.number(Rknpu.SUBMIT)
+        # The cores to lease. Where some submits name theirs, those include core 0, which serves for the others.
+        named = {core for argument in self._arguments for core in _cores_in(argument.core_mask)}
+        self._cores = tuple(sorted(named))
 
     def _argument(self, jobs: Sequence[Job], start: int) -> abi.RknpuSubmit:
         ping_pong = not self._dispatch.plain and all(map(may_ping_pong, jobs))  # the cores share the flag
@@ -215,34 +215,55 @@ class _RknpuSubmission(Submission):
         )
 
     def submit(self) -> None:
-        """A signal ends an older driver's wait but not its job, which may overwrite its own inputs in the scratch
-        memory. So all the jobs start again, with signals held back, or a timer could keep them from ever ending.
+        """Run the jobs, and wait for them.
+
+        A signal would end an older driver's wait but not its job, which may overwrite its own inputs in the scratch
+        memory, so signals are held back there. If a wait is cut short all the same, all the jobs start again.
         """
-        if self._run_jobs():
-            return
-        with _signals_blocked():
-            if not any(self._run_jobs() for _ in range(MAX_RESTARTS)):
-                raise DeviceError(f"the kernel's SUBMIT call was interrupted {MAX_RESTARTS} times in a row")
+        if self._driver.is_interruptible:
+            with signals_blocked():
+                self._run_to_the_end()
+        else:
+            self._run_to_the_end()
+
+    def _run_to_the_end(self) -> None:
+        for _ in range(MAX_RESTARTS):
+            try:
+                if self._run_jobs():
+                    return
+            finally:
+                self._driver.leases.release()
+        raise DeviceError(f"the kernel's SUBMIT call was interrupted {MAX_RESTARTS} times in a row")
 
     def _run_jobs(self) -> bool:
-        """False if a signal came between."""
-        file, request = self._driver.file, self._driver.number(Rknpu.SUBMIT)
+        """Make each submit in turn. Returns False if they must start again."""
+        file, leases = self._driver.file, self._driver.leases
+        core = leases.take(self._cores)
         # Each core has its own queue. Only a job for the same cores waits for all of an abandoned one.
-        for template in self._abandoned + self._arguments:
+        for index, template in enumerate(self._abandoned + self._arguments):
+            if index and leases.need_renewal:
+                leases.release()
+                core = leases.take(self._cores)
             argument = abi.RknpuSubmit.from_buffer_copy(template)  # the kernel writes its results into this
+            # Left to choose, the kernel prefers core 0, and moves off it only for programs that take no lease.
+            if core and not self._cores:
+                argument.core_mask = 1 << core
             self._abandoned = [template] if template.core_mask.bit_count() > 1 else []
             try:
-                file.ioctl(request, argument)
+                file.ioctl(self._request, argument)
             except InterruptedError:
                 return False
             except OSError as error:
                 self._abandoned = []
+                if error.errno == errno.EINVAL and core == _OPTIONAL_CORE and not self._cores:
+                    leases.choices.remove(core)
+                    return False
                 raise self._failure(error, argument) from None
         self._abandoned = []
         return True
 
     def _failure(self, error: OSError, argument: abi.RknpuSubmit) -> DeviceError:
-        cores = tuple(core for core in range(abi.RKNPU_CORES) if argument.core_mask >> core & 1)
+        cores = _cores_in(argument.core_mask)
         group, log = abi.RKNPU_CORE_GROUPS.get(cores), self._driver.file.last_error()
         job = f"a job on core{'s' * (len(cores) > 1)} {','.join(map(str, cores))}" if cores else "a job"
         if error.errno == errno.ETIMEDOUT:
@@ -250,7 +271,7 @@ class _RknpuSubmission(Submission):
             progress += "" if group is None else " on core 0"
             return UnfinishedJobError(f"the NPU did not finish {job}: it timed out after {progress}; {log}")
         if error.errno == errno.EINVAL:
-            missing = "the chip has only cores 0 and 1, when " if abi.RKNPU_CORES - 1 in cores else ""
+            missing = "the chip has only cores 0 and 1, when " if _OPTIONAL_CORE in cores else ""
             return RefusedJobError(
                 f"the NPU did not finish {job}: the kernel refused it, as it does when {missing}another job's hang "
                 f"resets the cores, or when other processes keep the NPU for too long; {log}"

@@ -1,7 +1,8 @@
-"""The mainline kernel's driver."""
+"""Talks to rocket, the mainline kernel's driver."""
 
 import ctypes
 import errno
+import math
 import time
 from collections.abc import Mapping
 
@@ -28,8 +29,12 @@ _MAX_BUFFER_BYTES = 0xFFFF_FFFF - SLACK_BYTES
 
 
 class RocketDriver(Driver):
-    def __init__(self, file: DeviceFile) -> None:
+    """With `guards_kills`, the file outlives a killed process until its jobs are over, as older kernels need."""
+
+    def __init__(self, file: DeviceFile, guards_kills: bool = False) -> None:
         super().__init__(file)
+        self._guards_kills = guards_kills
+        self._most_jobs = 0  # in any program that has been loaded
         self._address_zero_is_taken = False
 
     def allocate(self, size: int) -> BufferObject:
@@ -40,9 +45,9 @@ class RocketDriver(Driver):
         return self._create(size)
 
     def _take_address_zero(self) -> None:
-        """A file's first buffer lies at address 0, from where no program is known to have run commands.
+        """Keep commands off address 0, where a file's first buffer lies: one project reports that they fail there.
 
-        This one is never freed, so it outlasts the driver: on a file that is used again, the address is taken already.
+        The placeholder is never freed, so on a file that is used again the address is taken already.
         """
         placeholder = self._create(0)
         if placeholder.address:
@@ -81,16 +86,26 @@ class RocketDriver(Driver):
         self.end_write(buffer)
 
     def describe(self, program: Program, buffers: Mapping[Region, BufferObject], dispatch: Dispatch) -> Submission:
-        """There is one way to submit: the kernel chooses the core, and starts each task when the last has ended."""
+        """Describe the jobs. `dispatch` has no say: the kernel chooses the core, and starts each task by itself."""
+        if len(program.jobs) > self._most_jobs:
+            self._guard_jobs(len(program.jobs))
         return _RocketSubmission(self.file, program, buffers)
 
     def close(self) -> None:
+        if self._most_jobs > 1:
+            self._guard_jobs(1)
         # Closing the file just after a job can hit a use-after-free in the kernel.
         self.file.retire()
 
+    def _guard_jobs(self, jobs: int) -> None:
+        """Have the file outlive a kill for as long as this many jobs can take, each behind one job of another file."""
+        self._most_jobs = jobs
+        if self._guards_kills:
+            self.file.outlive_process(math.ceil(2 * jobs * abi.ROCKET_JOB_SECONDS) + 1)
+
 
 class _RocketSubmission(Submission):
-    """The kernel reads these arrays through pointers, so they live as long as the submission."""
+    """Owns the arrays that describe the jobs, which the kernel reads through pointers."""
 
     def __init__(self, file: DeviceFile, program: Program, buffers: Mapping[Region, BufferObject]) -> None:
         self._file = file

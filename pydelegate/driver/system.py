@@ -1,7 +1,6 @@
-"""What the driver asks of the operating system. The simulator's board answers the same calls."""
+"""Defines what the driver asks of the operating system, and asks Linux. The simulator answers the same calls."""
 
 import ctypes
-import fcntl
 import os
 from pathlib import Path
 from typing import Protocol
@@ -9,20 +8,32 @@ from typing import Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from pydelegate.host.mapping import map_descriptor
+from pydelegate.driver.keeper import DescriptorKeeper
+from pydelegate.host.mapping import last_os_error, map_descriptor
 from pydelegate.npu.abi import RKNPU_HEAP_NODE
+
+# Not `fcntl.ioctl`, which from Python 3.14 on repeats an interrupted call, and drops the results of one that fails.
+_ioctl = ctypes.CDLL(None, use_errno=True).ioctl
+_ioctl.argtypes = [ctypes.c_int, ctypes.c_ulong, ctypes.c_void_p]
 
 
 class DeviceFile(Protocol):
     """An open device node. Calls fail with OSError."""
 
-    def ioctl(self, request: int, argument: ctypes.Structure) -> None: ...
+    def ioctl(self, request: int, argument: ctypes.Structure) -> None:
+        """Make the call exactly once. What the kernel writes into `argument` stays there even if the call fails."""
 
     def mmap(self, offset: int, size: int) -> NDArray[np.uint8]:
-        """A shared mapping, which lasts as long as any view of it. A forked child must not touch it."""
+        """Map a buffer for as long as any view of it lasts. A forked child must not touch it."""
+
+    def lock_descriptor(self) -> int:
+        """Return the descriptor on which to take `fcntl` locks that the node's other users see."""
+
+    def outlive_process(self, seconds: int) -> None:
+        """Have the file stay open for this long after the process has ended, even if it is killed."""
 
     def last_error(self) -> str:
-        """What the kernel logged about the last job that failed, or where to look for it."""
+        """Say what the kernel logged about the last job that failed, or where to look for it."""
 
     def close(self) -> None: ...
 
@@ -32,7 +43,7 @@ class DeviceFile(Protocol):
 
 class System(Protocol):
     def nodes(self) -> list[str]:
-        """The paths that could be an NPU, likeliest first."""
+        """List the paths that could be an NPU, likeliest first."""
 
     def read(self, path: str) -> bytes: ...
 
@@ -43,6 +54,7 @@ class System(Protocol):
 
 # Retired descriptors by process and path. They are used again, so there are never more than were once open together.
 _retired: dict[tuple[int, str], list[int]] = {}
+_keepers: dict[tuple[int, int], DescriptorKeeper] = {}  # by process and descriptor
 
 
 class LinuxFile:
@@ -54,10 +66,20 @@ class LinuxFile:
             self._descriptor = os.open(path, os.O_RDWR)
 
     def ioctl(self, request: int, argument: ctypes.Structure) -> None:
-        fcntl.ioctl(self._descriptor, request, argument)
+        if _ioctl(self._descriptor, request, ctypes.addressof(argument)) < 0:
+            raise last_os_error()
 
     def mmap(self, offset: int, size: int) -> NDArray[np.uint8]:
         return map_descriptor(self._descriptor, offset, size)
+
+    def lock_descriptor(self) -> int:
+        return self._descriptor
+
+    def outlive_process(self, seconds: int) -> None:
+        key = (os.getpid(), self._descriptor)
+        if key not in _keepers:
+            _keepers[key] = DescriptorKeeper(self._descriptor)
+        _keepers[key].keep_for(seconds)
 
     def last_error(self) -> str:
         return "the kernel's log (dmesg) may say why"

@@ -18,7 +18,8 @@ _libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_
 _libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
 _libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
 _MAP_FAILED = ctypes.c_void_p(-1).value
-_MFD_CLOEXEC = 1
+_MFD_CLOEXEC, _MFD_ALLOW_SEALING = 1, 2
+_ADD_SEALS, _SEAL_WRITE = 1033, 8
 
 
 class _Mapping:
@@ -32,23 +33,29 @@ def _unmap(address: int, size: int, owner: int) -> None:
         _libc.munmap(address, size)
 
 
-def _last_error() -> OSError:
+def last_os_error() -> OSError:
+    """Return the error of this thread's last failed call through ctypes."""
     return OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
 
 
 def memory_file(name: bytes) -> int:
     """A new descriptor. A Python built for an old glibc, as conda-forge's is, has no `os.memfd_create`."""
-    descriptor: int = _libc.memfd_create(name, _MFD_CLOEXEC)
+    descriptor: int = _libc.memfd_create(name, _MFD_CLOEXEC | _MFD_ALLOW_SEALING)
     if descriptor < 0:
-        raise _last_error()
+        raise last_os_error()
     return descriptor
+
+
+def seal_unless_mapped(descriptor: int) -> bool:
+    """Make a memory file read-only for good. Returns False, and does nothing, while any process maps it to write."""
+    return bool(_libc.fcntl(descriptor, _ADD_SEALS, _SEAL_WRITE) == 0)
 
 
 def map_descriptor(descriptor: int, offset: int, size: int) -> NDArray[np.uint8]:
     """The mapping lasts as long as any view of it."""
     address = _libc.mmap(None, size, mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED, descriptor, offset)
     if address == _MAP_FAILED:
-        raise _last_error()
+        raise last_os_error()
     return np.asarray(_Mapping(address, size))
 
 

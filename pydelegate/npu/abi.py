@@ -12,6 +12,7 @@ from pydelegate.npu.commands import Target
 
 PAGE_BYTES = 4096
 COMPATIBLE_PATH = "/proc/device-tree/compatible"
+KERNEL_RELEASE_PATH = "/proc/sys/kernel/osrelease"
 CHIP = "rockchip,rk3588"
 VIRTUAL_BOARD = "pydelegate,virtual-board"  # how the simulator's device tree owns up to being one
 RKNPU_HEAP_NODE = "/dev/rknpu"  # where builds without DRM put the vendor's driver
@@ -26,9 +27,11 @@ RKNPU_CORES = 3
 RKNPU_CORE_GROUPS = {(0, 1): 0, (0, 1, 2): 2}
 
 Release = tuple[int, int, int]
-RKNPU_STABLE_SINCE = (0, 8, 0)  # earlier ones lay out a submit's task ranges otherwise
+RKNPU_STABLE_SINCE = (0, 8, 0)  # at least one earlier release lays out a submit's task ranges otherwise
 RKNPU_LONG_CREATE_SINCE = (0, 9, 6)  # RknpuMemCreate, in place of RknpuOldMemCreate
 RKNPU_TIGHT_SINCE = (0, 9, 7)  # earlier ones ignore MemoryFlag.TIGHT
+RKNPU_UNINTERRUPTIBLE_SINCE = (0, 9, 8)  # in some earlier ones a signal ends the wait for a job
+ROCKET_SAFE_CLOSE_SINCE = (7, 3)  # of Linux; before, closing a file during one of its jobs is a use-after-free
 
 TO_KERNEL, FROM_KERNEL = 1 << 30, 1 << 31
 _DRM, _FIRST_DRIVER_COMMAND = ord("d"), 0x40
@@ -75,9 +78,19 @@ class GemClose(ctypes.Structure):
     _fields_ = [("handle", u32), ("pad", u32)]
 
 
+class GetCap(ctypes.Structure):
+    _fields_ = [("capability", u64), ("value", u64)]
+
+
+class PrimeHandle(ctypes.Structure):
+    _fields_ = [("handle", u32), ("flags", u32), ("fd", s32)]
+
+
 class Drm(enum.IntEnum):
     VERSION = _request(TO_KERNEL | FROM_KERNEL, 0x00, Version)
     GEM_CLOSE = _request(TO_KERNEL, 0x09, GemClose)
+    GET_CAP = _request(TO_KERNEL | FROM_KERNEL, 0x0C, GetCap)
+    PRIME_HANDLE_TO_FD = _request(TO_KERNEL | FROM_KERNEL, 0x2D, PrimeHandle)
 
 
 class RocketCreateBo(ctypes.Structure):
@@ -124,7 +137,12 @@ class Action(enum.IntEnum):
     DRIVER_VERSION = 1
     FREQUENCY = 2
     RESET = 6
+    CLEAR_TRAFFIC = 13
+    BYTES_WRITTEN = 14
     IOMMU_ENABLED = 18
+    TOTAL_SRAM = 22
+    FREE_SRAM = 23
+    IOMMU_DOMAIN = 24
 
 
 class MemoryFlag(enum.IntEnum):

@@ -44,7 +44,8 @@ def test_a_job_with_a_table_goes_without_ping_pong_and_would_fail_with_it(case, 
 
 def test_each_job_gets_its_own_flag():
     program = program_of_several_jobs(Target.RKNPU)
-    assert [submit.flags for submit in submits(program)] == [PING_PONG, PLAIN, PING_PONG, PING_PONG]
+    flags = [PLAIN if any(task.table for task in job.tasks) else PING_PONG for job in program.jobs]
+    assert [submit.flags for submit in submits(program)] == flags and sorted(flags) == [PLAIN] + [PING_PONG] * 3
     assert [submit.flags for submit in submits(program, plain=True)] == [PLAIN] * 4
 
 
@@ -92,7 +93,7 @@ def test_after_a_signal_the_run_starts_again_from_its_first_job(interrupted):
     assert starts == starts[-4:][: interrupted + 1] + sorted(set(starts))
 
 
-def test_a_timer_that_is_faster_than_a_job_does_not_keep_it_from_ending():
+def test_an_older_driver_gets_no_signal_since_the_kernel_itself_would_repeat_the_job():
     board = WatchedBoard(Target.RKNPU, release=(0, 8, 2))
 
     def blocked():
@@ -101,7 +102,7 @@ def test_a_timer_that_is_faster_than_a_job_does_not_keep_it_from_ending():
     board.intercept = lambda request, proceed: (
         fail(errno.EINTR) if request == abi.Rknpu.SUBMIT and not blocked() else proceed()
     )
-    assert len(submits(program_for(Target.RKNPU), board)) == 2
+    assert len(submits(program_for(Target.RKNPU), board)) == 1
     assert not blocked()
 
 

@@ -20,7 +20,7 @@ def check_a_run(device, program):
 
 
 def test_commands_stay_off_address_zero_for_the_life_of_a_rocket_file():
-    """The model runs nothing from there. One page takes the address, however often the file is used again."""
+    """One page takes the address, however often the file is used again."""
     board, program = WatchedBoard(Target.ROCKET), program_for(Target.ROCKET)
     file = board.open("/dev/accel/accel0")
     file.retire, board.open = lambda: None, lambda path: file

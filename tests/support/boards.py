@@ -33,7 +33,7 @@ class WatchedBoard(Board):
 
     def __init__(self, target, release=(0, 9, 8), build=RknpuBuild.DRM, **faults):
         self.log, self.opened, self.requests, self.faults = [], [], [], Faults(**faults)
-        self.submits = []  # rknpu's arguments
+        self.submits = []  # rknpu's arguments, as they were passed
         self.intercept = lambda request, proceed: proceed()
         super().__init__(target, Environment(EngineChoice("reference"), self.faults, log=self.log.append), release)
         if build != RknpuBuild.DRM:
@@ -46,7 +46,7 @@ class WatchedBoard(Board):
         def ioctl(request, argument):
             self.requests.append((file.name, request))
             if isinstance(argument, abi.RknpuSubmit):
-                self.submits.append(argument)
+                self.submits.append(abi.RknpuSubmit.from_buffer_copy(argument))
             self.intercept(request, lambda: original(request, argument))
 
         file.ioctl = ioctl
@@ -74,7 +74,7 @@ def program_for(target, case="convolution 3x3, odd channels", cores=1):
 
 @cache
 def program_of_several_jobs(target):
-    """Four jobs of two layers. The second has a table, and the third writes over its own input."""
+    """Four jobs, of which one has a table, and a later one writes over its own input."""
     builder = GraphBuilder()
     value = builder.value()
     for layer in range(8):

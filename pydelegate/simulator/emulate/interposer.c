@@ -1,7 +1,7 @@
 /* Preloaded into a program to give it a virtual NPU. It knows no ioctl; server.py has the other end.
  *
  * PYDELEGATE_EMULATE_ROOT is a folder that stands in for a few system folders, with a listening socket for each
- * device node. Opening a node connects to it, so dup, fork, exec and close need no help. Each ioctl or mmap sends
+ * device node. Opening a node connects to it, so dup, fork, exec and close need no help. Each call on it sends
  * a private channel down that connection, so threads and processes that share it need no lock.
  */
 #define _GNU_SOURCE
@@ -25,14 +25,14 @@
 #include <unistd.h>
 
 enum { PATH_ROOM = 512 };
-enum kind { CALL_IOCTL, CALL_MMAP, COPY_FROM_CALLER, COPY_TO_CALLER, DONE };
+enum kind { CALL_IOCTL, CALL_MMAP, COPY_FROM_CALLER, COPY_TO_CALLER, DONE, CALL_LOCK, GIVE_DESCRIPTOR };
 
 struct message {
     uint64_t kind, first, second;
 };
 
-/* The model's answer to an mmap. */
-struct memory {
+/* The file that the model offers for an mmap or a lock. */
+struct stand_in {
     int descriptor;
     bool inherited; /* by a forked child */
 };
@@ -106,18 +106,23 @@ static bool receive_message(int socket, struct message *message, int *descriptor
     struct msghdr packet = {.msg_iov = &data, .msg_iovlen = 1, .msg_control = &control,
                             .msg_controllen = sizeof control};
     if (TEMP_FAILURE_RETRY(recvmsg(socket, &packet, MSG_CMSG_CLOEXEC)) != sizeof *message) return false;
-    if (descriptor && CMSG_FIRSTHDR(&packet)) memcpy(descriptor, CMSG_DATA(&control.header), sizeof *descriptor);
+    if (CMSG_FIRSTHDR(&packet)) memcpy(descriptor, CMSG_DATA(&control.header), sizeof *descriptor);
     return true;
 }
 
 /* Copies memory as the model asks, until it is done. Returns its errno, or 0.
  * The socket calls touch the caller's memory, so a bad pointer is an error and not a crash, as with a kernel. */
-static int serve(int channel, struct memory *memory) {
+static int serve(int channel, struct stand_in *file) {
     struct message message;
-    while (receive_message(channel, &message, memory ? &memory->descriptor : NULL)) {
+    for (int descriptor = -1; receive_message(channel, &message, &descriptor); descriptor = -1) {
         if (message.kind == DONE) {
-            if (memory) memory->inherited = message.second;
+            if (file) *file = (struct stand_in){descriptor, message.second};
             return (int)message.first;
+        }
+        if (message.kind == GIVE_DESCRIPTOR) {
+            if (descriptor < 0) return EMFILE;
+            TEMP_FAILURE_RETRY(send(channel, &descriptor, sizeof descriptor, MSG_NOSIGNAL));
+            continue;
         }
         void *address = (void *)(uintptr_t)message.first;
         ssize_t size = (ssize_t)message.second;
@@ -137,12 +142,12 @@ static int result(int error) {
     return error ? -1 : 0;
 }
 
-static int call(int node, struct message message, struct memory *memory) {
+static int call(int node, struct message message, struct stand_in *file) {
     int channel[2];
     if (socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, channel)) return -1;
     bool sent = send_message(node, message, channel[1]);
     close(channel[1]);
-    int error = sent ? serve(channel[0], memory) : ENODEV;
+    int error = sent ? serve(channel[0], file) : ENODEV;
     close(channel[0]);
     return result(error);
 }
@@ -247,6 +252,25 @@ REPLACE(int, ioctl, (int descriptor, unsigned long request, ...)) {
     return call(descriptor, (struct message){CALL_IOCTL, (uint32_t)request, (uintptr_t)argument}, NULL);
 }
 
+/* Each connection is an inode of its own, so a lock on a node is taken on a file that the model keeps open for it. */
+#define REPLACE_FCNTL(name)                                                                          \
+    REPLACE(int, name, (int descriptor, int command, ...)) {                                         \
+        va_list rest;                                                                                \
+        va_start(rest, command);                                                                     \
+        void *argument = va_arg(rest, void *);                                                       \
+        va_end(rest);                                                                                \
+        bool locks = command == F_OFD_GETLK || command == F_OFD_SETLK || command == F_OFD_SETLKW;    \
+        if (!locks || !is_node(descriptor)) return ORIGINAL(name)(descriptor, command, argument);    \
+        struct stand_in file = {.descriptor = -1};                                                   \
+        if (call(descriptor, (struct message){CALL_LOCK, 0, 0}, &file)) return -1;                   \
+        int error = ORIGINAL(name)(file.descriptor, command, argument) ? errno : 0;                  \
+        close(file.descriptor);                                                                      \
+        return result(error);                                                                        \
+    }
+
+REPLACE_FCNTL(fcntl)
+REPLACE_FCNTL(fcntl64)
+
 /* Allocators call mmap, and dlsym can allocate, so this goes straight to the kernel. */
 static void *map(void *address, size_t size, int protection, int flags, int descriptor, off_t offset) {
     return (void *)syscall(SYS_mmap, address, size, (long)protection, (long)flags, (long)descriptor, offset);
@@ -254,7 +278,7 @@ static void *map(void *address, size_t size, int protection, int flags, int desc
 
 REPLACE(void *, mmap, (void *address, size_t size, int protection, int flags, int descriptor, off_t offset)) {
     if (flags & MAP_ANONYMOUS || !is_node(descriptor)) return map(address, size, protection, flags, descriptor, offset);
-    struct memory memory = {.descriptor = -1};
+    struct stand_in memory = {.descriptor = -1};
     if (result(flags & MAP_SHARED ? 0 : EINVAL)) return MAP_FAILED;
     if (call(descriptor, (struct message){CALL_MMAP, offset, size}, &memory)) return MAP_FAILED;
     void *mapping = map(address, size, protection, flags, memory.descriptor, 0);

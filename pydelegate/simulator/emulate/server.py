@@ -4,6 +4,7 @@ import enum
 import errno
 import socket
 import struct
+import sys
 import threading
 from collections.abc import Callable
 from contextlib import suppress
@@ -24,15 +25,19 @@ class _MessageKind(enum.IntEnum):
     COPY_FROM_CALLER = 2
     COPY_TO_CALLER = 3
     DONE = 4
+    CALL_LOCK = 5
+    GIVE_DESCRIPTOR = 6
 
 
 class _Channel:
-    """One call's connection. The interposer hangs up when it meets a bad pointer."""
+    """Reaches the caller during one call. The interposer hangs up when it meets a bad pointer."""
 
     def __init__(self, connection: socket.socket) -> None:
         self._connection = connection
 
     def read(self, address: int, size: int) -> bytes:
+        if size and not address:  # refused here, so that the call can go on if the kernel's would
+            fail(errno.EFAULT)
         data = bytearray()
         while missing := min(size - len(data), _PACKET_BYTES):
             self._send(_MESSAGE.pack(_MessageKind.COPY_FROM_CALLER, (address + len(data)) % (1 << 64), missing))
@@ -42,6 +47,10 @@ class _Channel:
     def write(self, address: int, data: bytes) -> None:
         self._send(_MESSAGE.pack(_MessageKind.COPY_TO_CALLER, address, len(data)))
         self._send(data)
+
+    def receive(self, descriptor: int) -> int:
+        socket.send_fds(self._connection, [_MESSAGE.pack(_MessageKind.GIVE_DESCRIPTOR, 0, 0)], [descriptor])
+        return int.from_bytes(self._connection.recv(4) or fail(errno.EMFILE), sys.byteorder)
 
     def finish(self, error: int, descriptors: list[int], inherited: bool = True) -> None:
         with suppress(OSError):
@@ -123,6 +132,8 @@ class Server:
         try:
             if kind == _MessageKind.CALL_MMAP:
                 descriptors.append(file.mapped_object(first, second).descriptor)
+            elif kind == _MessageKind.CALL_LOCK:
+                descriptors.append(file.lock_descriptor())
             else:
                 _ioctl(file, channel, first, second)
         except OSError as failure:
@@ -130,7 +141,7 @@ class Server:
         except PydelegateError as failure:
             self._board.environment.log(str(failure))
             error = errno.EIO
-        if self._trace:
+        if self._trace and kind != _MessageKind.CALL_LOCK:
             name = "mmap" if kind == _MessageKind.CALL_MMAP else file.request_name(first)
             self._trace(f"{file.name} {name}: {errno.errorcode.get(error, 'ok')}")
         channel.finish(error, descriptors, file.mappings_are_inherited)

@@ -1,11 +1,9 @@
-"""What the kernel models share: faults, address spaces, and DRM's own ioctls."""
+"""Holds what the two kernel models share: the board's settings, the caller's memory, and DRM's own ioctls."""
 
-import bisect
 import ctypes
 import errno
 import os
 import threading
-import time
 import weakref
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -16,21 +14,16 @@ from typing import Any, NoReturn, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from pydelegate.errors import StreamError
 from pydelegate.npu import abi
-from pydelegate.npu.access import cubes_read
-from pydelegate.npu.alignment import round_up
 from pydelegate.npu.commands import Stream
-from pydelegate.npu.elements import ATOM_BYTES
 from pydelegate.simulator.engines import EngineChoice
 from pydelegate.simulator.faults import Faults
-from pydelegate.simulator.jobs import DecodedJob
 from pydelegate.simulator.kernel.buffers import ModelBuffer
 from pydelegate.simulator.machine import Machine
-from pydelegate.simulator.memory import Buffer
 
-ADDRESS_SPACE = 1 << 32
 _FIRST_MAPPING_OFFSET = 1 << 32
+_COMMAND_BITS = 0xFFFF  # of a request, without its size and direction
+_CAPABILITIES = {0x5: 3, 0x6: 1, 0x13: 0, 0x14: 0}  # PRIME both ways, monotonic timestamps, and no sync objects
 
 Streams = tuple[Stream, ...]
 Handler = Callable[[Any, "Caller"], None]
@@ -41,11 +34,14 @@ def fail(number: int) -> NoReturn:
 
 
 class Caller(Protocol):
-    """The memory of the process that made an ioctl. A bad pointer fails with EFAULT."""
+    """Gives a model access to the process that made an ioctl. A bad pointer fails with EFAULT."""
 
     def read(self, address: int, size: int) -> bytes: ...
 
     def write(self, address: int, data: bytes) -> None: ...
+
+    def receive(self, descriptor: int) -> int:
+        """Give the process a copy of a descriptor, and return the number that it has there."""
 
 
 class ThisProcess:
@@ -55,6 +51,9 @@ class ThisProcess:
     def write(self, address: int, data: bytes) -> None:
         ctypes.memmove(address or fail(errno.EFAULT), data, len(data))
 
+    def receive(self, descriptor: int) -> int:
+        return os.dup(descriptor)
+
 
 def _unwatched(machine: Machine, jobs: Sequence[Streams], cores: Sequence[int]) -> AbstractContextManager[None]:
     return nullcontext()
@@ -62,7 +61,7 @@ def _unwatched(machine: Machine, jobs: Sequence[Streams], cores: Sequence[int]) 
 
 @dataclass
 class Environment:
-    """What all the files of one virtual board share."""
+    """Holds the settings and the state that all the files of one virtual board share."""
 
     engine: EngineChoice
     faults: Faults = field(default_factory=Faults)
@@ -71,93 +70,23 @@ class Environment:
     # Wraps each submit's run. It gets the jobs, and their cores if they start together.
     watch: Callable[[Machine, Sequence[Streams], Sequence[int]], AbstractContextManager[None]] = _unwatched
     strict: bool = True  # otherwise a register that a job never sets gets its likely value, and `log` a warning
+    timed_hangs: bool = False  # on rknpu, a hang lasts until its timeout while other files are open
     busy_seconds: float = 0.0
     jobs_by_core: Counter[int] = field(default_factory=Counter)  # how many each core has been given
+    # Every live buffer, by the offset at which it is mapped.
+    mappable: "weakref.WeakValueDictionary[int, ModelBuffer]" = field(default_factory=weakref.WeakValueDictionary)
+    _next_offset: int = _FIRST_MAPPING_OFFSET
+    _lock: threading.Lock = field(default_factory=threading.Lock)
 
-
-class AddressSpace:
-    """Hands out pages of [low, high), first fit from one end."""
-
-    def __init__(self, environment: Environment, low: int, high: int, from_top: bool) -> None:
-        self.environment = environment
-        self.machine = Machine(environment.engine, warn=None if environment.strict else environment.log)
-        self.lock = threading.RLock()
-        self._gaps, self._from_top = [(low, high)], from_top  # the free ranges, in order
-        self.objects: dict[Buffer, ModelBuffer] = {}
-        self._paddings: weakref.WeakKeyDictionary[DecodedJob, list[tuple[int, int]]] = weakref.WeakKeyDictionary()
-
-    def allocate(self, size: int, shared: bool) -> ModelBuffer:
-        if not size:
-            fail(errno.EINVAL)
-        if not self.environment.faults.take("allocations_left"):
-            fail(errno.ENOMEM)
-        size, gaps = round_up(size, abi.PAGE_BYTES), self._gaps
-        order = range(len(gaps))[:: -1 if self._from_top else 1]
-        index = next((index for index in order if gaps[index][1] - gaps[index][0] >= size), None)
-        if index is None:
-            fail(errno.ENOMEM if self._from_top else errno.ENOSPC)
-        start, stop = gaps[index]
-        try:
-            buffer = ModelBuffer(self.machine, stop - size if self._from_top else start, size, shared)
-        except MemoryError:
-            fail(errno.ENOMEM)
-        rest = (start, stop - size) if self._from_top else (start + size, stop)
-        gaps[index : index + 1] = [rest] if stop - start > size else []
-        self.objects[buffer.npu] = buffer
-        return buffer
-
-    def free(self, buffer: ModelBuffer) -> None:
-        del self.objects[buffer.npu]
-        self.machine.free(buffer.npu)
-        start, stop = buffer.npu.address, buffer.npu.end
-        index = bisect.bisect(self._gaps, (start, stop))
-        if index < len(self._gaps) and self._gaps[index][0] == stop:
-            stop = self._gaps.pop(index)[1]
-        if index and self._gaps[index - 1][1] == start:
-            index -= 1
-            start = self._gaps.pop(index)[0]
-        self._gaps.insert(index, (start, stop))
-
-    def close(self) -> None:
-        self.objects.clear()
-        self.machine.close()
-
-    def job(self, streams: Streams) -> DecodedJob:
-        started = time.perf_counter()
-        job = self.machine.job(streams)
-        self.environment.busy_seconds += time.perf_counter() - started  # a core decodes its own commands
-        self._check_padding(job)
-        return job
-
-    def _check_padding(self, job: DecodedJob) -> None:
-        """A core fetches a packed image's last row whole, so even its unused end must lie in some buffer."""
-        if job not in self._paddings:
-            self._paddings[job] = [
-                (index, cube.surfaces[0] + cube.height * cube.line_stride - 1)
-                for index, task in enumerate(job.tasks)
-                for cube in cubes_read(task)
-                if cube.pixel_bytes < ATOM_BYTES
-            ]
-        for index, last in self._paddings[job]:
-            try:
-                self.machine.memory.locate(last, 1)
-            except StreamError:
-                raise StreamError(
-                    f"task {index}: the padding of its packed image's last row reaches {last:#x}, which is not mapped"
-                ) from None
-
-    def run(self, streams: Streams) -> None:
-        started = time.perf_counter()
-        try:
-            if self.environment.faults.tasks or self.environment.faults.odd_ties:
-                self.environment.faults.plant(self.machine, self.machine.job(streams))
-            self.machine.run(streams)
-        finally:
-            self.environment.busy_seconds += time.perf_counter() - started
+    def assign_offset(self, buffer: ModelBuffer) -> None:
+        with self._lock:
+            buffer.mapping_offset = self._next_offset
+            self._next_offset += buffer.size
+            self.mappable[buffer.mapping_offset] = buffer
 
 
 class DrmFile:
-    """An open node of a driver that answers only VERSION. The NPU's drivers add their requests to `handlers`."""
+    """An open node that answers DRM's own requests. The NPU's drivers add theirs to `handlers`."""
 
     mappings_are_inherited = True  # by a forked child
 
@@ -166,23 +95,20 @@ class DrmFile:
         self.lock = threading.RLock()
         self.objects: dict[int, ModelBuffer] = {}  # by handle
         self.handlers: dict[int, tuple[type[ctypes.Structure], Handler]] = {
-            abi.Drm.VERSION: (abi.Version, self._version)
+            abi.Drm.VERSION: (abi.Version, self._version),
+            abi.Drm.GET_CAP: (abi.GetCap, self._capability),
+            abi.Drm.PRIME_HANDLE_TO_FD: (abi.PrimeHandle, self._export),
         }
         self.closed = False
         self._caller = ThisProcess()
-        self._next_offset = _FIRST_MAPPING_OFFSET
-        self._handles: dict[int, int] = {}  # by mapping offset
         self._least_free = 1  # no lower handle is free
         self._error = ""
 
     def ioctl(self, request: int, argument: ctypes.Structure | bytearray, caller: Caller | None = None) -> None:
-        """`argument` holds the struct, and gets the results."""
+        """Answer one request. `argument` holds the struct, and gets the results."""
         if self.closed:
             fail(errno.EBADF)
-        if request not in self.handlers:
-            self.environment.log(f"ioctl {request:#010x} is not one that the {self.name} model knows")
-            fail(errno.EINVAL)
-        layout, handler = self.handlers[request]
+        layout, handler = self.handlers.get(request) or self.handlers[self._known_request(request)]
         try:
             fields = layout.from_buffer(argument)
         except ValueError:
@@ -190,6 +116,16 @@ class DrmFile:
         if self.environment.faults.interruptions and self.environment.faults.take("interruptions"):
             self.interrupt(fields, caller or self._caller)
         self.handle(handler, fields, caller or self._caller)
+
+    def _known_request(self, request: int) -> int:
+        """Match a request by its command, as DRM does. Unlike DRM, refuse one that leaves out part of the struct."""
+        if abi.Drm.VERSION in self.handlers and request & abi.TO_KERNEL:
+            for known in self.handlers:
+                same_command = known & _COMMAND_BITS == request & _COMMAND_BITS
+                if same_command and abi.argument_size(known) <= abi.argument_size(request):
+                    return known
+        self.environment.log(f"ioctl {request:#010x} is not one that the {self.name} model knows")
+        fail(errno.EINVAL)
 
     def interrupt(self, fields: ctypes.Structure, caller: Caller) -> NoReturn:
         fail(errno.EINTR)
@@ -203,11 +139,19 @@ class DrmFile:
 
     def mapped_object(self, offset: int, size: int) -> ModelBuffer:
         with self.lock:
-            buffer = self.objects.get(self._handles.get(offset, 0))
-        return buffer if buffer and 0 < size <= buffer.size else fail(errno.EINVAL)
+            buffer = self.environment.mappable.get(offset)
+            if buffer is None or not 0 < size <= buffer.size:
+                fail(errno.EINVAL)
+            return buffer if self.objects.get(buffer.handle) is buffer else fail(errno.EACCES)
 
     def mmap(self, offset: int, size: int) -> NDArray[np.uint8]:
         return self.mapped_object(offset, size).cpu[:size]
+
+    def lock_descriptor(self) -> int:
+        fail(errno.ENOLCK)
+
+    def outlive_process(self, seconds: int) -> None:
+        """Do nothing: the models have no use-after-free to guard against."""
 
     def last_error(self) -> str:
         error, self._error = self._error, ""
@@ -225,17 +169,27 @@ class DrmFile:
         self.environment.log(why)
 
     def add_object(self, buffer: ModelBuffer, handle: int | None = None) -> None:
-        """By default it gets the lowest handle that is free."""
+        """Give a buffer its mapping offset and a handle, which by default is the lowest that is free."""
         while self._least_free in self.objects:
             self._least_free += 1
-        buffer.handle, buffer.mapping_offset = handle or self._least_free, self._next_offset
-        self._next_offset += buffer.size
-        self.objects[buffer.handle], self._handles[buffer.mapping_offset] = buffer, buffer.handle
+        buffer.handle = handle or self._least_free
+        self.objects[buffer.handle] = buffer
+        self.environment.assign_offset(buffer)
 
     def pop_object(self, handle: int) -> ModelBuffer:
         self._least_free = min(self._least_free, handle)
-        del self._handles[self.objects[handle].mapping_offset]
+        del self.environment.mappable[self.objects[handle].mapping_offset]
         return self.objects.pop(handle)
+
+    def _capability(self, fields: abi.GetCap, caller: Caller) -> None:
+        fields.value = _CAPABILITIES[fields.capability] if fields.capability in _CAPABILITIES else fail(errno.ENOTSUP)
+
+    def _export(self, fields: abi.PrimeHandle, caller: Caller) -> None:
+        """Hand out a descriptor that maps the CPU's copy of a buffer. It answers none of dma-buf's own requests."""
+        buffer = self.objects.get(fields.handle) or fail(errno.ENOENT)
+        if not self.environment.shared_memory:
+            fail(errno.ENOSYS)
+        fields.fd = caller.receive(buffer.descriptor)
 
     def _version(self, fields: abi.Version, caller: Caller) -> None:
         fields.version_major, fields.version_minor, fields.version_patchlevel = self.version

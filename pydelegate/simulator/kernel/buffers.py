@@ -1,21 +1,21 @@
-"""A buffer as the kernel models hold it."""
+"""Models a buffer behind CPU caches, so that a missing sync shows."""
 
 import mmap
 import os
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 
 import numpy as np
 from numpy.typing import NDArray
 
-from pydelegate.host.mapping import map_descriptor, memory_file
+from pydelegate.host.mapping import map_descriptor, memory_file, seal_unless_mapped
 from pydelegate.simulator.machine import Machine
 from pydelegate.simulator.memory import Buffer
 
 
 class ModelBuffer:
-    """The CPU and the NPU each have their own copy, as if every line were cached, and only a sync moves bytes.
+    """A buffer of which the CPU and the NPU each have a copy, as if every line were cached. Only a sync moves bytes.
 
     With `shared`, the CPU's copy is a file that `descriptor` names.
     """
@@ -34,11 +34,19 @@ class ModelBuffer:
         self.handle = self.mapping_offset = 0
         self._snapshot = bytearray()
 
+    def release(self, mapped_elsewhere: bool) -> Callable[[], bool]:
+        """Drop both copies, and return a test of whether this process, or else another, still maps the buffer."""
+        mapping = weakref.ref(self.cpu)  # every view of it keeps it alive
+        del self.cpu, self.npu, self._snapshot
+        if mapped_elsewhere:
+            return lambda: not seal_unless_mapped(self.descriptor)
+        return lambda: mapping() is not None
+
     def npu_bytes(self) -> NDArray[np.uint8]:
         return self.machine.read(self.npu, 0, self.size)
 
     def snapshot(self) -> bytearray:
-        """The NPU's bytes, in the last snapshot's memory: faulting in fresh pages takes ten times as long as a copy."""
+        """Copy the NPU's bytes over the last snapshot: faulting in fresh pages would take ten times as long."""
         self._snapshot = self._snapshot or bytearray(self.size)
         memoryview(self._snapshot)[:] = self.npu_bytes().data
         return self._snapshot
@@ -50,7 +58,7 @@ class ModelBuffer:
         self.cpu[offset : offset + size] = self.machine.read(self.npu, offset, size)
 
     def touched(self, offset: int, size: int) -> Iterator[tuple[int, int]]:
-        """The parts of a range, as offset and size, whose pages a process has touched. The rest are holes."""
+        """Yield the offset and size of each part of a range whose pages a process has touched."""
         stop = offset + size
         with suppress(OSError):  # ENXIO: only holes are left
             while (start := os.lseek(self.descriptor, offset, os.SEEK_DATA)) < stop:

@@ -1,4 +1,4 @@
-"""What a core does once rknpu has started it: it fetches a task, and follows the links to the others."""
+"""Follows the links from task to task, as a core does once rknpu has started it."""
 
 from collections.abc import Sequence
 from contextlib import suppress
@@ -10,7 +10,8 @@ from pydelegate.errors import StreamError
 from pydelegate.npu.commands import TRAILER_WORDS, Command, Stream, task_length
 from pydelegate.npu.registers import DPU, PC
 from pydelegate.simulator.jobs import DecodedJob
-from pydelegate.simulator.kernel.base import AddressSpace, Streams
+from pydelegate.simulator.kernel.address_space import AddressSpace
+from pydelegate.simulator.kernel.base import Streams
 from pydelegate.simulator.limits import MAX_CACHED_JOBS, check_job_size
 from pydelegate.simulator.machine import Machine
 from pydelegate.simulator.races import check_races
@@ -61,7 +62,7 @@ def _involves_table(command: Command) -> bool:
 
 
 class TaskChains:
-    """Each is followed once, and again only after its commands have changed."""
+    """Remembers the chains that have been followed, each until its commands change."""
 
     def __init__(self, space: AddressSpace) -> None:
         self._space = space

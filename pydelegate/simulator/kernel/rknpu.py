@@ -1,4 +1,4 @@
-"""Rockchip's own kernel driver. All its files share one address space."""
+"""Models rknpu, Rockchip's own kernel driver. All its files share one address space."""
 
 import ctypes
 import enum
@@ -10,24 +10,27 @@ from typing import NamedTuple, NoReturn
 import numpy as np
 
 from pydelegate.errors import StreamError
-from pydelegate.host.mapping import withhold_from_children
+from pydelegate.host.mapping import memory_file, withhold_from_children
 from pydelegate.npu import abi
 from pydelegate.npu.abi import Action, JobFlag, MemoryFlag, Rknpu
 from pydelegate.npu.commands import TRAILER_WORDS, Stream
 from pydelegate.npu.description import PoolTask
 from pydelegate.simulator.jobs import DecodedJob
-from pydelegate.simulator.kernel.base import ADDRESS_SPACE, AddressSpace, Caller, DrmFile, Environment, fail
+from pydelegate.simulator.kernel.address_space import ADDRESS_SPACE, AddressSpace
+from pydelegate.simulator.kernel.base import Caller, DrmFile, Environment, fail
 from pydelegate.simulator.kernel.buffers import ModelBuffer
 from pydelegate.simulator.kernel.chains import CoreStart, TaskChain, TaskChains
+from pydelegate.simulator.kernel.timeouts import HungCores
 
 CURRENT_RELEASE = (0, 9, 8)
 _LOWEST_ADDRESS = 96 << 20
 _FIRST_OBJECT_ADDRESS = 0xFFFF_FF81_0000_0000
 _HARDWARE_VERSION = int.from_bytes(b"FIRE", "big")
 _CLOCK_HZ = 1_000_000_000
+_IOMMU_DOMAINS = 16
 _TASK_BYTES = ctypes.sizeof(abi.RknpuTask)
-# For each mask that starts anything, its cores and the task range that each reads. With 0, an idle NPU uses core 0.
-_RANGES = {0: {0: 0}, 1: {0: 0}, 2: {1: 1}, 4: {2: 2}, 3: {0: 0, 1: 1}, 7: {0: 2, 1: 3, 2: 4}}
+# For each mask that starts anything, its cores and the task range that each reads.
+_RANGES = {1: {0: 0}, 2: {1: 1}, 4: {2: 2}, 3: {0: 0, 1: 1}, 7: {0: 2, 1: 3, 2: 4}}
 
 
 class RknpuBuild(enum.Enum):
@@ -45,6 +48,7 @@ class RknpuKernel:
     def __init__(self, environment: Environment, release: abi.Release) -> None:
         self.space = AddressSpace(environment, _LOWEST_ADDRESS, ADDRESS_SPACE, from_top=True)
         self.chains = TaskChains(self.space)
+        self.hung_cores = HungCores(self.space.lock, environment.log)
         self.release = release
         self.memories: dict[int, _Allocation] = {}  # by object address
         self.uncached: set[ModelBuffer] = set()
@@ -52,6 +56,7 @@ class RknpuKernel:
         self.never_filled: set[ModelBuffer] = set()  # tight ones that the CPU has not written whole and then synced
         self.object_addresses = itertools.count(_FIRST_OBJECT_ADDRESS, 0x400)
         self.files = 0
+        self.lock_file = memory_file(b"npu-locks")  # stands for the device node in `fcntl` locks
 
 
 class RknpuFile(DrmFile):
@@ -75,9 +80,12 @@ class RknpuFile(DrmFile):
         else:
             # Without DRM, nothing pads or cuts a struct of the other size.
             other = Rknpu.OLD_MEM_CREATE if kernel.release >= abi.RKNPU_LONG_CREATE_SINCE else Rknpu.MEM_CREATE
-            del self.handlers[abi.Drm.VERSION], self.handlers[other]
-            self.handlers = {abi.heap_request(request): entry for request, entry in self.handlers.items()}
+            self.handlers = {abi.heap_request(known): self.handlers[known] for known in Rknpu if known != other}
+        self._lock_descriptor = os.open(f"/proc/self/fd/{kernel.lock_file}", os.O_RDWR)
         kernel.files += 1
+
+    def lock_descriptor(self) -> int:
+        return self._lock_descriptor
 
     def interrupt(self, fields: ctypes.Structure, caller: Caller) -> NoReturn:
         if isinstance(fields, abi.RknpuSubmit):  # a signal ends only the wait: the cores carry on
@@ -91,9 +99,11 @@ class RknpuFile(DrmFile):
             super().close()
             for handle in list(self.objects):
                 self._free(handle)
+            os.close(self._lock_descriptor)
             self.kernel.files -= 1
             if not self.kernel.files:
                 self.space.close()
+                os.close(self.kernel.lock_file)
 
     def _action(self, fields: abi.RknpuAction, caller: Caller) -> None:
         major, minor, patch = self.kernel.release
@@ -102,6 +112,11 @@ class RknpuFile(DrmFile):
             Action.DRIVER_VERSION: major * 10000 + minor * 100 + patch,
             Action.FREQUENCY: _CLOCK_HZ,
             Action.RESET: fields.value,
+            Action.CLEAR_TRAFFIC: fields.value,
+            Action.BYTES_WRITTEN: 0,
+            Action.TOTAL_SRAM: 0,
+            Action.FREE_SRAM: 0,
+            Action.IOMMU_DOMAIN: 0,
             Action.IOMMU_ENABLED: int(self._build == RknpuBuild.DRM),
         }
         if fields.action not in answers:
@@ -109,25 +124,30 @@ class RknpuFile(DrmFile):
         fields.value = answers[fields.action]
 
     def _create(self, fields: abi.RknpuOldMemCreate, caller: Caller) -> None:
-        if fields.handle or (self._build != RknpuBuild.DRM and fields.flags & MemoryFlag.NON_CONTIGUOUS):
+        """Create a buffer, unless the caller passes the handle of a live one, and describe it."""
+        if self._build != RknpuBuild.DRM and (fields.handle or fields.flags & MemoryFlag.NON_CONTIGUOUS):
             fail(errno.EINVAL)
-        buffer = self.space.allocate(fields.size, shared=True)
+        has_domain = isinstance(fields, abi.RknpuMemCreate) and self.kernel.release >= CURRENT_RELEASE
+        if has_domain and fields.iommu_domain_id >= _IOMMU_DOMAINS:
+            fail(errno.EINVAL)
+        buffer = self.objects.get(fields.handle) or self._allocate(fields.size, fields.flags)
+        fields.handle, fields.size = buffer.handle, buffer.size
+        fields.obj_addr, fields.dma_addr = self._keys[buffer.handle], buffer.npu.address
+
+    def _allocate(self, size: int, flags: int) -> ModelBuffer:
+        tight = flags & MemoryFlag.TIGHT and self.kernel.release >= abi.RKNPU_TIGHT_SINCE
+        buffer = self.space.allocate(size, shared=True, aligned=not tight)
         withhold_from_children(buffer.cpu)
         self.add_object(buffer, os.dup(buffer.descriptor) if self._build == RknpuBuild.HEAP else None)
         key = self._keys[buffer.handle] = next(self.kernel.object_addresses)
-        self.kernel.memories[key] = _Allocation(buffer, fields.flags)
-        if not fields.flags & MemoryFlag.CACHEABLE:
+        self.kernel.memories[key] = _Allocation(buffer, flags)
+        if not flags & MemoryFlag.CACHEABLE:
             self.kernel.uncached.add(buffer)
-        elif fields.flags & MemoryFlag.TIGHT and self.kernel.release >= abi.RKNPU_TIGHT_SINCE:
+        elif tight:
             self.kernel.never_filled.add(buffer)
         else:
             self.kernel.never_synced.add(buffer)
-        fields.handle, fields.size, fields.obj_addr, fields.dma_addr = (
-            buffer.handle,
-            buffer.size,
-            key,
-            buffer.npu.address,
-        )
+        return buffer
 
     def _map(self, fields: abi.RknpuMemMap, caller: Caller) -> None:
         if self._build == RknpuBuild.HEAP:
@@ -137,7 +157,7 @@ class RknpuFile(DrmFile):
     def _destroy(self, fields: abi.RknpuMemDestroy | abi.GemClose, caller: Caller) -> None:
         if fields.handle not in self.objects:
             fail(errno.EINVAL)
-        if isinstance(fields, abi.RknpuMemDestroy) and fields.obj_addr != self._keys[fields.handle]:
+        if self._build != RknpuBuild.DRM and fields.obj_addr != self._keys[fields.handle]:  # DRM's build ignores it
             self._crash(f"obj_addr {fields.obj_addr:#x} is not handle {fields.handle}'s")
         self._free(fields.handle)
 
@@ -153,6 +173,8 @@ class RknpuFile(DrmFile):
         fail(errno.EFAULT)
 
     def _memory(self, key: int) -> _Allocation:
+        if not key:
+            fail(errno.EINVAL)
         return self.kernel.memories.get(key) or self._crash(f"obj_addr {key:#x} is no live buffer's")
 
     def _sync(self, fields: abi.RknpuMemSync, caller: Caller) -> None:
@@ -177,37 +199,52 @@ class RknpuFile(DrmFile):
         flags = fields.flags
         usable = flags & JobFlag.COMMAND_STREAM and not flags & (JobFlag.FENCE_IN | JobFlag.FENCE_OUT)
         cores = self.environment.faults.core_count
-        if not usable or not fields.task_number or fields.core_mask >> cores or fields.task_base_addr:
+        if not usable or not fields.task_number or fields.core_mask >> cores:
             fail(errno.EINVAL)
+        if fields.task_base_addr:
+            self.job_failed("a real kernel accepts a task_base_addr, but what a core does with it is not modelled")
+            fail(errno.EINVAL)
+        if not fields.core_mask:
+            self._choose_core(fields, cores)
         if fields.core_mask not in _RANGES:
             self.job_failed(f"core_mask {fields.core_mask} starts no core, so a real kernel waits until it gives up")
             fail(errno.EINVAL)
         if self.kernel.release < abi.RKNPU_STABLE_SINCE:
-            self._crash("this release reads the task ranges in another layout")
+            self._crash("a release this old may read the task ranges in another layout")
         if flags & JobFlag.NON_BLOCKING:
             self.environment.log("a non-blocking SUBMIT can reset healthy jobs on a real kernel; here it blocks")
         for buffer in self.kernel.uncached:
             if not np.array_equal(buffer.cpu, buffer.npu_bytes()):
                 buffer.flush(0, buffer.size)
         starts = self._starts(fields)
-        fields.task_counter = 0
-        try:
-            self._run(starts, fields)
-        except StreamError as error:
-            self.job_failed(str(error))
-            fail(errno.ETIMEDOUT)
-        finally:
-            for buffer in self.kernel.uncached:
-                buffer.invalidate(0, buffer.size)
+        self.kernel.hung_cores.start(_RANGES[fields.core_mask])
+        fields.task_counter, busy_before = 0, self.environment.busy_seconds
+        finished = self._run(starts, fields)
+        for buffer in self.kernel.uncached:
+            buffer.invalidate(0, buffer.size)
+        if not finished:
+            self._time_out(fields)
+        if flags & JobFlag.NON_BLOCKING:
+            fields.task_counter = 0
+        else:
+            fields.hw_elapse_time = round((self.environment.busy_seconds - busy_before) * 1e9)
+
+    def _choose_core(self, fields: abi.RknpuSubmit, cores: int) -> None:
+        if len({bytes(pair) for pair in fields.subcore_task[: abi.RKNPU_CORES]}) > 1:
+            self.job_failed("with core_mask 0 any core may be chosen, so the first three task ranges must be alike")
+            fail(errno.EINVAL)
+        fields.core_mask = 1 << self.kernel.hung_cores.least_busy(cores)
+
+    def _time_out(self, fields: abi.RknpuSubmit) -> NoReturn:
+        if self.environment.timed_hangs and self.kernel.files > 1:  # a lone file could not tell
+            self.kernel.hung_cores.hang(_RANGES[fields.core_mask], fields.timeout / 1000)
+        fail(errno.ETIMEDOUT)
 
     def _starts(self, fields: abi.RknpuSubmit) -> list[CoreStart]:
         table, flags = self._memory(fields.task_obj_addr)
         if not flags & MemoryFlag.KERNEL_MAPPING:
             self._crash("the task buffer has no kernel mapping")
         pairs = [(pair.task_start, pair.task_number) for pair in fields.subcore_task]
-        if not fields.core_mask and len(set(pairs[: abi.RKNPU_CORES])) > 1:
-            self.job_failed("with core_mask 0 any core may be chosen, so the first three task ranges must be alike")
-            fail(errno.EINVAL)
         descriptors, starts = table.npu_bytes().data, []
         for core, pair in _RANGES[fields.core_mask].items():
             begin, count = pairs[pair]
@@ -224,18 +261,26 @@ class RknpuFile(DrmFile):
                 starts.append(CoreStart(core, stream, tasks, last.int_mask))
         return starts
 
-    def _run(self, starts: list[CoreStart], fields: abi.RknpuSubmit) -> None:
-        """A StreamError stands for a core that never raises its interrupt."""
-        if not self.environment.faults.take("silences"):
-            chains = [self.kernel.chains.follow(start) for start in starts]
-            cores = [start.core for start in starts]
-            together = cores if tuple(cores) in abi.RKNPU_CORE_GROUPS else ()
-            with self.environment.watch(self.space.machine, [chain.streams for chain in chains], together):
-                if cores[0] != cores[-1]:
-                    self.kernel.chains.check_races(starts, chains)
-                for start, chain in zip(starts, chains, strict=True):
-                    self._run_chain(start, chain, fields)
+    def _run(self, starts: list[CoreStart], fields: abi.RknpuSubmit) -> bool:
+        """Run a submit's jobs. Returns False if a core never raises its interrupt."""
+        try:
+            if not self.environment.faults.take("silences"):
+                self._run_chains(starts, fields)
+        except StreamError as error:
+            self.job_failed(str(error))
+            return False
         fields.task_counter = fields.task_number
+        return True
+
+    def _run_chains(self, starts: list[CoreStart], fields: abi.RknpuSubmit) -> None:
+        chains = [self.kernel.chains.follow(start) for start in starts]
+        cores = [start.core for start in starts]
+        together = cores if tuple(cores) in abi.RKNPU_CORE_GROUPS else ()
+        with self.environment.watch(self.space.machine, [chain.streams for chain in chains], together):
+            if cores[0] != cores[-1]:
+                self.kernel.chains.check_races(starts, chains)
+            for start, chain in zip(starts, chains, strict=True):
+                self._run_chain(start, chain, fields)
 
     def _run_chain(self, start: CoreStart, chain: TaskChain, fields: abi.RknpuSubmit) -> None:
         self.environment.jobs_by_core[start.core] += 1

@@ -1,4 +1,4 @@
-"""The mainline kernel's driver.
+"""Models rocket, the mainline kernel's driver.
 
 A submitted job runs only when something waits or polls for it. That is the latest that silicon could run it, so a
 program that forgets to wait reads stale data.
@@ -18,16 +18,8 @@ import numpy as np
 from pydelegate.errors import PydelegateError, StreamError
 from pydelegate.npu import abi
 from pydelegate.npu.commands import Stream
-from pydelegate.simulator.kernel.base import (
-    ADDRESS_SPACE,
-    AddressSpace,
-    Caller,
-    DrmFile,
-    Environment,
-    Handler,
-    Streams,
-    fail,
-)
+from pydelegate.simulator.kernel.address_space import ADDRESS_SPACE, AddressSpace
+from pydelegate.simulator.kernel.base import Caller, DrmFile, Environment, Handler, Streams, fail
 from pydelegate.simulator.kernel.buffers import ModelBuffer
 from pydelegate.simulator.kernel.scheduler import CoreScheduler
 
@@ -57,8 +49,6 @@ def _streams(table: bytes, stride: int) -> Streams:
             raise _Dropped(f"a task's regcmd_count is {task.regcmd_count}, and must be from 1 to {MAX_TASK_WORDS}")
         if task.regcmd % _COMMAND_ALIGNMENT:
             raise _Dropped(f"a task's commands lie at {task.regcmd:#x}, which is no multiple of {_COMMAND_ALIGNMENT}")
-        if not task.regcmd:
-            raise _Dropped("a task's commands lie at address 0, from where boards are reported to run nothing")
     return tuple(Stream(task.regcmd, task.regcmd_count) for task in tasks)
 
 
@@ -123,7 +113,7 @@ class RocketFile(DrmFile):
         super().handle(handler, fields, caller)
 
     def _poll(self, buffer: ModelBuffer) -> None:
-        """A deadline that has passed is answered at once. The jobs then start, so that polling comes to an end."""
+        """Answer a wait whose deadline has already passed, and start the jobs so that polling comes to an end."""
         if not self._is_being_written(buffer):
             return
         if self._background and self._background.is_alive():
@@ -151,8 +141,12 @@ class RocketFile(DrmFile):
         buffer = self._object(fields)
         if self._is_being_written(buffer) and self._stalls():
             fail(errno.ETIMEDOUT)
+        # The simulator may be far slower than a board, so the deadline is held against the least that a board needs.
+        seconds_left = (fields.timeout_ns - time.monotonic_ns()) / 1e9
         while self._is_being_written(buffer):
-            self._run_next()
+            seconds_left -= self._run_next()
+            if seconds_left < 0:
+                fail(errno.ETIMEDOUT)
         # Bytes that the CPU has written since the last sync stay, as on boards. The NPU sees them only after FINI_BO.
         if (before := self._last_synced.pop(buffer, None)) is not None:
             if before.startswith(buffer.cpu.data):  # a memcmp, which == on a memoryview is not
@@ -188,6 +182,8 @@ class RocketFile(DrmFile):
                 self.job_failed(f"job {offset // stride} was dropped without an error: {error}")
         if jobs:
             self._queue.append(jobs)
+        if not all(job.writes for job in jobs):  # nothing can wait for such a job
+            self._drain()
 
     def _read_job(self, job: abi.RocketJob, caller: Caller) -> _QueuedJob:
         if not job.task_count or job.task_struct_size < _TASK_BYTES:
@@ -209,26 +205,29 @@ class RocketFile(DrmFile):
         while self._queue:
             self._run_next()
 
-    def _run_next(self) -> None:
-        jobs = self._queue[0]
+    def _run_next(self) -> float:
+        """Run the jobs of the oldest SUBMIT, and return the least time that a board would need, in seconds."""
+        jobs, seconds = self._queue[0], 0.0
         try:
             with self.environment.watch(self.space.machine, [job.streams for job in jobs], ()):
                 for job in jobs:
                     try:
-                        self._run(job.streams, job.core)
+                        seconds += self._run(job.streams, job.core)
                     except StreamError as error:
+                        seconds += abi.ROCKET_JOB_SECONDS
                         self.job_failed(str(error))
         finally:
             self._scheduler.end_jobs(self, len(jobs))
             self._queue.popleft()  # only now, since a poll looks at the queue without the lock
+        return seconds
 
-    def _run(self, streams: Streams, core: int) -> None:
-        """Run one job. However it ends, its fence is signalled and the wait succeeds."""
+    def _run(self, streams: Streams, core: int) -> float:
+        """Run one job, and return its least time. A StreamError stands for a timeout, which no caller hears of."""
         self.environment.jobs_by_core[core] += 1
         if core in self.environment.faults.dead_cores:
             raise StreamError(f"core {core} is dead (injected), so the job timed out and the core was reset")
         if self.environment.faults.take("silences"):
-            return
+            return 0
         job = self.space.job(streams)
         for buffer in map(self.space.objects.__getitem__, job.written):
             if buffer not in self._last_synced:
@@ -244,4 +243,5 @@ class RocketFile(DrmFile):
         if count:
             self.space.run(streams[:count])
         if why:
-            self.job_failed(f"{why}, so the job timed out and the core was reset")
+            raise StreamError(f"{why}, so the job timed out and the core was reset")
+        return job.least_cycles / abi.ROCKET_CLOCK_HZ

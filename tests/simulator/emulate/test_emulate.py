@@ -209,6 +209,21 @@ def test_strict_0_runs_a_program_that_leaves_a_register_unset_and_warns_once(tar
     assert done.stderr == "pydelegate: virtual NPU: DPU.OFFSET_PEND is never set, and is taken to hold 0x0\n"
 
 
+UNPREPARED = """
+from pydelegate.driver.discovery import find_npu
+from pydelegate.driver.system import Linux
+
+driver = find_npu(Linux()).driver
+for _ in range(3):
+    driver.end_write(driver.allocate(1))
+"""
+
+
+def test_a_warning_that_is_true_of_many_buffers_is_given_once():
+    (line,) = emulate("--", sys.executable, "-c", UNPREPARED).stderr.splitlines()
+    assert "without a PREP_BO" in line
+
+
 def test_by_default_an_unset_register_is_refused():
     done = emulate("--", sys.executable, "-c", FORGETFUL)
     assert done.returncode and "DPU.OFFSET_PEND is never set in this job's register bank" in done.stderr

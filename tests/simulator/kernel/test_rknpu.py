@@ -241,13 +241,44 @@ def test_what_would_crash_a_kernel_is_an_error_with_a_reason():
     assert error_of(chain.submit) == errno.EFAULT
     ioctl(chain.file, MEM_DESTROY, "IIQ", chain.atoms.handle, 0, chain.atoms.key)
     assert error_of(chain.atoms.sync, 1) == errno.EFAULT
-    assert error_of(ioctl, chain.file, MEM_DESTROY, "IIQ", chain.table.handle, 0, 1234) == errno.EFAULT
-    assert ["would crash a real kernel" in line for line in chain.log] == [True] * 3
+    assert ["would crash a real kernel" in line for line in chain.log] == [True] * 2
+
+
+def test_a_null_object_is_refused_or_ignored():
+    chain = Chain()
+    assert error_of(ioctl, chain.file, MEM_SYNC, "II3Q", 1, 0, 0, 0, 16) == errno.EINVAL
+    ioctl(chain.file, MEM_DESTROY, "IIQ", chain.atoms.handle, 0, 0)
+    assert (len(chain.file.objects), chain.log) == (2, [])
+
+
+def test_a_submit_reports_its_core_and_time_unless_it_does_not_block():
+    chain = Chain()
+    chain.submit()
+    nanoseconds, mask = struct.unpack_from("<qI", chain.argument, 48)
+    assert nanoseconds > 0 and mask == 1
+    chain.submit(flags=7)
+    assert chain.counter == 0
+
+
+def test_mem_create_with_a_handle_or_a_domain():
+    file, _ = open_node(Target.RKNPU, "/dev/dri/card1")
+    first = ioctl(file, MEM_CREATE, "II4QII", 0, 0x433, 4096, *[0] * 5)
+    assert ioctl(file, MEM_CREATE, "II4QII", first[0], 0x433, 1, *[0] * 5) == first
+    assert ioctl(file, MEM_CREATE, "II4QII", 77, 0x433, 1, *[0] * 5)[0] == 2
+    assert error_of(ioctl, file, MEM_CREATE, "II4QII", 0, 0x433, 1, 0, 0, 0, 16, 0) == errno.EINVAL
+
+
+@pytest.mark.parametrize(
+    ("flags", "release", "pages"), [(0x433, (0, 9, 8), 5), (0x33, (0, 9, 8), 8), (0x433, (0, 9, 6), 8)]
+)
+def test_only_a_tight_buffer_is_not_aligned_to_a_power_of_two(flags, release, pages):
+    file, _ = open_node(Target.RKNPU, "/dev/dri/card1", release=release)
+    assert Buffer(file, flags, size=5 * 4096).address == (1 << 32) - pages * 4096
 
 
 def test_actions_and_errors():
     chain = Chain()
-    assert [ioctl(chain.file, ACTION, "II", action, 0)[1] for action in (1, 2, 18)] == [908, 10**9, 1]
+    assert [ioctl(chain.file, ACTION, "II", action, 0)[1] for action in (1, 2, 18, 13, 22)] == [908, 10**9, 1, 0, 0]
     assert error_of(ioctl, chain.file, ACTION, "II", 99, 0) == errno.EINVAL
     for mistake in ({"mask": 8}, {"flags": 4}, {"flags": 9}, {"pairs": {0: (0, 3)}}):
         assert error_of(chain.submit, **mistake) == errno.EINVAL

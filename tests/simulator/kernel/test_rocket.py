@@ -68,10 +68,30 @@ def test_version_gives_the_length_and_as_much_of_the_name_as_fits(rocket):
     assert (fields[:3], fields[4], name.value) == ((0, 0, 0), 6, b"rock")
 
 
-def test_each_file_starts_at_address_zero_and_freed_addresses_return(rocket):
+def test_each_file_starts_at_address_zero_and_freed_addresses_return_once_unmapped(rocket):
     assert (rocket.first[1], rocket.commands[1], Rocket().first[1]) == (0, 4096, 0)
     ioctl(rocket.file, GEM_CLOSE, "II", rocket.commands[0], 0)
-    assert [rocket.create(size)[1] for size in (4097, 1)] == [16384, 4096]
+    assert rocket.create(1)[1] == 16384
+    del rocket.commands
+    assert [rocket.create(size)[1] for size in (4097, 1)] == [20480, 4096]
+
+
+def test_another_files_buffer_cannot_be_mapped(rocket):
+    offset = ioctl(Rocket(rocket).file, CREATE_BO, "IIQQ", 1, 0, 0, 0)[3]
+    assert error_of(rocket.file.mmap, offset, 4096) == errno.EACCES
+
+
+def test_a_longer_struct_and_other_direction_bits_are_accepted(rocket):
+    assert ioctl(rocket.file, 0xC0206440, "II3Q", 1, 0, 0, 0, 77) == (1, 5, 16384, (1 << 32) + 16384, 77)
+    ioctl(rocket.file, GEM_CLOSE | 1 << 31, "II", 5, 0)
+    assert ioctl(rocket.file, 0xC010640C, "QQ", 5, 0)[1] == 3  # GET_CAP
+
+
+def test_a_deadline_that_passes_during_a_job_is_a_timeout(rocket):
+    rocket.submit()
+    rocket.file.space.job((Stream(4096, len(rocket.words)),)).least_cycles = 99_000_000  # nearly 0.5 s
+    assert error_of(rocket.prepare, rocket.result, time.monotonic_ns() + 490_000_000) == errno.ETIMEDOUT
+    assert rocket.prepare(rocket.result) == COPIED
 
 
 @pytest.mark.parametrize("job_size", [40, 48])
@@ -84,8 +104,13 @@ def test_only_a_wait_on_an_output_shows_the_result(rocket, job_size):
 
 
 def test_a_buffer_that_the_job_does_not_list_is_not_waited_for(rocket):
-    rocket.submit(writes=[])
+    rocket.submit(writes=[rocket.first[0]])
     assert rocket.prepare(rocket.result) == STALE
+
+
+def test_a_job_that_lists_no_output_runs_at_once(rocket):
+    rocket.submit(writes=[])
+    assert rocket.prepare(rocket.result) == COPIED
 
 
 def test_a_write_without_a_sync_does_not_reach_the_npu(rocket):
@@ -135,7 +160,7 @@ def test_a_deadline_that_has_passed_is_busy_at_once_and_polling_ends(rocket):
     pytest.fail("the job never ended")
 
 
-@pytest.mark.parametrize(("address", "why"), [(0, "at address 0"), (16, ""), (24, "no multiple of 16")])
+@pytest.mark.parametrize(("address", "why"), [(0, ""), (16, ""), (24, "no multiple of 16")])
 def test_where_commands_may_lie(rocket, address, why):
     rocket.write(rocket.first, np.array([0] * (address // 8) + rocket.words, "<u8").view(np.uint8))
     rocket.submit(tasks=[address, len(rocket.words)])
@@ -235,6 +260,7 @@ def test_errors(rocket):
     assert error_of(ioctl, file, PREP_BO, "IIq", 1, 1, 0) == errno.EINVAL
     assert error_of(ioctl, file, FINI_BO, "II", 77, 0) == errno.ENOENT
     assert error_of(ioctl, file, GEM_CLOSE, "II", 77, 0) == errno.EINVAL
-    assert error_of(ioctl, file, 0xC0206440, "4Q", 1, 0, 0, 0) == errno.EINVAL  # CREATE_BO with another size
+    assert error_of(ioctl, file, 0xC0106440, "2Q", 1, 0) == errno.EINVAL  # CREATE_BO with a shorter struct
+    assert error_of(rocket.create, 0) == errno.ENOSPC
     assert error_of(rocket.create, 0xFFFF_F000) == errno.ENOSPC
     assert error_of(file.mmap, 4096, 4096) == errno.EINVAL
