@@ -33,7 +33,7 @@ class Options:
     threads: int = field(default_factory=default_threads)
     opencl_device: str = ""
     policy: str = "fast"
-    fp16: bool = False
+    fp16: bool | None = None  # None is auto: as the host or the model asks
     verbose: bool = False
     dump: Path | None = None
     cores: tuple[int, ...] = ()  # none leaves the choice to the kernel
@@ -48,7 +48,7 @@ class Options:
 
     def settings(self, target: KernelDriver) -> Settings:
         """What to ask of the compiler. A real device decides the target, whatever the option says."""
-        return Settings(Target.of(target), self.policy, self.fp16, cores=len(self.cores) or 1)
+        return Settings(Target.of(target), self.policy, bool(self.fp16), cores=len(self.cores) or 1)
 
 
 def _one_of(values: Mapping[str, object]) -> Callable[[str], object]:
@@ -84,7 +84,8 @@ def _folder(text: str) -> Path:
         raise ValueError("that home folder is not known") from None
 
 
-_switch = _one_of({"0": False, "1": True, "false": False, "true": True})
+_SWITCH = {"0": False, "1": True, "false": False, "true": True}
+_switch = _one_of(_SWITCH)
 
 _CONVERTERS: dict[str, Callable[[str], Any]] = {
     "device": _one_of({name: name for name in DEVICES}),
@@ -93,7 +94,7 @@ _CONVERTERS: dict[str, Callable[[str], Any]] = {
     "threads": _threads,
     "opencl_device": str,
     "policy": _one_of({name: name for name in POLICIES}),
-    "fp16": _switch,
+    "fp16": _one_of({"auto": None, **_SWITCH}),
     "verbose": _switch,
     "dump": _folder,
     "cores": _cores,

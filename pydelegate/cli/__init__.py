@@ -21,6 +21,7 @@ _DIRECTION_CONTROLS = "\u202a\u202b\u202c\u202d\u202e\u2066\u2067\u2068\u2069"
 COMMANDS = {
     "classify": "name what photos show",
     "detect": "find objects in photos",
+    "run": "run a Python program with the delegate, unedited",
     "partition": "show what runs where, and why",
     "bench": "time a model, delegated against the CPU",
     "compare": "measure each layer's error against the CPU",
@@ -57,6 +58,19 @@ def path_argument(text: str) -> Path:
     if not text:
         raise argparse.ArgumentTypeError("the path is empty")
     return Path(text)
+
+
+def add_command_argument(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s [options] -- COMMAND [ARGUMENT ...]"
+    parser.add_argument("command", nargs=argparse.REMAINDER, metavar="COMMAND", help="the program and its arguments")
+
+
+def command_of(args: argparse.Namespace, example: str) -> list[str]:
+    """Return the program and the arguments that follow `--`."""
+    command: list[str] = args.command[1:] if args.command[:1] == ["--"] else args.command
+    if not command:
+        raise InputError(f"give a command to run, as in: {example}")
+    return command
 
 
 def printable(text: str) -> str:

@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from pydelegate.cli import notice
+from pydelegate.cli import add_command_argument, command_of, notice
 from pydelegate.errors import InputError
 from pydelegate.npu.abi import RKNPU_CORES
 from pydelegate.options import parse_options, resolve_options
@@ -32,7 +32,6 @@ FAULTS: dict[str, dict[str, Any]] = {
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.usage = "%(prog)s [options] -- COMMAND [ARGUMENT ...]"
     parser.add_argument(
         "-o", "--options", action="append", default=[], help=f'"key:value;key:value", of {", ".join(OPTIONS)}'
     )
@@ -52,13 +51,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="store_true",
         help="also reach programs under qemu-user; implied if COMMAND names qemu-aarch64",
     )
-    parser.add_argument("command", nargs=argparse.REMAINDER, metavar="COMMAND", help="the program and its arguments")
+    add_command_argument(parser)
 
 
 def run(args: argparse.Namespace) -> int:
-    command = args.command[1:] if args.command[:1] == ["--"] else args.command
-    if not command:
-        raise InputError("give a command to run, as in: pydelegate emulate -- pydelegate doctor")
+    command = command_of(args, example="pydelegate emulate -- pydelegate doctor")
     given = parse_options(*args.options)
     if stray := [key for key in given if key not in OPTIONS]:
         raise InputError(f"emulate has no option {stray[0]!r}; choose from {', '.join(OPTIONS)}")

@@ -8,13 +8,15 @@ from typing import Any, Protocol, TypeVar
 from numpy.typing import NDArray
 from PIL import Image
 
-import pydelegate
 from pydelegate.cli import USER_MISTAKE, inputs, notice, path_argument, printable, report
 from pydelegate.delegate import state_of
+from pydelegate.delegate.idle import idle_notice
 from pydelegate.errors import InputError
 from pydelegate.host import runtime
 from pydelegate.host.model import load_external
 from pydelegate.options import DEVICES, MAX_THREADS, resolve_options
+from pydelegate.tools import units
+from pydelegate.tools.session import load_quietly, options_to_add
 from pydelegate.vision.model import ImageModel, Runner
 from pydelegate.vision.photos import find_images, read_photo
 from pydelegate.vision.preprocessing import Placement
@@ -64,7 +66,11 @@ def add_arguments(parser: argparse.ArgumentParser, kind: str) -> None:
     inputs.add_arguments(parser)
     add("--num_threads", type=count, help="threads for TFLite and for the simulator")
     where = parser.add_mutually_exclusive_group()
-    where.add_argument("--delegate", choices=(*DEVICES, "cpu"), help="where to run (default: auto)")
+    where.add_argument(
+        "--delegate",
+        choices=(*DEVICES, "cpu"),
+        help="where to run (default: auto); npu and sim insist",
+    )
     where.add_argument("-e", "--ext_delegate", metavar="PATH", help="load this delegate library instead")
     add("-o", "--ext_delegate_options", dest="options", action="append", default=[], help='as "key:value;key:value"')
     add("--json", action="store_true", help="print one JSON report")
@@ -84,11 +90,18 @@ def find_photos(args: argparse.Namespace, deep: bool = False) -> list[Path]:
 
 
 def start(args: argparse.Namespace, reader: Reader[Any]) -> tuple[Runner, str]:
-    """The model on its device, and where that is in words, which are also said on stderr."""
-    delegate = _load_delegate(args)
+    """Open the model on its device, and say on stderr where that is. Returns the runner and those words."""
+    options = _options(args)
+    delegate = _load_delegate(args, options)
     runner = Runner(reader.model, delegate, args.num_threads)
-    where = _describe(delegate, args.ext_delegate, reader.model.input.scaling.table.dtype.kind == "f")
+    means_it = args.delegate in ("npu", "sim")
+    if means_it and (added := options_to_add(reader.model.path, options, state_of(delegate).plans)):
+        delegate = load_quietly(options | added)
+        runner = Runner(reader.model, delegate, args.num_threads)
+    where = _describe(delegate, args.ext_delegate)
     notice(f"running on {where}")
+    if delegate and not args.ext_delegate and (idle := idle_notice(state_of(delegate).plans)):
+        notice(idle)
     if reader.labels is None:
         notice("the model holds no labels, so classes are numbered; give names with -l")
     notice(reader.model.input)
@@ -131,18 +144,22 @@ def readable(paths: Iterable[Path]) -> Iterator[tuple[Path, Image.Image]]:
             notice(error)
 
 
-def _load_delegate(args: argparse.Namespace) -> Any:
+def _options(args: argparse.Namespace) -> dict[str, str]:
     options = report.delegate_options(args)
+    if args.delegate in DEVICES:
+        options["device"] = args.delegate
+    if args.num_threads and not args.ext_delegate:
+        options.setdefault("threads", str(min(args.num_threads, MAX_THREADS)))
+    return options
+
+
+def _load_delegate(args: argparse.Namespace, options: dict[str, str]) -> Any:
     if args.ext_delegate:
         return _load_external(args.ext_delegate, options, announce=not args.json)
     if args.delegate == "cpu":
         resolve_options(options)  # a misspelt option is a mistake here too
         return None
-    if args.delegate:
-        options["device"] = args.delegate
-    if args.num_threads:
-        options.setdefault("threads", str(min(args.num_threads, MAX_THREADS)))
-    return pydelegate.load(**options)
+    return load_quietly(options)
 
 
 def _load_external(path: str, options: dict[str, str], announce: bool) -> Any:
@@ -152,7 +169,7 @@ def _load_external(path: str, options: dict[str, str], announce: bool) -> Any:
     return delegate
 
 
-def _describe(delegate: Any, library: str | None, takes_floats: bool) -> str:
+def _describe(delegate: Any, library: str | None) -> str:
     cpu = f"the CPU ({runtime.name} {runtime.version})"
     if delegate is None:
         return cpu
@@ -162,8 +179,7 @@ def _describe(delegate: Any, library: str | None, takes_floats: bool) -> str:
         return f"the delegate {library}"
     partitions = [partition for plan in state.plans for partition in plan.partitions]
     if not partitions:
-        hint = ", and a float model needs -o fp16:1" * (takes_floats and not state.options.fp16)
-        return f"{cpu}, as no node could be delegated; `pydelegate partition` says why{hint}"
+        return f"{cpu}, as no node was delegated"
     if not state.simulated:
         device = f"the NPU ({state.target})"
     elif not state.in_process:
@@ -172,4 +188,4 @@ def _describe(delegate: Any, library: str | None, takes_floats: bool) -> str:
         device = f"the simulator ({state.target}, {state.options.engine} engine)"
     claimed = sum(len(partition.operations) for partition in partitions)
     nodes = sum(len(plan.graph.operations) for plan in state.plans)
-    return f"{device}: {claimed} of {nodes} nodes in {len(partitions)} partition{'s' * (len(partitions) > 1)}"
+    return f"{device}: {claimed} of {nodes} nodes in {units.counted(len(partitions), 'partition')}"

@@ -1,5 +1,6 @@
 """Access to the nodes and tensors of a TfLiteContext."""
 
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -108,6 +109,19 @@ def subgraph_outputs(context: Pointer, nodes: Sequence[Node]) -> list[int]:
     partitions, count = ffi.new("TfLiteDelegateParams **"), ffi.new("int *")
     check(context.PreviewDelegatePartitioning(context, everything, partitions, count), "partition the graph")
     return [index for number in range(count[0]) for index in integers(partitions[0][number].output_tensors)]
+
+
+def allows_half_precision(context: Pointer) -> bool:
+    """Tell whether the host or the model has asked for half precision, in either of TFLite's two ways."""
+    if context.allow_fp32_relax_to_fp16:
+        return True
+    data, size = ffi.new("char **"), ffi.new("size_t *")
+    read = context.GetModelMetadata
+    if not read or read(context, b"reduced_precision_support", data, size) != lib.kTfLiteOk:
+        return False
+    # The types for inference, and then the one for sums. The NPU sums in float32, which satisfies either.
+    found = re.fullmatch(rb"((?:fp16|bf16)+)accfp(?:16|32)", ffi.buffer(data[0], size[0])[:])
+    return found is not None and b"fp16" in found[1]
 
 
 def is_constant(tensor: Pointer) -> bool:

@@ -71,6 +71,8 @@ class Kernel:
     def invoke(self, context: Pointer) -> None:
         start = perf_counter()
         self._work = self._work or self._load(context, None, patient=True)
+        if self._subgraph.is_amended:  # only now, since the sizes before may have been placeholders
+            self._subgraph.say_if_idle()
         if not self._work.run(context):
             self._note_overflow()
             self._reference = self._reference or _InPlace(self.on_cpu(context))

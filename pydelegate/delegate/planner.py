@@ -28,14 +28,16 @@ def kept_by_option(state: DelegateState, graph: Graph, is_main: bool) -> dict[in
             kept[op.index] = NOT_KEPT.refusal("keep_on_cpu names its number")
     last = max((op.index for op in graph.operations), default=0)
     if beyond := [each.start for each in numbers if each.start > last]:
-        _notify_once(state, f"the option keep_on_cpu names node {beyond[0]}, but this model's last is {last}")
+        notify_once(state, f"the option keep_on_cpu names node {beyond[0]}, but this model's last is {last}")
     return kept
 
 
 class Planner:
-    def __init__(self, state: DelegateState, session: Session, kept: Mapping[int, Refusal]) -> None:
+    def __init__(self, state: DelegateState, session: Session, kept: Mapping[int, Refusal], allows_half: bool) -> None:
+        """`allows_half` says whether the host or the model asks for half precision, which decides `fp16:auto`."""
         self._state, self._session, self._kept = state, session, kept
-        self.settings = state.options.settings(state.target)
+        self._options = replace(state.options, fp16=allows_half) if state.options.fp16 is None else state.options
+        self.settings = self._options.settings(state.target)
 
     def claim_all(self, graph: Graph) -> Plan:
         """For sizes that are mere placeholders. Its programs are not checked, and must never run."""
@@ -51,13 +53,13 @@ class Planner:
             self._session.dispatches.update({part.program: verified.dispatch for part in plan.partitions})
             state.turned_off |= verified.turned_off
             for notice in verified.notices:
-                _notify_once(state, notice)
+                notify_once(state, notice)
         for failure in filter(None, (part.program.sharing_failure for part in plan.partitions)):
-            _notify_once(state, f"a partition runs on one core, since it does not compile for several: {failure}")
+            notify_once(state, f"a partition runs on one core, since it does not compile for several: {failure}")
         return plan
 
     def _compile(self, graph: Graph, policy: str, request: PlanRequest) -> Plan:
-        settings = replace(self._state.options, cores=request.cores, policy=policy).settings(self._state.target)
+        settings = replace(self._options, cores=request.cores, policy=policy).settings(self._state.target)
         nodes = {op.index for op in graph.operations}
         kept = tuple(item for item in {**request.nodes_on_cpu, **self._kept}.items() if item[0] in nodes)
         return compiler.plan_graph(
@@ -66,7 +68,7 @@ class Planner:
         )
 
 
-def _notify_once(state: DelegateState, notice: str) -> None:
+def notify_once(state: DelegateState, notice: str) -> None:
     if notice not in state.notices:
         state.notices.add(notice)
         notify(notice)

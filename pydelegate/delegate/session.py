@@ -22,6 +22,7 @@ class Session:
         self._device: Device | None = None
         self._loaded: dict[Program, LoadedProgram] = {}
         self.dispatches: WeakKeyDictionary[Program, Dispatch] = WeakKeyDictionary()  # as each passed the check
+        self.has_said_idle = False  # that most of the model stays on the CPU
         self.mid_run = False  # stays set when an exception from outside, such as Ctrl-C, cuts a run short
 
     def load(self, program: Program) -> LoadedProgram:

@@ -19,6 +19,7 @@ class DelegateState:
     board: BoardIdentity | None = None  # of a device that programs are checked on
     turned_off: dict[str, str] = field(default_factory=dict)  # what failed the check, and how
     notices: set[str] = field(default_factory=set)  # those that have been given, and need not be again
+    reports_idle: bool = True  # says when a model stays on the CPU; the commands do that in their own way
     compile_seconds: float = 0.0  # reading the graph, compiling, checking and loading
     invoke_seconds: float = 0.0  # inside the delegate's kernels, device time included
     device_seconds: float = 0.0

@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -13,6 +13,7 @@ from pydelegate.delegate.context import (
     Node,
     Pointer,
     address,
+    allows_half_precision,
     form_of,
     inputs_of,
     integers,
@@ -20,9 +21,10 @@ from pydelegate.delegate.context import (
     subgraph_outputs,
 )
 from pydelegate.delegate.cpu.shapes import FREE_SIZE, survey_shapes
+from pydelegate.delegate.idle import awaits_subgraphs, idle_notice
 from pydelegate.delegate.masks import find_masks
 from pydelegate.delegate.notices import log_decisions
-from pydelegate.delegate.planner import Planner, kept_by_option
+from pydelegate.delegate.planner import Planner, kept_by_option, notify_once
 from pydelegate.delegate.record import PlanRecord
 from pydelegate.delegate.session import Session
 from pydelegate.delegate.signals import interruptibly
@@ -80,7 +82,9 @@ class Subgraph:
         self.provisional = _has_free_sizes(context, nodes)
         records = state.records if interpreter == state.last_interpreter else {}
         is_main = next(iter(records), address(context)) == address(context)  # which TFLite delegates first
-        self.planner = Planner(state, self.session, kept_by_option(state, graph, is_main))
+        self.planner = Planner(
+            state, self.session, kept_by_option(state, graph, is_main), allows_half_precision(context)
+        )
         work = partial(self.planner.claim_all if self.provisional else self.planner.plan, graph)
         plan = work() if delegated_before else interruptibly(work)  # an interpreter in use must keep its NPU
         self._partitions = {frozenset(op.index for op in part.operations): part for part in plan.partitions}
@@ -89,7 +93,9 @@ class Subgraph:
         if interpreter != state.last_interpreter:
             state.last_interpreter, state.records = interpreter, {}
         self._record = state.records[address(context)] = PlanRecord(plan)
+        self._records, self.is_amended = state.records, False
         self._log(plan)
+        self.say_if_idle()
 
     def group(self, context: Pointer, params: Pointer) -> NodeGroup:
         own = frozenset(integers(params.nodes_to_replace))
@@ -110,7 +116,18 @@ class Subgraph:
     def amend(self, group: NodeGroup, part: Plan) -> None:
         """Record that a kernel has planned its nodes again."""
         self._record.amend(group.own, replace(part, settings=replace(part.settings, policy=self.state.options.policy)))
+        self.is_amended = True
         self._log(part)
+
+    def say_if_idle(self) -> None:
+        """Say once if most of the model's work stays on the CPU. A failed check on a board has its own notice."""
+        state, self.is_amended = self.state, False
+        if state.reports_idle and not state.turned_off and not self.session.has_said_idle:
+            plans = [record.plan for record in list(self._records.values())]
+            with suppress(ArithmeticError, LookupError, ValueError):  # a malformed node is for TFLite to report
+                if not awaits_subgraphs(plans) and (notice := idle_notice(plans)):
+                    self.session.has_said_idle = True
+                    notify_once(state, notice)
 
     def _log(self, plan: Plan) -> None:
         if self.state.options.verbose:

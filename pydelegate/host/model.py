@@ -127,12 +127,11 @@ def open_model(
     if keep:
         add_outputs(content, keep)
     guards = [] if kernels is Kernels.XNNPACK else [Hook(catch_aborts)]
+    listed = [*guards, *delegates] or [Hook(lambda context: None)]  # `pydelegate run` would fill an empty list
     resolver = _RESOLVERS[Kernels.XNNPACK if needs_xnnpack(content) else kernels]
     arguments.setdefault("experimental_op_resolver_type", resolver)
     with tflite_errors(path):
-        interpreter = runtime.Interpreter(
-            model_content=bytes(content), experimental_delegates=[*guards, *delegates], **arguments
-        )
+        interpreter = runtime.Interpreter(model_content=bytes(content), experimental_delegates=listed, **arguments)
         interpreter.allocate_tensors()
     return interpreter
 

@@ -23,7 +23,7 @@ from pydelegate.tools.feeds import Feeds
 from pydelegate.tools.jobs import DelegateOptions
 from pydelegate.tools.partition import PartitionReport, report_plans
 from pydelegate.tools.session import Progress, open_delegated, options_to_add, plans_of
-from pydelegate.tools.wording import nothing_delegated
+from pydelegate.tools.wording import why_nothing_is_delegated
 from pydelegate.vision.preprocessing import Preprocessing
 
 DEFAULT_RUNS = 20
@@ -179,7 +179,7 @@ def bench(
         runs=runs,
         streams=streams,
         partitions=plan.partitions,
-        note=None if plan.partitions else nothing_delegated(plan),
+        note=why_nothing_is_delegated(plans_of(state)),
         estimated_npu_ms=plan.estimated_ms,
         speedup=columns[0].median_ms / columns[1].median_ms if plan.partitions and not state.simulated else None,
         outputs_agree=verdicts[ours] is not False,

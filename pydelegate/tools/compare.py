@@ -28,9 +28,8 @@ from pydelegate.tools.feeds import Feeds
 from pydelegate.tools.jobs import DelegateOptions
 from pydelegate.tools.layers.checks import Layer, PartitionCheck, ProgramRunner
 from pydelegate.tools.layers.reference import MendedKernels
-from pydelegate.tools.partition import report_plans
 from pydelegate.tools.session import Progress, open_delegated, plan_for_npu
-from pydelegate.tools.wording import nothing_delegated
+from pydelegate.tools.wording import why_nothing_is_delegated
 from pydelegate.vision.preprocessing import Preprocessing
 
 DEFAULT_SAMPLES = 2
@@ -166,7 +165,7 @@ def _compare(
         inputs=len(feeds),
         passed=checked > 0 and culprit is None,
         first_beyond_bound=culprit,
-        note=None if any(each.partitions for each in delegated.plans) else nothing_delegated(report_plans("", [plan])),
+        note=why_nothing_is_delegated(delegated.plans),
         checked_nodes=checked,
         unchecked_nodes=sum(len(part.operations) for other in other_plans for part in other.partitions),
         layers=layers,

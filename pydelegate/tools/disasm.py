@@ -14,9 +14,8 @@ from pydelegate.streams import rknn
 from pydelegate.streams.capture import load_capture
 from pydelegate.streams.listing import ListedTask, list_job
 from pydelegate.tools.jobs import DelegateOptions, capture_jobs, capture_target, program_jobs
-from pydelegate.tools.partition import report_plans
 from pydelegate.tools.session import plan_for_npu
-from pydelegate.tools.wording import nothing_delegated
+from pydelegate.tools.wording import why_nothing_is_delegated
 
 
 @dataclass(frozen=True)
@@ -122,7 +121,7 @@ def _model(path: Path, options: DelegateOptions) -> Disassembly:
         ):
             nodes = [" + ".join(names[node] for node in task.nodes) or "receipt" for task in job.tasks]
             jobs.append(_Job(f"partition {number}, {name}", streams, nodes, core))
-    note = "" if parts else nothing_delegated(report_plans(path.name, plans))
+    note = why_nothing_is_delegated(plans) or ""
     return Disassembly(str(path), "pydelegate", note, target, _jobs(jobs, target))
 
 

@@ -1,8 +1,8 @@
 """What runs where, and why. The decisions are the delegate's own; this only adds them up."""
 
 import math
-from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -129,11 +129,13 @@ def report_plans(name: str, plans: Sequence[Plan], clock_mhz: float | None = Non
     nodes: list[NodeReport] = []
     for subgraph, plan in enumerate(plans):
         placed: dict[int, _Placement] = {}
+        cpu_readers = _cpu_readers(plan)
         for part in plan.partitions:
             cost = estimate_program(part.program, clock_mhz)
             placed.update(_place(len(details), part, cost))
-            details.append(_details(len(details), subgraph, plan, part, cost))
-        nodes += [_node(subgraph, plan, operation, placed.get(operation.index)) for operation in plan.graph.operations]
+            details.append(_details(len(details), subgraph, part, cost, cpu_readers))
+        leaving = {tensor.index for tensor in plan.graph.outputs}
+        nodes += [_node(subgraph, plan, op, placed.get(op.index), leaving) for op in plan.graph.operations]
     npu_ms, host_ms = sum(part.estimated_ms for part in details), sum(part.estimated_host_ms for part in details)
     cpu_nodes_ms = math.fsum(node.estimated_cpu_ms for node in nodes if not node.delegated)
     return PartitionReport(
@@ -177,9 +179,18 @@ def _place(number: int, part: Partition, cost: Estimate) -> dict[int, _Placement
     return placed
 
 
-def _details(number: int, subgraph: int, plan: Plan, part: Partition, cost: Estimate) -> PartitionDetails:
-    results = {tensor.index for tensor in part.outputs}
-    readers = {node.index for node in plan.graph.operations if any(t.index in results for t in _reads(node))}
+def _cpu_readers(plan: Plan) -> defaultdict[int, list[int]]:
+    """List the CPU nodes that read each tensor, by its index."""
+    readers = defaultdict(list)
+    for operation in plan.graph.operations:
+        for tensor in _reads(operation) if operation.index in plan.refusals else ():
+            readers[tensor.index].append(operation.index)
+    return readers
+
+
+def _details(
+    number: int, subgraph: int, part: Partition, cost: Estimate, cpu_readers: Mapping[int, list[int]]
+) -> PartitionDetails:
     return PartitionDetails(
         index=number,
         subgraph=subgraph,
@@ -193,13 +204,13 @@ def _details(number: int, subgraph: int, plan: Plan, part: Partition, cost: Esti
         estimated_cycles=cost.cycles,
         estimated_traffic_bytes=cost.traffic_bytes,
         estimated_ms=cost.ms,
-        ended_by=tuple(sorted(readers & plan.refusals.keys())),
+        ended_by=tuple(sorted({node for tensor in part.outputs for node in cpu_readers[tensor.index]})),
         stages=stage_reports(part.program, cost),
         estimated_host_ms=processor.host_ms(part.program),
     )
 
 
-def _node(subgraph: int, plan: Plan, operation: Operation, placed: _Placement | None) -> NodeReport:
+def _node(subgraph: int, plan: Plan, operation: Operation, placed: _Placement | None, leaving: Set[int]) -> NodeReport:
     refusal = plan.refusals.get(operation.index)
     return NodeReport(
         subgraph=subgraph,
@@ -217,7 +228,7 @@ def _node(subgraph: int, plan: Plan, operation: Operation, placed: _Placement | 
         advice=refusal.advice if refusal else None,
         inputs=_infos(_reads(operation)),
         outputs=_infos(operation.outputs),
-        is_output=any(tensor.index == output.index for tensor in operation.outputs for output in plan.graph.outputs),
+        is_output=any(tensor.index in leaving for tensor in operation.outputs),
         estimated_cpu_ms=processor.node_ms(operation),
     )
 

@@ -35,11 +35,18 @@ def plans_of(state: DelegateState) -> list[Plan]:
     return state.plans or [Plan(Graph((), ()), state.options.settings(state.target), (), {})]
 
 
+def load_quietly(options: DelegateOptions) -> Any:
+    """Load a delegate that leaves it to the command to say that a model stays on the CPU."""
+    delegate = pydelegate.load(**options)
+    state_of(delegate).reports_idle = False
+    return delegate
+
+
 def open_delegated(
     model: Path, options: DelegateOptions | None, before: Sequence[Any] = (), **arguments: Any
 ) -> DelegatedModel:
     """Open a model with a new delegate, which follows those in `before`. `arguments` are `open_model`'s."""
-    delegate = pydelegate.load(**(options or {}))
+    delegate = load_quietly(options or {})
     return DelegatedModel(open_model(model, [*before, delegate], **arguments), state_of(delegate))
 
 

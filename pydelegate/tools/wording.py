@@ -2,10 +2,12 @@
 
 import textwrap
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
+from pydelegate.compiler.plan import Plan
 from pydelegate.tools import units
-from pydelegate.tools.partition import NodeReport, PartitionDetails, PartitionReport, Reason
+from pydelegate.tools.advice import with_sound_advice
+from pydelegate.tools.partition import NodeReport, PartitionDetails, PartitionReport, Reason, report_plans
 from pydelegate.tools.stages import CoreWork
 
 _WIDEST_NODES = 40  # characters; the table of nodes has them all
@@ -58,6 +60,13 @@ def stage_cells(part: PartitionDetails, number: int) -> list[str]:
 def core_work(work: CoreWork) -> str:
     nodes = f"{'node' if len(work.nodes) == 1 else 'nodes'} {units.ranges(list(work.nodes))}"
     return f"{nodes}: {units.counted(work.tasks, 'task')}, {work.estimated_ms:.3f} ms"
+
+
+def why_nothing_is_delegated(plans: Sequence[Plan]) -> str | None:
+    """Give the costliest reason, as `partition` would. Returns None if a node is delegated."""
+    if any(plan.partitions for plan in plans):
+        return None
+    return nothing_delegated(report_plans("", list(map(with_sound_advice, plans))))
 
 
 def nothing_delegated(report: PartitionReport) -> str:

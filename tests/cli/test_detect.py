@@ -110,8 +110,8 @@ def test_a_rotated_photo_gets_boxes_as_it_is_seen(detect, photo):
     assert found(detect(models.yolo26(), "--json")) == upright
 
 
-def test_a_float_model_on_the_cpu_is_told_of_fp16(detect):
-    assert "a float model needs -o fp16:1" in detect(models.yolov8()).err
+def test_a_float_model_is_put_on_the_device_that_is_named(detect):
+    assert 'using -o "fp16:1;policy:all"' in detect(models.yolov8()).err
     assert "running on the simulator" in detect(models.yolov8(), "-o", "fp16:1;policy:all").err
 
 

@@ -7,7 +7,7 @@ from PIL import Image
 from pydelegate.tools.feeds import Feeds
 from pydelegate.vision.preprocessing import Preprocessing
 from tests.support.image_models import echo_model, normalization_metadata, save
-from tests.support.tools import FLAGS, command
+from tests.support.tools import command
 
 PIXELS = np.uint8([[[10, 20, 30], [40, 50, 60]], [[70, 80, 90], [200, 220, 240]]])
 MEAN, STD = [123.675, 116.28, 103.53], [58.395, 57.12, 57.375]
@@ -95,9 +95,9 @@ def test_compare_and_bench_prepare_photos_the_same_way(capsys, tmp_path, photo):
     model = save(tmp_path / "model.tflite", echo_model(FIRST))
     (feed,) = Feeds(model, [photo], asked=Preprocessing(MEAN, STD))
     assert feed[0][0] == pytest.approx(((PIXELS - np.array(MEAN)) / STD).transpose(2, 0, 1))
-    for name, *more in (["compare"], ["bench", "--runs", 1]):
-        ran = command(capsys, name, model, "-i", photo, *flags(MEAN, STD), "--crop", 0.9, *FLAGS, *more)
-        assert ran.status == 0 and "channels first, the central 90%; mean 123.675,116.28,103.53" in ran.err
+    for status, name, *more in ([2, "compare"], [0, "bench", "--runs", 1]):  # an echo has no layer to compare
+        ran = command(capsys, name, model, "-i", photo, *flags(MEAN, STD), "--crop", 0.9, "-o", "device:sim", *more)
+        assert ran.status == status and "channels first, the central 90%; mean 123.675,116.28,103.53" in ran.err
 
 
 @pytest.mark.parametrize(

@@ -43,7 +43,7 @@ def test_a_value_may_hold_colons():
         ("device=sim", "has no value; write options as 'key:value;key:value'"),
         ("threads:0", "from 1 to 64"),
         ("threads:" + "9" * 5000, "from 1 to 64"),
-        ("fp16:2", "choose from 0, 1"),
+        ("fp16:2", "choose from auto, 0, 1"),
         ("cores:3", "cores cannot be '3'; choose from auto, 0, 1, 2"),
         ("cores:", "choose from auto, 0, 1, 2"),
         ("cores:2, 0", "cores cannot be 0,2; the kernel starts together only 0,1 or 0,1,2"),
@@ -91,7 +91,7 @@ def test_nodes_can_be_kept_on_the_cpu(text, on_cpu, capsys):
     assert sorted(plan.refusals) == on_cpu and all("keep_on_cpu names" in r.value for r in plan.refusals.values())
     reference = interpreter_for(table_model())
     assert_close(invoke(interpreter, noise(reference)), invoke(reference, noise(reference)), 2)
-    assert not capsys.readouterr().err
+    assert "names node" not in capsys.readouterr().err
 
 
 def test_a_node_number_that_the_model_lacks_gets_a_notice(capsys):

@@ -1,3 +1,5 @@
+import cProfile
+import pstats
 import tracemalloc
 
 import numpy as np
@@ -7,10 +9,11 @@ from pydelegate.delegate.steps import NpuStep
 from pydelegate.driver.device import LoadedProgram
 from pydelegate.tensor_error import TensorError, error_in_steps
 from pydelegate.tools.compare import compare
+from pydelegate.tools.partition import partition
 from synthetic.nets import Net
 from tests.support.hosts import DEMO_LABELS, DEMO_MODEL, DEMO_PHOTO
 from tests.support.shared import corpus_model, needs_shared, shared_files
-from tests.support.tools import FLAGS, OPTIONS, command, cut_model, float_model, residual_model, saved
+from tests.support.tools import FLAGS, OPTIONS, command, cut_model, float_model, on_cpu_only, residual_model, saved
 from tests.support.wrong_outputs import plant_in_node
 
 
@@ -167,3 +170,19 @@ def test_measuring_a_tensor_takes_less_memory_than_it_does():
         assert tracemalloc.get_traced_memory()[1] < 1.1 * values.nbytes
     finally:
         tracemalloc.stop()
+
+
+@pytest.mark.parametrize("cut", [False, True], ids=["compare, on the CPU", "partition, in many pieces"])
+def test_the_work_grows_no_faster_than_a_long_chain(tmp_path, cut):
+    def calls(length):
+        net = Net(0, "int8")
+        x = net.input((1, 2, 2, 8))
+        for _ in range(length):
+            x = on_cpu_only(net, net.pool("MAX_POOL_2D", x, (1, 1)) if cut else x)
+        model, profile = saved(tmp_path, net, x), cProfile.Profile()
+        profile.runcall(partition if cut else compare, model, options=OPTIONS)
+        return pstats.Stats(profile).total_calls
+
+    calls(1)  # imports what it needs
+    few, more, most = map(calls, (20, 40, 60) if cut else (100, 200, 300))
+    assert most - more < 1.01 * (more - few)

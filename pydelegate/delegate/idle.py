@@ -1,0 +1,39 @@
+"""Tells a user that the NPU is mostly idle, and why."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+from pydelegate.compiler.plan import Plan, Refusal
+from pydelegate.compiler.plan.processor import node_ms
+from pydelegate.graph import Operation
+
+_CALLING_SUBGRAPHS = ("WHILE", "IF")
+
+
+def idle_notice(plans: Sequence[Plan]) -> str | None:
+    """Name the main cause, and what changes it, if most of a model's work stays on the CPU. Otherwise return None.
+
+    Work is the time that a node takes on the CPU, since many costly nodes have no MACs.
+    """
+    by_rule: defaultdict[str, list[tuple[float, Operation, Refusal]]] = defaultdict(list)
+    total = 0.0
+    for plan in plans:
+        for op in plan.graph.operations:
+            total += (ms := node_ms(op))
+            if op.index in plan.refusals:
+                by_rule[plan.refusals[op.index].rule].append((ms, op, plan.refusals[op.index]))
+    costs = {rule: sum(ms for ms, _, _ in nodes) for rule, nodes in by_rule.items()}
+    if sum(costs.values()) <= total / 2:
+        return None
+    _, op, refusal = max(by_rule[max(costs, key=costs.__getitem__)], key=lambda node: node[0])
+    amount = "most of this model" if any(plan.partitions for plan in plans) else "this whole model"
+    return (
+        f"{amount} runs on the CPU. The main cause, as at node {op.index} ({op.op}): {refusal.value}. "
+        f"What to change: {refusal.advice} `pydelegate partition` has the details."
+    )
+
+
+def awaits_subgraphs(plans: Sequence[Plan]) -> bool:
+    """Tell whether the model's layers must lie in the bodies of loops or branches, which TFLite delegates later."""
+    operations = [op for plan in plans for op in plan.graph.operations]
+    return any(op.op in _CALLING_SUBGRAPHS for op in operations) and not any(op.macs for op in operations)
