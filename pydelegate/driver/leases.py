@@ -28,10 +28,10 @@ _LEASE_MS = 3 * TIMEOUT_MS + 1000  # the kernel waits for up to three timeouts, 
 _PATIENCE_MS = 60_000
 _RETRY_SECONDS = 0.0002
 
-_CORE_SPAN = 1 << 48
+_TIME_ZERO = [(core + 1) << 48 for core in range(RKNPU_CORES)]  # offsets
 _GET_LOCK, _SET_LOCK = 36, 37  # F_OFD_GETLK and F_OFD_SETLK, which a Python built for an old glibc does not name
-_FLOCK = struct.Struct("hh4xqqi4x")  # type, whence, start, length, process
-_UNLOCK_ALL = _FLOCK.pack(fcntl.F_UNLCK, 0, 0, 0, 0)
+_FLOCK = struct.Struct("hh4xqq8x")  # type, whence, start, length
+_UNLOCK_ALL = _FLOCK.pack(fcntl.F_UNLCK, 0, 0, 0)
 
 
 def _now_ms() -> int:
@@ -52,6 +52,15 @@ class CoreLeases:
 
     def take(self, cores: tuple[int, ...]) -> int:
         """Wait until it is safe to submit to all these cores, or to any one if none is given. Returns the first."""
+        now, first = _now_ms(), (cores or self.choices)[0]
+        if now < self._safe_until and len(cores) < 2 and self._lock(first, now):  # as for nearly every invoke
+            return first
+        return self._wait_and_take(cores)
+
+    def release(self) -> None:
+        fcntl.fcntl(self._descriptor, _SET_LOCK, _UNLOCK_ALL)
+
+    def _wait_and_take(self, cores: tuple[int, ...]) -> int:
         now = started = _now_ms()
         while now - started < _PATIENCE_MS:
             core = self._lease(cores, now)
@@ -62,9 +71,6 @@ class CoreLeases:
             time.sleep(_RETRY_SECONDS + (now - started) / 200_000)  # a long wait is for a hang, and needs few looks
             now = _now_ms()
         raise UnservedJobError(f"other interpreters have kept the NPU's cores busy for {_PATIENCE_MS // 1000} s")
-
-    def release(self) -> None:
-        fcntl.fcntl(self._descriptor, _SET_LOCK, _UNLOCK_ALL)
 
     def _lease(self, cores: tuple[int, ...], now: int) -> int | None:
         if cores:
@@ -77,7 +83,7 @@ class CoreLeases:
 
     def _lock(self, core: int, now: int) -> bool:
         try:
-            fcntl.fcntl(self._descriptor, _SET_LOCK, _lock_request(core, now, _LEASE_MS))
+            fcntl.fcntl(self._descriptor, _SET_LOCK, _FLOCK.pack(fcntl.F_WRLCK, 0, _TIME_ZERO[core] + now, _LEASE_MS))
         except BlockingIOError:
             return False
         except OSError as error:
@@ -89,13 +95,10 @@ class CoreLeases:
         now = _now_ms()
         if now < self._safe_until:
             return True
-        for core in range(RKNPU_CORES):
-            answer = fcntl.fcntl(self._descriptor, _GET_LOCK, _lock_request(core, now - _SUSPECT_MS, 1))
+        for zero in _TIME_ZERO:
+            question = _FLOCK.pack(fcntl.F_WRLCK, 0, zero + now - _SUSPECT_MS, 1)
+            answer = fcntl.fcntl(self._descriptor, _GET_LOCK, question)
             if _FLOCK.unpack(answer)[0] != fcntl.F_UNLCK:
                 return False
         self._safe_until = now + _RENEWAL_MS
         return True
-
-
-def _lock_request(core: int, start_ms: int, length_ms: int) -> bytes:
-    return _FLOCK.pack(fcntl.F_WRLCK, 0, (core + 1) * _CORE_SPAN + start_ms, length_ms, 0)
