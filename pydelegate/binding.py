@@ -8,6 +8,7 @@ from pydelegate.axes import Axis
 from pydelegate.npu.elements import Element
 
 BLOCK_ROW_BYTES = 8
+NO_TENSOR = -1  # the index of an alarm, which only the driver reads
 
 
 class Conversion(NamedTuple):
@@ -74,7 +75,3 @@ class Binding:
     @property
     def size(self) -> int:
         return math.prod(self.shape)
-
-    @property
-    def has_float16(self) -> bool:
-        return any(piece.element.is_float for piece in self.pieces)

@@ -66,6 +66,7 @@ class Program:
     inputs: tuple[Binding, ...]
     outputs: tuple[Binding, ...]
     token_offset: int
+    alarms: tuple[Binding, ...] = ()  # further outputs, which are not finite if half precision overflowed
     sharing_failure: str = ""  # why it has one core, if several would have gained
 
     @property

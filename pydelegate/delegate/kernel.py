@@ -4,7 +4,7 @@ from contextlib import suppress
 from functools import partial
 from time import perf_counter
 
-from pydelegate.compiler.plan import Plan
+from pydelegate.compiler.plan import Partition, Plan
 from pydelegate.compiler.refusals import Rule
 from pydelegate.delegate.context import OMITTED, Form, Pointer, Values, form_of, set_form, view
 from pydelegate.delegate.cpu.shapes import Shapes, prepare_shapes
@@ -100,7 +100,7 @@ class Kernel:
         group, planner = self._group, self._subgraph.planner
         try:
             if self._as_claimed and group.partition:
-                return _InPlace(self._load_program(group.partition.program))
+                return _InPlace(self._load_partition(group.partition))
             shapes = shapes or self._new_shapes(context)
             # If as claimed, TFLite grouped the nodes otherwise than the plan, which found them worth claiming.
             work = partial(planner.plan, self._graph(shapes), "all" if self._as_claimed else None)
@@ -121,14 +121,14 @@ class Kernel:
 
     def _adopt(self, shapes: Shapes, plan: Plan) -> _InPlace:
         """Run by any plan for this kernel's graph: its programs, and TFLite's kernels for the rest."""
-        programs = [self._load_program(partition.program) for partition in plan.partitions]
+        programs = [self._load_partition(partition) for partition in plan.partitions]
         self._subgraph.amend(self._group, plan)
         return _InPlace(Schedule(shapes.sandbox, self._group.nodes, self._group.outputs, programs))
 
-    def _load_program(self, program: Program) -> NpuStep:
-        self._subgraph.session.load(program)
-        self._programs.append(program)
-        return NpuStep(self._subgraph.state, self._subgraph.session, program, self._subgraph.masks)
+    def _load_partition(self, partition: Partition) -> NpuStep:
+        self._subgraph.session.load(partition.program)
+        self._programs.append(partition.program)
+        return NpuStep(self._subgraph.state, self._subgraph.session, partition)
 
     def _unload(self) -> None:
         while self._programs:

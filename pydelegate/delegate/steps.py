@@ -1,19 +1,17 @@
 """What a kernel does in an invoke: one program, or programs and TFLite's own kernels in turn."""
 
 import graphlib
-from collections.abc import Sequence, Set
+from collections.abc import Sequence
 from typing import Protocol
 
 from pydelegate._shim import ffi
+from pydelegate.compiler.plan import Partition
 from pydelegate.delegate.context import OMITTED, Node, Values, is_constant, view
 from pydelegate.delegate.cpu.memory import TensorPool, is_persistent
 from pydelegate.delegate.cpu.sandbox import Sandbox
-from pydelegate.delegate.masks import softened
 from pydelegate.delegate.session import Session
 from pydelegate.delegate.state import DelegateState
-from pydelegate.driver.overflow import fits_half_precision
 from pydelegate.errors import DeviceError, DeviceRunError, PydelegateError, StreamError
-from pydelegate.program import Program
 from pydelegate.verify.hangs import is_hang
 from pydelegate.verify.plans import record_invoke_hang
 
@@ -27,16 +25,18 @@ class Step(Protocol):
 
 
 class NpuStep:
-    def __init__(self, state: DelegateState, session: Session, program: Program, masks: Set[int] = frozenset()) -> None:
-        self._masks = masks & {binding.tensor for binding in program.inputs}
+    def __init__(self, state: DelegateState, session: Session, partition: Partition) -> None:
+        program = partition.program
         self._state, self._session, self._program = state, session, program
-        self.reads = [binding.tensor for binding in program.inputs]
+        self._inputs = [binding.tensor for binding in program.inputs]
+        self._masks = {index: partition.masks[index] for index in self._inputs if index in partition.masks}
+        self.reads = [tensor.index for tensor in partition.inputs]
         self.writes = [binding.tensor for binding in program.outputs]
 
     def run(self, memory: Values) -> bool:
         if self._masks:
-            memory = memory | {index: softened(memory[index]) for index in self._masks}
-        inputs, outputs = [memory[index] for index in self.reads], [memory[index] for index in self.writes]
+            memory = memory | {index: mask.values(memory.__getitem__) for index, mask in self._masks.items()}
+        inputs, outputs = [memory[index] for index in self._inputs], [memory[index] for index in self.writes]
         session = self._session
         loaded = session.load(self._program)
         before = loaded.device_seconds
@@ -54,10 +54,7 @@ class NpuStep:
             raise
         session.mid_run = False
         self._state.device_seconds += loaded.device_seconds - before
-        return not loaded.met_extremes or fits_half_precision(
-            [memory[binding.tensor] for binding in self._program.inputs if binding.has_float16],
-            [memory[binding.tensor] for binding in self._program.outputs if binding.has_float16],
-        )
+        return not loaded.met_extremes
 
 
 class _CpuStep:

@@ -22,7 +22,6 @@ from pydelegate.delegate.context import (
 )
 from pydelegate.delegate.cpu.shapes import FREE_SIZE, survey_shapes
 from pydelegate.delegate.idle import awaits_subgraphs, idle_notice
-from pydelegate.delegate.masks import find_masks
 from pydelegate.delegate.notices import log_decisions
 from pydelegate.delegate.planner import Planner, kept_by_option, notify_once
 from pydelegate.delegate.record import PlanRecord
@@ -76,7 +75,7 @@ class Subgraph:
                 )
             graph = shapes.graph(nodes, subgraph_outputs(context, nodes))
             self.forms = {index: form_of(tensor) for index, tensor in shapes.sandbox.tensors.items()}  # as planned for
-            self.composites, self.masks = shapes.composites, find_masks(graph)
+            self.composites = shapes.composites
             self._static = {index: node for node in nodes for index in node.outputs if index in shapes.static}
         # Nodes can be claimed only now. Where the sizes are mere placeholders, kernels apply the policy later.
         self.provisional = _has_free_sizes(context, nodes)

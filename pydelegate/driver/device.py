@@ -133,6 +133,9 @@ class LoadedProgram:
         self._driver.end_write(self._input)
         self._inputs = [Port(binding, inputs, storing=True) for binding in program.inputs]
         self._outputs = [Port(binding, outputs, storing=False) for binding in program.outputs]
+        self._alarms = [Port(binding, outputs, storing=False) for binding in program.alarms]
+        for port in self._alarms:
+            port.attach(np.empty(port.binding.size, np.float32))
         self._results = outputs
         self._token = inputs[program.token_offset :][:TOKEN_BYTES].data
         self._receipts = [outputs[job.receipt_offset :][:TOKEN_BYTES].data for job in program.jobs]
@@ -185,7 +188,7 @@ class LoadedProgram:
         return token
 
     def _fetch(self) -> None:
-        for port in self._outputs:
+        for port in self._outputs + self._alarms:
             self.met_extremes |= port.copy()
 
     def _settle(self) -> None:
@@ -205,4 +208,4 @@ class LoadedProgram:
                     with suppress(DeviceError):  # the kernel keeps a stuck job's buffers alive by itself
                         self._settle()
                 # Mappings go with their last view.
-                del self._inputs, self._outputs, self._results, self._token, self._receipts
+                del self._inputs, self._outputs, self._alarms, self._results, self._token, self._receipts

@@ -17,7 +17,6 @@ from numpy.typing import NDArray
 
 from pydelegate.compiler.plan import Plan
 from pydelegate.delegate.devices import open_device
-from pydelegate.delegate.masks import find_masks
 from pydelegate.delegate.subgraph import unload_programs
 from pydelegate.errors import InputError
 from pydelegate.graph import Graph, Operation, Tensor
@@ -187,7 +186,7 @@ def _host_tensors(plan: Plan) -> set[int]:
     on_cpu = [op for op in plan.graph.operations if op.index in plan.refusals and _reads_results(op)]
     tensors = [tensor for operation in on_cpu for tensor in operation.outputs]
     tensors += [tensor for part in plan.partitions for tensor in part.outputs]
-    bound = [binding.tensor for part in plan.partitions for binding in part.program.inputs]
+    bound = [tensor.index for part in plan.partitions for tensor in part.inputs]
     return {*bound, *(tensor.index for tensor in tensors)}
 
 
@@ -202,8 +201,7 @@ class _Tally:
     def __init__(self, plan: Plan, graph: Graph, outputs: Sequence[Tensor]) -> None:
         self._plan, self._outputs = plan, outputs
         by_index = {operation.index: operation for operation in graph.operations}
-        masks = find_masks(plan.graph)
-        self._checks = [PartitionCheck(part, plan.settings, by_index, masks) for part in plan.partitions]
+        self._checks = [PartitionCheck(part, plan.settings, by_index) for part in plan.partitions]
         self._on_host = _host_tensors(plan)
         # A node with several results, such as a detector's last, gives rows that are not scores for classes.
         rows = {tensor.index for op in graph.operations if len(op.outputs) > 1 for tensor in op.outputs}

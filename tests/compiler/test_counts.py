@@ -30,7 +30,7 @@ COUNTS = {
     "mobilenet_v2_1.0_224_quant": ((1, 63, 1228), (1, 66, 1297)),
     "movenet_single_pose_lightning_ptq": ((2, 67, 1014), (1, 107, 1329)),
     "multi_subgraphs_while": ((0, 0, 0), (0, 0, 0)),
-    "pretrainedResnet": ((0, 0, 0), (1, 11, 51)),
+    "pretrainedResnet": ((0, 0, 0), (1, 15, 53)),
     "pretrainedResnet_quant": ((0, 0, 0), (1, 12, 41)),
     "ssd_mobilenet_v3_int8": ((2, 16, 270), (1, 142, 954)),
     "ssdlite_mobiledet_coco_qat_postprocess": ((1, 107, 3307), (1, 108, 3306)),

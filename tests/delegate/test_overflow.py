@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 
 from pydelegate.delegate import state_of
-from synthetic.nets import RELU6, Net
+from synthetic.nets import RELU, RELU6, Net
+from tests.support.magnifiers import l2_norm, larger
 from tests.support.pair import BUILT_IN, Pair, resolvers
 from tests.support.running import (
     TARGETS,
-    assert_close,
     interpreter_for,
     invoke,
     placed_on_npu,
@@ -16,7 +16,6 @@ from tests.support.running import (
     resize_and_invoke,
     simulator,
 )
-from tests.support.transformers import masked_attention
 
 NOTICE = "half precision cannot hold"
 
@@ -76,25 +75,82 @@ def test_a_function_that_flattens_out_hides_no_overflow_before_it(name, sign):
     assert state_of(pair.delegate).overflows == 1
 
 
-def masked(then=lambda net, x: x):
+def test_an_infinite_input_excuses_no_overflow():
     net = Net(0, "float32")
-    return Pair(net.build(then(net, net.binary("ADD", net.input((1, 6, 6, 8)), net.input((1, 6, 6, 8))))), fp16=1)
+    large = net.binary("MUL", net.binary("ADD", net.input((2, 8)), net.input((2, 8))), net.scalar(0.25))
+    pair = Pair(net.build(large), fp16=1)
+    assert_is_the_cpus(pair, np.full((2, 8), -6e4, np.float32), np.float32([[-6e4] * 8, [-np.inf] * 8]))
 
 
-@pytest.mark.parametrize("closed", [-np.inf, -65504])
-def test_a_mask_that_half_precision_holds_stays_on_the_npu(closed, capsys):
-    pair, mask = masked(), np.where(floats() > 0, 0, closed).astype(np.float32)
-    assert_close(invoke(pair.ours, [floats(), mask]), [floats() + mask], steps=0.001 if np.isinf(closed) else 1)
-    assert state_of(pair.delegate).device_seconds > 0
-    assert (state_of(pair.delegate).overflows, capsys.readouterr().err) == (0, "")
+def swollen(net, sign=1):
+    """Moderate values, which on the way were past half precision for inputs of 300."""
+    x = net.input((1, 6, 6, 8))
+    return net.binary("MUL", net.binary("MUL", x, x), net.scalar(sign * 1e-5))
 
 
-def test_a_mask_excuses_neither_the_other_infinity_nor_nan():
-    pair, mask = masked(), np.where(floats() > 0, 60000, -np.inf).astype(np.float32)
-    assert_is_the_cpus(pair, np.full_like(mask, 60000), mask)
-    mixing = masked(lambda net, x: net.conv(x, 8))
-    assert_is_the_cpus(mixing, floats(), np.minimum(mask, 0))
-    assert state_of(pair.delegate).overflows == state_of(mixing.delegate).overflows == 1
+def quantized(net, x):
+    return net.model.op("QUANTIZE", [x], net.tensor(x.shape, 0.02, 0, "int8"))
+
+
+def with_one_signed_weights(net, x, sign, **options):
+    result = net.conv(x, **options)
+    weights = net.model.operations[-1].inputs[1]
+    weights.data = sign * np.abs(weights.data)
+    return result
+
+
+def first_channel(net, x):
+    return net.slice(x, [slice(None)] * 3 + [slice(0, 1)])
+
+
+def one_channel_negative(net, x):
+    """Channel 0 drops the overflow, while the others show it."""
+    result = with_one_signed_weights(net, x, 1, kernels=8, kernel=(1, 1), activation=RELU)
+    _, weights, bias = net.model.operations[-1].inputs
+    weights.data[0], bias.data[0] = -weights.data[0], 5
+    return result
+
+
+HIDERS = {
+    "quantize": lambda net: quantized(net, swollen(net)),
+    "l2 norm": lambda net: quantized(net, l2_norm(net, net.input((1, 6, 6, 8)), epsilon=1.0)),
+    "relu6": lambda net: net.unary("RELU6", swollen(net)),
+    "clamp to one": lambda net: net.unary("RELU_N1_TO_1", swollen(net, -1)),
+    "fused relu6": lambda net: with_one_signed_weights(net, swollen(net), 1, kernels=8, activation=RELU6),
+    "depthwise relu": lambda net: with_one_signed_weights(net, net.unary("NEG", swollen(net)), 1e-2, activation=RELU),
+    "relu": lambda net: net.binary("ADD", swollen(net, -1), net.scalar(3), RELU),
+    "minimum": lambda net: net.model.op("MINIMUM", [swollen(net), net.scalar(4)], net.tensor((1, 6, 6, 8))),
+    "maximum": lambda net: larger(net, swollen(net, -1), net.scalar(-4)),
+    "max pool": lambda net: net.pool(
+        "MAX_POOL_2D", net.binary("SUB", swollen(net, -1), net.input((1, 6, 6, 8))), (6, 6)
+    ),
+    "softmax": lambda net: net.softmax(net.reshape(swollen(net, -1), (9, 32))),
+    "last slice": lambda net: first_channel(net, one_channel_negative(net, net.unary("ABS", swollen(net)))),
+    "slice": lambda net: net.unary(
+        "NEG", first_channel(net, one_channel_negative(net, net.unary("ABS", swollen(net))))
+    ),
+}
+
+
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("name", HIDERS)
+def test_an_overflow_that_a_later_node_would_hide_reaches_the_cpu(name, target):
+    net = Net(0, "float32")
+    pair = Pair(net.build(HIDERS[name](net)), fp16=1, target=target)
+    inputs = [floats() for _ in net.model.inputs]
+    assert pair.check(*inputs, steps=1) and state_of(pair.delegate).overflows == 0
+    inputs[0][0, 5, 5, 7] = 300
+    assert_is_the_cpus(pair, *inputs)
+    assert pair.on_cpu() == [] and state_of(pair.delegate).overflows == 1
+
+
+def test_a_clamp_straight_after_an_overflow_needs_no_alarm_and_is_right():
+    net = Net(0, "float32")
+    first = scaled_conv(net, net.input((1, 6, 6, 8)), 1e3, activation=RELU6)
+    pair = Pair(net.build(quantized(net, net.conv(net.conv(first, 8), activation=RELU6))), fp16=1)
+    assert pair.check(np.full((1, 6, 6, 8), 1000, np.float32))
+    (partition,) = state_of(pair.delegate).plans[0].partitions
+    assert (partition.program.alarms, state_of(pair.delegate).overflows) == ((), 0)
 
 
 @resolvers
@@ -129,24 +185,6 @@ def test_the_hosts_numpy_settings_neither_reach_us_nor_change():
         results = [invoke(ours, [values]) for values in cases]
         assert set(np.geterr().values()) == {"raise"}
     assert np.isfinite(results).all() and placed_on_npu(delegate) == [0, 1]
-
-
-@pytest.mark.parametrize("closed", [-np.inf, np.finfo(np.float32).min, -1e9])
-def test_an_attention_mask_that_the_cpu_hands_over_stays_on_the_npu_and_unchanged(closed):
-    net, mask = Net(0, "float32"), np.triu(np.full((1, 12, 12), closed, np.float32), 1)
-    pair = Pair(net.build(masked_attention(net), net.model.inputs[-1]), fp16=1)
-    inputs = [*(np.float32(net.rng.normal(size=(2, 12, 16))) for _ in range(3)), mask]
-    (ours, mask_after), (expected, _) = invoke(pair.ours, inputs), invoke(pair.cpu, inputs)
-    assert_close([ours], [expected], steps=0.01)
-    assert state_of(pair.delegate).overflows == 0 and pair.on_cpu() == [] and np.array_equal(mask_after, mask)
-
-
-@pytest.mark.parametrize("row", [[-2e9, -3e9], [-1e9, -6e4], [-7e4, -8e4]])
-def test_very_low_scores_that_differ_are_not_taken_for_a_mask(row):
-    net = Net(0, "float32")
-    pair = Pair(net.build(net.softmax(net.input((2, 2)))), fp16=1)
-    assert_is_the_cpus(pair, np.float32([row, row[::-1]]))
-    assert state_of(pair.delegate).overflows == 1
 
 
 MOVES = {

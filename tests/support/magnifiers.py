@@ -5,10 +5,10 @@ def squares_summed(net, x):
     return net.reduce("SUM", net.unary("SQUARE", x), (len(x.shape) - 1,))
 
 
-def l2_norm(net, x):
+def l2_norm(net, x, epsilon=1e-12):
     """As TensorFlow spells it."""
     total = squares_summed(net, x)
-    return net.binary("MUL", x, net.unary("RSQRT", larger(net, total, net.scalar(1e-12))))
+    return net.binary("MUL", x, net.unary("RSQRT", larger(net, total, net.scalar(epsilon))))
 
 
 def l2_norm_by_division(net, x):

@@ -9,9 +9,10 @@ from tests.support.transformers import layer_norm
 _MOST_VALUES = 6000
 
 
-def odd_graph(net, nodes):
+def odd_graph(net, nodes, start=lambda x: x):
     """Returns the outputs. A node mostly reads the one before it, and sometimes any earlier one."""
-    tensors = [net.input(_shape(net))]
+    tensors = [start(net.input(_shape(net)))]
+    nodes += len(net.model.operations)
     while len(net.model.operations) < nodes:
         x = tensors[-1] if net.pick(1, 1, 1, 0) else net.pick(*tensors)
         result = net.pick(*_STEPS, *(_FLOAT_STEPS if net.dtype == "float32" else ()))(net, x, tensors)

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from pydelegate.compiler.passes import lowering
 from pydelegate.tools.compare import compare
 from pydelegate.tools.layers import checks, reference
 from pydelegate.tools.layers.arithmetic import FUNCTIONS, activated
@@ -201,6 +202,8 @@ def test_an_overflow_passes_only_if_the_delegate_notices_it(monkeypatch, tmp_pat
     assert noticed.passed and notes(noticed) == dict.fromkeys([1, 2], checks.OVERFLOWS)
     net = Net(0, "float32")
     hidden = saved(tmp_path, net, swelling(net, lambda x: net.unary("RELU6", x)))
+    assert compare(hidden, options=HALF).passed
+    monkeypatch.setattr(lowering, "values_to_watch", lambda *_: set())
     assert compare(hidden, options=HALF).first_beyond_bound == 2
 
 

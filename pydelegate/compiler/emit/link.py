@@ -6,7 +6,7 @@ from functools import lru_cache
 
 import numpy as np
 
-from pydelegate.binding import Binding, Features, Piece
+from pydelegate.binding import NO_TENSOR, Binding, Features, Piece
 from pydelegate.compiler.cost import workload_of
 from pydelegate.compiler.emit import Emitted, EmittedJob
 from pydelegate.compiler.lower.boundary import Crossing
@@ -46,6 +46,7 @@ def link(emitted: Emitted, lowered: Lowered, memory: MemoryMap, target: Target) 
         inputs=_bind(lowered.inputs, memory),
         outputs=_bind(lowered.outputs, memory),
         token_offset=emitted.token_offset,
+        alarms=_bind(lowered.alarms, memory),
     )
 
 
@@ -80,8 +81,8 @@ def _names(strategies: frozenset[Strategy]) -> frozenset[str]:
 def _bind(crossings: Sequence[Crossing], memory: MemoryMap) -> tuple[Binding, ...]:
     found: dict[Tensor, tuple[list[Piece], list[Features]]] = {}
     for value, view, own, box in crossings:
-        assert value.tensor is not None
-        offset, (pieces, features) = memory.address(view).offset, found.setdefault(value.tensor, ([], []))
+        tensor = value.tensor or Tensor(NO_TENSOR, "alarm", value.shape, "float32")
+        offset, (pieces, features) = memory.address(view).offset, found.setdefault(tensor, ([], []))
         pieces += [piece._replace(offset=offset + piece.offset) for piece in own]
         features.append(box._replace(offset=offset + box.offset))
     return tuple(

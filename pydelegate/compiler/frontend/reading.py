@@ -3,9 +3,10 @@
 import itertools
 from dataclasses import dataclass
 
-from pydelegate.compiler.frontend.constants import fold_constants, soften_masks
+from pydelegate.compiler.frontend.constants import fold_constants
 from pydelegate.compiler.frontend.groups import find_groups
 from pydelegate.compiler.frontend.idioms import find_idioms
+from pydelegate.compiler.frontend.masks import MASKS_ON_THE_HOST, Mask, Masks, find_masks
 from pydelegate.compiler.frontend.norms import find_norms
 from pydelegate.compiler.frontend.precision import NOT_MAGNIFIED, find_imprecise
 from pydelegate.compiler.ir.network import Node
@@ -19,7 +20,7 @@ from pydelegate.graph import Graph, Operation, Tensor
 
 _FIRST_RULES = (common.quantization_is_affine, common.shapes_are_static, common.tensors_are_dense)
 _LATER_RULES = (common.floats_fit_float16, common.activation_is_a_clamp)
-# In the order of checking. Each may rely on those before it, and a family's own rules on all but the last two: the
+# In the order of checking. Each may rely on those before it, and a family's own rules on all but the last three: the
 # advice to pass an option is given only where nothing else stands in the way.
 COMMON_RULES = (
     common.HAS_A_LOWERING,
@@ -30,6 +31,7 @@ COMMON_RULES = (
     *_LATER_RULES,
     common.FLOAT_IS_ALLOWED,
     NOT_MAGNIFIED,
+    MASKS_ON_THE_HOST,
 )
 
 
@@ -38,13 +40,15 @@ class Reading:
     graph: Graph  # with its constants folded
     nodes: dict[int, Node]  # by the index of each origin; a node that only computes a constant has none
     refusals: dict[int, Refusal]
+    masks: dict[int, Mask]  # by tensor index: the inputs that the host must prepare
 
 
 def read(graph: Graph, settings: Settings) -> Reading:
-    reader = _Reader(soften_masks(fold_constants(graph, settings.fp16)), settings)
+    reader = _Reader(fold_constants(graph, settings.fp16), settings)
+    masks = find_masks(reader.graph) if settings.fp16 else Masks()
     nodes: dict[int, Node] = {}
     norms = find_norms(reader.graph) if settings.target.allows(NORM) else ()
-    for op, origins in itertools.chain(norms, find_idioms(reader.graph), find_groups(reader.graph)):
+    for op, origins in itertools.chain(masks.additions, norms, find_idioms(reader.graph), find_groups(reader.graph)):
         # Where the operation breaks a rule, each of its nodes is judged alone.
         if nodes.keys().isdisjoint(origins) and isinstance(node := reader.read(op, origins), Node):
             nodes |= dict.fromkeys(origins, node)
@@ -57,11 +61,11 @@ def read(graph: Graph, settings: Settings) -> Reading:
                 refusals[op.index] = found
     if settings.fp16:
         in_norms = {index for index, node in nodes.items() if isinstance(node.op, Norm)}
-        for index, refusal in find_imprecise(reader.graph, in_norms).items():
+        for index, refusal in (find_imprecise(reader.graph, in_norms) | masks.refusals).items():
             for origin in nodes[index].origins if index in nodes else ():
                 del nodes[origin]
                 refusals[origin] = refusal
-    return Reading(reader.graph, nodes, refusals)
+    return Reading(reader.graph, nodes, refusals, masks.by_index)
 
 
 class _Reader:

@@ -50,6 +50,10 @@ class Span:
         return cls.of(source, destination + sum(along.first * stride for along, stride in pairs), loops)
 
     @property
+    def size(self) -> int:
+        return math.prod(loop.size for loop in self.loops)
+
+    @property
     def reversed(self) -> "Span":
         return Span.of(
             self.destination, self.source, (Axis(size, destination, source) for size, source, destination in self.loops)

@@ -56,7 +56,7 @@ class Norm(Operator):
             # A bfloat16 multiplier is too coarse for 1/depth, so a power of two stands in for it until the end.
             count = 2 ** round(math.log2(depth))
             # A float row may be tiny throughout. Its inverse root then overflows, and the CPU computes it again.
-            least = 0 if node.source.element.is_float else float16.TINY
+            least = 0 if node.source.element.is_float and node.output.element.is_float else float16.TINY
             inverse = self._inverse_deviation(builder, x, max(self.epsilon / source.scale**2, least) * depth, count)
             x = float16.spread(builder, inverse, self.gains, Combine.MULTIPLY, x, math.sqrt(depth / count))
             offsets = (self.offsets / result.scale + result.zero).astype(np.float32)

@@ -33,6 +33,7 @@ class Definition(NamedTuple):
     function: Function
     in_float16: Recipe
     kernel_error: float = 0.0  # in steps, of TFLite's 8-bit kernel, where that is not a table itself
+    betrays_overflow: bool = True  # in half precision, an infinity of either sign gives +inf or NaN
 
 
 def _normal_integral(x: Floats) -> Floats:
@@ -64,7 +65,7 @@ _CURVED = {
 }
 _PLAIN = {
     "ABS": Definition(np.abs, lambda layers, x: combined(layers, x, Combine.MAX, x, -1), 0.5),
-    "NEG": Definition(np.negative, lambda layers, x: mapped(layers, x, linear(-1))),
+    "NEG": Definition(np.negative, lambda layers, x: mapped(layers, x, linear(-1)), betrays_overflow=False),
     "SQUARE": Definition(np.square, lambda layers, x: combined(layers, x, Combine.MULTIPLY, x)),
 }
 

@@ -7,8 +7,10 @@ from pydelegate.compiler.ir.layers import ScheduledTask
 from pydelegate.compiler.ir.spans import Part
 from pydelegate.compiler.ir.values import Value
 from pydelegate.compiler.ir.views import View
+from pydelegate.compiler.lower.alarms import lower_alarm
 from pydelegate.compiler.lower.boundary import Crossing, cross_in, cross_out, place_output
 from pydelegate.compiler.lower.builder import Builder, ImageForm
+from pydelegate.compiler.passes.overflows import values_to_watch
 from pydelegate.compiler.refusals import Blame
 from pydelegate.compiler.rewrites.edges import Edges
 from pydelegate.compiler.target import Target
@@ -19,23 +21,29 @@ class Lowered:
     layers: list[ScheduledTask]
     inputs: list[Crossing]
     outputs: list[Crossing]
+    alarms: list[Crossing]
 
     @property
     def boundary(self) -> list[View]:
         """What the host reads and writes."""
-        return list(dict.fromkeys(crossing.view for crossing in self.inputs + self.outputs))
+        return list(dict.fromkeys(crossing.view for crossing in self.inputs + self.outputs + self.alarms))
 
 
 def lower(edges: Edges, images: Mapping[Value, ImageForm], target: Target) -> Lowered:
     """The results of a node that fails pass for inputs, so that the nodes after it are still tried."""
     builder, blame, places = Builder(target, images), Blame(), {}
+    fetched: dict[Value, list[Part]] = {}
+    for part in (part for parts in edges.outputs.values() for part in parts):
+        fetched.setdefault(part.source, []).append(part)
+    sliced = [value for value, parts in fetched.items() if sum(part.span.size for part in parts) < value.size]
+    watched = values_to_watch(edges.core, sliced)
+    alarms: list[Crossing] = []
     for node in edges.core.nodes:
         with blame.on(node.origins):
             builder.begin(node.origins, frozenset(node.strategies))
             node.op.lower(builder, node)
-    fetched: dict[Value, list[Part]] = {}
-    for part in (part for parts in edges.outputs.values() for part in parts):
-        fetched.setdefault(part.source, []).append(part)
+            for value in filter(watched.__contains__, node.outputs):
+                alarms += lower_alarm(builder, value)
     for value, parts in fetched.items():
         with blame.on(edges.origins[value]):
             builder.begin(edges.origins[value])
@@ -47,4 +55,4 @@ def lower(edges: Edges, images: Mapping[Value, ImageForm], target: Target) -> Lo
         for crossing in cross_in(value, view, images.get(value), edges.parts_of_input(value))
     ]
     outputs = [cross_out(value, part, places[part.source]) for value, parts in edges.outputs.items() for part in parts]
-    return Lowered(builder.entries, inputs, outputs)
+    return Lowered(builder.entries, inputs, outputs, alarms)

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from pydelegate.compiler.frontend.masks import Mask
 from pydelegate.compiler.ir.network import Network
 from pydelegate.compiler.refusals import Refusal
 from pydelegate.compiler.settings import Settings
@@ -20,6 +21,7 @@ class Partition:
     program: Program
     network: Network  # as it was read: constants are folded, and each idiom is one node
     rewritten: Network  # as it was lowered: each node is computed as one
+    masks: Mapping[int, Mask]  # by tensor index. The host prepares those that the program has as inputs
 
 
 @dataclass(frozen=True)

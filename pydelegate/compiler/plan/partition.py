@@ -188,8 +188,13 @@ class _Planner:
             self._decline(group, refusal_for(error))
         else:
             operations = tuple(self.operations[index] for index in group)
-            inputs, outputs = _tensors(network.inputs), _tensors(network.outputs)
-            self.partitions[group] = Partition(operations, inputs, outputs, program, network, prepared.rewritten)
+            masks = self.reading.masks
+            handed = [
+                masks[each.index].addends if each.index in masks else (each,) for each in _tensors(network.inputs)
+            ]
+            inputs = tuple(dict.fromkeys(tensor for tensors in handed for tensor in tensors if tensor.data is None))
+            outputs = _tensors(network.outputs)
+            self.partitions[group] = Partition(operations, inputs, outputs, program, network, prepared.rewritten, masks)
             self._prepared[program] = prepared
 
     def on_all_cores(self, plan: Plan) -> Plan:

@@ -1,7 +1,7 @@
 """Runs a partition's layers on the device, alone and in their places, and measures each."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence, Set
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from functools import partial
@@ -9,14 +9,12 @@ from functools import partial
 import numpy as np
 
 from pydelegate import compiler
-from pydelegate.compiler.frontend.constants import MASKED
+from pydelegate.compiler.frontend.masks import CLOSED
 from pydelegate.compiler.ir.network import Node
 from pydelegate.compiler.ir.values import MAX_FLOAT16, Value
 from pydelegate.compiler.plan import Partition, Settings
 from pydelegate.compiler.refusals import CompileError, NodesError
-from pydelegate.delegate.masks import OPEN, softened
 from pydelegate.driver.device import Device, LoadedProgram
-from pydelegate.driver.overflow import fits_half_precision
 from pydelegate.graph import Operation, Tensor
 from pydelegate.program import Program
 from pydelegate.tensor_error import TensorError, error_in_steps
@@ -28,6 +26,7 @@ Source = Callable[[int], Array]  # gives a tensor's values, by its index
 
 # Small programs stay loaded between inputs, which saves most of their time. A large one's time is in running.
 _MOST_KEPT_BYTES, _LEAST_CHARGE = 1 << 28, 1 << 18
+_SURELY_CLOSED = -4096  # to a softmax, a score from here down
 
 EXACT = "held to exact arithmetic on the same inputs, since TFLite's kernels round far more than the NPU"
 OVERFLOWS = "not compared on inputs that go past half precision, where the CPU computes the partition again"
@@ -41,20 +40,25 @@ class ProgramRunner:
         self._kept: dict[Program, LoadedProgram] = {}
 
     @contextmanager
-    def loaded(self, program: Program) -> Iterator[Callable[[Source], dict[int, Array]]]:
+    def loaded(self, program: Program) -> Iterator["_RunnableProgram"]:
         """Gives a function that runs it."""
         charge = max(sum(program.sizes.values()), _LEAST_CHARGE)
         if program not in self._kept and charge <= self._room // 8:
             self._kept[program], self._room = self._device.load(program), self._room - charge
         kept = self._kept.get(program)
         with nullcontext(kept) if kept else closing(self._device.load(program)) as loaded:
-            yield partial(_run, program, loaded)
+            yield _RunnableProgram(program, loaded)
 
 
-def _run(program: Program, loaded: LoadedProgram, source: Source) -> dict[int, Array]:
-    results = {b.tensor: np.empty(b.size, b.dtype) for b in program.outputs}
-    loaded.run([source(binding.tensor) for binding in program.inputs], list(results.values()))
-    return results
+@dataclass(frozen=True)
+class _RunnableProgram:
+    program: Program
+    loaded: LoadedProgram
+
+    def __call__(self, source: Source) -> dict[int, Array]:
+        results = {binding.tensor: np.empty(binding.size, binding.dtype) for binding in self.program.outputs}
+        self.loaded.run([source(binding.tensor) for binding in self.program.inputs], list(results.values()))
+        return results
 
 
 @dataclass
@@ -73,9 +77,7 @@ class Layer:
 
 
 class PartitionCheck:
-    def __init__(
-        self, partition: Partition, settings: Settings, by_index: dict[int, Operation], masks: Set[int]
-    ) -> None:
+    def __init__(self, partition: Partition, settings: Settings, by_index: dict[int, Operation]) -> None:
         """The operations were read apart from the delegate, so that nothing it gets wrong is taken as given."""
 
         def program(nodes: Sequence[Node], results: Iterable[Value]) -> Program | None:
@@ -84,7 +86,7 @@ class PartitionCheck:
             return None
 
         network, rewritten, self._real = partition.network, partition.rewritten, partition.program
-        self._masks = masks
+        self._masks = partition.masks
         # Asking for any other result would undo a fusion.
         self._exposed = program(network.nodes, (v for node in rewritten.nodes for v in node.outputs if v.tensor))
         self.layers: dict[int, Layer] = {}
@@ -108,18 +110,14 @@ class PartitionCheck:
     def add(self, runner: ProgramRunner, reference: Source, delegated: Source) -> dict[int, TensorError]:
         """Both have just run on the same input. Returns the accumulated errors, by tensor."""
 
-        def handed(index: int) -> Array:
-            return softened(delegated(index)) if index in self._masks else delegated(index)
-
-        def expected(index: int) -> Array:
-            return self._at_least(MASKED, index, reference(index))
-
+        handed, expected = partial(self._as_handed, delegated), partial(self._as_handed, reference)
         with runner.loaded(self._exposed or self._real) as run:
             own = run(handed)
-        fell_back = not fits_half_precision(
-            [handed(binding.tensor) for binding in self._real.inputs if binding.has_float16],
-            [own[binding.tensor] for binding in self._real.outputs if binding.has_float16],
-        )
+        # Any overflow shows in the exposed program. The real one shows only those that could change a result.
+        if fell_back := run.loaded.met_extremes:
+            with runner.loaded(self._real) as run:
+                run(handed)
+            fell_back = run.loaded.met_extremes
         real = {binding.tensor: delegated(binding.tensor) for binding in self._real.outputs}
         own |= {i: values for i, values in real.items() if not self._has_drifted(i, values, own[i], reference(i))}
         for layer in self.layers.values():
@@ -157,10 +155,21 @@ class PartitionCheck:
             layer.isolated.append(self._error(tensor.index, found, _saturated(values), steps))
 
     def _error(self, index: int, values: Array, expected: Array, steps: Array | None = None) -> TensorError:
-        return error_in_steps(self._at_least(OPEN, index, values), self._at_least(OPEN, index, expected), steps)
+        if index in self._masks and values.size == expected.size:
+            shape = self._masks[index].addends[0].shape
+            values, expected = _as_a_softmax_sees(values.reshape(shape), expected.reshape(shape))
+        return error_in_steps(values, expected, steps)
 
-    def _at_least(self, floor: float, index: int, values: Array) -> Array:
-        return np.maximum(values, np.float32(floor)) if index in self._masks else values
+    def _as_handed(self, source: Source, index: int) -> Array:
+        return self._masks[index].values(source) if index in self._masks else source(index)
+
+
+def _as_a_softmax_sees(found: Array, expected: Array) -> tuple[Array, Array]:
+    """Take the shift out of the rows that a mask closes wholly, and make all closed positions alike."""
+    found, expected = (np.maximum(each, np.finfo(np.float32).min) for each in (found, expected))
+    is_closed = expected.max(axis=-1, keepdims=True) < CLOSED
+    found, expected = (each - is_closed * each.max(axis=-1, keepdims=True) for each in (found, expected))
+    return np.maximum(found, np.float32(_SURELY_CLOSED)), np.maximum(expected, np.float32(_SURELY_CLOSED))
 
 
 def _saturated(values: Array) -> Array:
