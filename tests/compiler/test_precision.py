@@ -6,7 +6,7 @@ import pytest
 from pydelegate.compiler.ops.norm import Norm
 from pydelegate.delegate import state_of
 from synthetic.nets import Net
-from tests.support.magnifiers import MAGNIFIERS, log_plus, moments_norm, quotient
+from tests.support.magnifiers import MAGNIFIERS, l2_norm, log_plus, moments_norm, quotient
 from tests.support.pair import Pair
 from tests.support.running import invoke, noise
 
@@ -60,3 +60,13 @@ def test_moments_of_another_axis_do_not_cancel_in_half_precision():
     net = Net(0, "float32")
     pair = Pair(net.build(moments_norm(net, net.input((1, 256, 6)), 1)), fp16=1)
     assert_near_the_cpu(pair, [noise(pair.cpu)[0] + 30], 0.01)
+
+
+def test_a_root_at_the_end_of_a_residual_network_leaves_the_network_on_the_npu():
+    net = Net(0, "float32")
+    x = net.conv(net.input((1, 8, 8, 16)), 16)
+    for _ in range(3):
+        x = net.unary("RELU", net.binary("ADD", x, net.conv(x, 16)))
+    pair = Pair(net.build(l2_norm(net, net.mean(x))), fp16=1)
+    assert_near_the_cpu(pair, noise(pair.cpu), 0.005)
+    assert pair.on_cpu() == ["SQUARE", "SUM", "MAXIMUM", "RSQRT", "MUL"]

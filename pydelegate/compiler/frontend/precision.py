@@ -28,10 +28,11 @@ _LOWEST_FLOOR, _LOWEST_TABLE_FLOOR = 6e-6, 0.012
 _HUGE_FACTOR = 2.0**14
 _TABLES = ("LOGISTIC", "SOFTMAX", "TANH", "ELU", "GELU")
 # These make a small result from an operand that is not small, so the floor ends at them.
-_SHRINKING = (*_TABLES, "EXP", "LOG", "LOG_SOFTMAX", "RSQRT", "SQUARE", "SQUARED_DIFFERENCE", "BATCH_MATMUL")
+_SHRINKING = (*_TABLES, "EXP", "LOG", "LOG_SOFTMAX", "RSQRT", "SQUARED_DIFFERENCE", "BATCH_MATMUL")
 _WEIGHTED = ("CONV_2D", "DEPTHWISE_CONV_2D", "TRANSPOSE_CONV", "FULLY_CONNECTED", "BATCH_MATMUL")
 _MEANS = ("MEAN", "SUM")
 _KEEPING_A_BOUND = (*RESHAPES, *_MEANS, "TRANSPOSE", "ABS", "RELU", "REDUCE_MAX", "AVERAGE_POOL_2D", "MAX_POOL_2D")
+_SELECTING = ("RELU6", "LEAKY_RELU", "PRELU", "CONCATENATION", "PAD", "SLICE", "STRIDED_SLICE")
 
 
 def find_imprecise(graph: Graph, exempt: Collection[int]) -> dict[int, Refusal]:
@@ -51,7 +52,7 @@ def find_imprecise(graph: Graph, exempt: Collection[int]) -> dict[int, Refusal]:
 
 def _magnified(operations: list[Operation]) -> Iterator[tuple[int, str]]:
     """Walk backwards with each tensor's floor and its magnifier, and yield the nodes whose floor is too low."""
-    least = _lower_bounds(operations)
+    least, remainders = _lower_bounds(operations), _remainders(operations)
     floors: dict[Tensor, tuple[float, int]] = {}
 
     def lower_floor(tensor: Tensor, floor: float, magnifier: int) -> float:
@@ -62,11 +63,11 @@ def _magnified(operations: list[Operation]) -> Iterator[tuple[int, str]]:
     unbounded: set[Tensor] = set()
     for op in reversed(operations):
         needs = [floors[tensor] for tensor in op.outputs if tensor in floors]
-        if needs and not _is_exact_enough(op):
-            floor, magnifier = min(needs)
+        floor, magnifier = min(needs, default=(math.inf, op.index))
+        if floor < math.inf and op.output not in remainders:
             if floor < (_LOWEST_TABLE_FLOOR if op.op in _TABLES else _LOWEST_FLOOR):
                 yield op.index, f"node {magnifier} magnifies its smallest results"
-            for tensor in _computed_floats(op) if not _shrinks(op) else ():
+            for tensor in _computed_floats(op):
                 if lower_floor(tensor, _floor_of_operand(op, floor), magnifier) < _LOWEST_FLOOR:
                     yield op.index, f"node {magnifier} magnifies its smallest operands"
         for tensor in _magnified_operands(op):
@@ -97,7 +98,7 @@ def _lower_bounds(operations: list[Operation]) -> dict[Tensor, float]:
             least[op.output] = math.sqrt(bound(op.input(0)))
         elif op.op in _KEEPING_A_BOUND:
             least[op.output] = bound(op.input(0))
-        elif op.op in _WEIGHTED and not _is_exact_enough(op):  # a filter bank, whose bias is the epsilon
+        elif op.op in _WEIGHTED and not _has_negative_weights(op):  # a filter bank, whose bias is the epsilon
             least[op.output] = bound(op.optional_input(2))
     return least
 
@@ -116,21 +117,41 @@ def _magnified_operands(op: Operation) -> list[Tensor]:
 
 
 def _floor_of_operand(op: Operation, floor: float) -> float:
+    """Return the floor that a node's operands need for this floor of its result. Infinity stands for none."""
+    factor = _constant_factor(op)
+    if op.op in _SHRINKING and factor is None:
+        return math.inf
+    if _is_square(op) or (op.op == "POW" and _exponent(op) > 1):
+        # Powers are summed, and the largest decide the sum. So only operands that are all tiny matter.
+        root = math.pow(floor, 1 / (_exponent(op) if op.op == "POW" else 2))
+        return root if root < _LOWEST_FLOOR else math.inf
     if op.op == "SUM":
         return floor * op.output.size / max(op.input(0).size, 1)
-    factor = _constant_factor(op)
     return floor if factor is None else floor / max(_gain(op, factor), 1e-30)
 
 
-def _shrinks(op: Operation) -> bool:
-    return _is_square(op) or (op.op in _SHRINKING and _constant_factor(op) is None)
+def _remainders(operations: list[Operation]) -> set[Tensor]:
+    """Return the tensors whose small values are what is left of larger terms, or are exact.
+
+    Those lose no more near zero than elsewhere. So a floor ends at them, and does not run down a residual network.
+    """
+    found: set[Tensor] = set()
+    for op in operations:
+        operands = _computed_floats(op)
+        if op.op == "DEQUANTIZE":
+            is_remainder = bool(op.input(0).scales.min(initial=1) >= _LOWEST_FLOOR)
+        elif op.op in ("ADD", "SUB"):
+            is_remainder = len(operands) == 2 and not found.isdisjoint(operands)
+        elif op.op in (*_KEEPING_A_BOUND, *_SELECTING):
+            is_remainder = found.issuperset(operands)
+        else:
+            is_remainder = _has_negative_weights(op)
+        if is_remainder:
+            found.update(op.outputs)
+    return found
 
 
-def _is_exact_enough(op: Operation) -> bool:
-    """Whether the CPU would know this node's small results no better than half precision does."""
-    if op.op == "DEQUANTIZE":
-        return bool(op.input(0).scales.min(initial=1) >= _LOWEST_FLOOR)
-    # With weights of both signs, a small result is the remainder of larger terms.
+def _has_negative_weights(op: Operation) -> bool:
     weights = _constant_factor(op) if op.op in _WEIGHTED else None
     return weights is not None and weights.data is not None and bool(weights.data.min(initial=0) < 0)
 
