@@ -1,23 +1,17 @@
 """The simulator's speed and memory against TFLite's own kernels."""
 
-import subprocess
-import sys
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
 from benchmarks.goals import Row, Setup, Unmeasured
-from benchmarks.networks import ROOT, Model
+from benchmarks.memory import peak_megabytes
+from benchmarks.networks import Model
 from benchmarks.speeds import TARGET
 from benchmarks.timing import Simulated, time_in_turns
 
 _NO_LOSS = 1.15  # two hyperthreads of one core gain nothing, so only a loss is a fault on every machine
-
-
-def _peak_megabytes(model: Model, *options: str) -> float:
-    command = [sys.executable, "-m", "benchmarks.memory", model.path, *options]
-    return int(subprocess.check_output(command, cwd=ROOT, stderr=subprocess.DEVNULL)) / 1e6
 
 
 def _against_two_interpreters(model: Model, rounds: int) -> Row:
@@ -47,5 +41,5 @@ def measure(setup: Setup) -> Iterator[Row | Unmeasured]:
     yield Row(f"{name}: simulated, 2 threads", two.invoke, "1 thread", one.invoke, "ms", _NO_LOSS, goal=1 / 1.6)
     yield Row(f"{name}: in the engine, 2 threads", two.device, "1 thread", one.device, "ms", _NO_LOSS, goal=1 / 1.6)
     yield _against_two_interpreters(models.mobiledet, setup.rounds)
-    extra = _peak_megabytes(models.mobiledet, "--simulate") - _peak_megabytes(models.mobiledet)
+    extra = peak_megabytes(model.paths.mobiledet, "--simulate") - peak_megabytes(model.paths.mobiledet)
     yield Row(f"{name}: peak memory above the CPU's", extra, "allowed", 60, "MB", 1)

@@ -5,8 +5,8 @@ import pytest
 
 from pydelegate.compiler.lower import relayout
 from pydelegate.compiler.refusals import RELAYOUT_PAYS
+from synthetic.relayouts import MODELS, flatten_and_transpose, unflatten
 from tests.support.generators import SEEDS
-from tests.support.relayouts import MODELS, flatten_and_transpose, unflatten
 from tests.support.running import assert_close, assert_matches_reference, delegated, interpreter_for, invoke, noise
 
 
