@@ -74,6 +74,10 @@ class Program:
         return [task for job in self.jobs for task in job.tasks]
 
     @property
+    def nodes(self) -> tuple[int, ...]:
+        return tuple(sorted({node for task in self.tasks for node in task.nodes}))
+
+    @property
     def job_cores(self) -> tuple[int, ...]:
         return tuple(job.core for job in self.jobs)
 

@@ -1,6 +1,6 @@
 """Puts each case through the delegate's own check, with the simulator's reference engine for the answer."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, partial
 
@@ -16,7 +16,7 @@ from pydelegate.npu.commands import KernelDriver
 from pydelegate.program import Program
 from pydelegate.simulator.engines import EngineChoice
 from pydelegate.verify import verdicts
-from pydelegate.verify.cases import CASES
+from pydelegate.verify.cases import Case
 from pydelegate.verify.hangs import HangBudget
 from pydelegate.verify.verifier import Verifier, VerifierResult
 
@@ -42,7 +42,7 @@ def compile_graph(graph: Graph, target: KernelDriver, cores: int = 1) -> Program
 
 
 def known_answers(
-    device: Device, budget: HangBudget, cores: Sequence[int | None] = (None,)
+    device: Device, budget: HangBudget, cases: Iterable[Case], cores: Sequence[int | None]
 ) -> Iterator[tuple[Answer, VerifierResult]]:
     """Each case on each of the cores, where None is the device's own choice. Cores share a case for several.
 
@@ -50,7 +50,7 @@ def known_answers(
     again and again stays dead until the power is cut.
     """
     working = set(cores)
-    for index, case in enumerate(CASES.values()):
+    for index, case in enumerate(cases):
         groups = [group for group in RKNPU_CORE_GROUPS if len(group) <= case.cores and working.issuperset(group)]
         together = max(groups, key=len, default=())
         program = cache(partial(compile_graph, case.graph(), device.target))
@@ -58,7 +58,7 @@ def known_answers(
         for core in cores:
             where = together if core in together else () if core is None else (core,)
             if core in working and where not in asked:
-                asked[where] = _ask(device, budget, Dispatch(where), case.name, program(len(where) or 1))
+                asked[where] = ask(device, budget, Dispatch(where), case.name, program(len(where) or 1))
             answer, result = asked.get(where) or (Answer(case.name, NOT_RUN), VerifierResult())
             if answer.result in (HUNG, REFUSED, FAILED):
                 working = set() if index or answer.strategies else working - {core}
@@ -67,11 +67,13 @@ def known_answers(
             yield replace(answer, core=core), result
 
 
-def _ask(
+def ask(
     device: Device, budget: HangBudget, dispatch: Dispatch, name: str, program: Program
 ) -> tuple[Answer, VerifierResult]:
     try:
-        result = Verifier(device, program, dispatch, budget, EngineChoice("reference")).run(explore=False)
+        result = Verifier(device, program, dispatch, budget, EngineChoice("reference")).run(
+            dispatch.cores or (0,), explore=False
+        )
     except DeviceError as error:
         outcome = REFUSED if isinstance(error, RefusedJobError) else FAILED
         return Answer(name, outcome, detail=str(error)), VerifierResult()
@@ -83,6 +85,6 @@ def _ask(
     if not result.failures:
         return answer, result
     failure = next((each for each in result.failures if each.outcome == HUNG), result.failures[0])
-    outcome = failure.outcome if failure.outcome in (WRONG, HUNG, REFUSED) else FAILED
+    outcome = {verdicts.DEAD: HUNG, verdicts.SKIPPED: FAILED}.get(failure.outcome, failure.outcome)
     strategies = failure.strategies or (answer.strategies if failure.nodes else ())
     return replace(answer, result=outcome, detail=failure.detail, strategies=strategies), result

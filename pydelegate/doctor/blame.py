@@ -6,16 +6,16 @@ from pydelegate.compiler.catalogue import STRATEGIES
 from pydelegate.compiler.passes.schedule import SEVERAL_CORES
 from pydelegate.doctor.answers import NOT_RUN, PASSED
 from pydelegate.doctor.cores import ABSENT, CoreResult
-from pydelegate.npu.commands import Target
+from pydelegate.npu.commands import KernelDriver
 from pydelegate.verify.cases import CASES_BY_STRATEGY
-from pydelegate.verify.verdicts import Failure, Subject, Workaround
+from pydelegate.verify.verdicts import DEAD, Failure, Subject, Workaround
 from pydelegate.verify.verifier import VerifierResult
 from pydelegate.verify.workarounds import describe
 
 Results = Mapping[tuple[str, int | None], VerifierResult]  # by case and core
 
 
-def blame(cores: Sequence[CoreResult], results: Results, target: Target) -> Workaround:
+def blame(cores: Sequence[CoreResult], results: Results, target: KernelDriver) -> Workaround:
     workaround = Workaround(cores=_failed_cores(cores))
     sound = {key: result for key, result in results.items() if key[1] not in workaround.cores}
     proven = {name for result in sound.values() for name in result.passed}
@@ -25,9 +25,11 @@ def blame(cores: Sequence[CoreResult], results: Results, target: Target) -> Work
         if failure.subject is Subject.LAYER:
             if workaround.strategies.keys().isdisjoint(failure.strategies):
                 workaround.strategies |= dict.fromkeys(_culprits(case, failure, proven), why)
-        elif sum(result is sound[case, core] for result in sound.values()) > 1:  # several cores shared the check
+        elif target == KernelDriver.ROCKET:
+            continue  # it has only one way to submit a program
+        elif sum(result is sound[case, core] for result in sound.values()) > 1:  # several cores shared the run
             workaround.strategies.setdefault(SEVERAL_CORES.name, why)
-        elif failure.subject is Subject.WHOLE_RUN and target == Target.RKNPU:
+        elif failure.subject is Subject.WHOLE_RUN:
             workaround.ping_pong = workaround.ping_pong or why
     return workaround
 
@@ -39,9 +41,11 @@ def _failed_cores(cores: Sequence[CoreResult]) -> dict[int, str]:
         for index, answer in enumerate(core.answers):
             if core.core is None or core.result == ABSENT or answer.result in (PASSED, NOT_RUN):
                 continue
-            if not core.runs_jobs or any(other.answers[index].result == PASSED for other in cores):
-                failed[core.core] = f"doctor's case {answer.name!r} did not pass on core {core.core}: {answer.result}"
-                break
+            if core.is_dead:
+                failed[core.core] = describe(Failure(Subject.CORE, DEAD, core=core.core))
+            elif not core.runs_jobs or any(other.answers[index].result == PASSED for other in cores):
+                why = f"doctor's case {answer.name!r} did not pass on core {core.core}: {answer.result}"
+                failed.setdefault(core.core, why)
     return failed
 
 

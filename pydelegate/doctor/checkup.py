@@ -3,13 +3,14 @@
 import importlib
 import platform
 from collections.abc import Callable
-from contextlib import closing
+from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import pydelegate
 from pydelegate.delegate.devices import open_simulator, open_system
 from pydelegate.doctor.answers import NOT_RUN, PASSED, Answer
+from pydelegate.doctor.busy_files import count_cores
 from pydelegate.doctor.cores import ABSENT, CoreResult, worst_answers
 from pydelegate.doctor.examination import Examination, examine
 from pydelegate.doctor.measurements import Measurement
@@ -19,8 +20,9 @@ from pydelegate.driver.discovery import DeviceNode, NoNpuError, list_nodes
 from pydelegate.driver.system import System
 from pydelegate.errors import PydelegateError
 from pydelegate.host.opencl import list_devices
-from pydelegate.npu.commands import Target
+from pydelegate.npu.commands import KernelDriver
 from pydelegate.options import Options
+from pydelegate.verify.workarounds import CURE_FOR_A_CORE
 
 OK, NOTE, PROBLEM = "ok", "note", "problem"
 
@@ -44,7 +46,7 @@ class Checkup:
     compatible: list[str]
     nodes: list[DeviceNode]
     findings: list[Finding]
-    target: Target | None  # of the device that gave the answers, if any did
+    target: KernelDriver | None  # of the device that gave the answers, if any did
     simulated: bool
     answers: list[Answer]  # one for each case: the worst of the cores that run jobs
     cores: list[CoreResult]
@@ -62,10 +64,15 @@ def check_machine(options: Options, system: System) -> tuple[Checkup, Path | Non
     findings += opened
     found = Examination()
     if device:
-        with closing(device):
-            found = examine(device, options)
+        with ExitStack() as held:
+            files = [held.enter_context(closing(device))]
+            if device.target == KernelDriver.ROCKET and not device.in_process:
+                files += [held.enter_context(closing(Device(system))) for _ in range(1, count_cores(system))]
+            found = examine(files, options)
+    elif is_rk3588(compatible) and not any(npu_names(system, each) for each in KernelDriver):
+        findings += _kernel_without_driver()
     cores = found.cores
-    findings += [_core(core, cores) for core in cores if core.core is not None]
+    findings += [_core(core, cores, device.target) for core in cores if device and core.core is not None]
     findings += _verdicts(found) if device and not device.in_process else []
     answers = worst_answers(cores)
     findings.append(_attempt("OpenCL", _opencl, NOTE))
@@ -118,15 +125,24 @@ def _opencl() -> str:
 def _chip(system: System, compatible: list[str]) -> Finding:
     if compatible:
         return Finding("chip", OK if is_rk3588(compatible) else NOTE, f"{compatible[-1]} on {compatible[0]}")
-    if names := [name for target in Target for name in npu_names(system, target)]:
+    if names := [name for target in KernelDriver for name in npu_names(system, target)]:
         return Finding("chip", OK if is_rk3588(names) else NOTE, f"sysfs lists a {names[0]}; the device tree is hidden")
     return Finding("chip", NOTE, f"{platform.machine()}, with no device tree")
 
 
-def _core(core: CoreResult, cores: list[CoreResult]) -> Finding:
+def _kernel_without_driver() -> list[Finding]:
+    if "Debian" not in platform.version():  # the kernel's own build, whatever system runs on it
+        return []
+    advice = "boot a kernel that has a driver: Armbian's edge kernel has rocket, and Rockchip's has rknpu"
+    return [Finding("kernel", PROBLEM, "Debian builds its kernels without the NPU's driver, rocket", advice)]
+
+
+def _core(core: CoreResult, cores: list[CoreResult], kernel: KernelDriver) -> Finding:
     subject = f"core {core.core}"
     if core.result == ABSENT:
         return Finding(subject, NOTE, "the kernel refuses jobs for it, so this chip has two cores")
+    if core.result == NOT_RUN:
+        return Finding(subject, NOTE, "the tests stopped before it had any")
     ran = [answer for answer in core.answers if answer.result != NOT_RUN]
     passed = sum(answer.result == PASSED for answer in ran)
     found = f"passed {passed} of {len(ran)} tests" if core.runs_jobs else ran[0].detail
@@ -135,8 +151,12 @@ def _core(core: CoreResult, cores: list[CoreResult]) -> Finding:
     # After a hang, the other cores have not been given the test that this one failed.
     failed = [index for index, answer in enumerate(core.answers) if answer.result not in (PASSED, NOT_RUN)]
     better = [other.core for other in cores if all(other.answers[index].result == PASSED for index in failed)]
-    advice = f"the delegate now keeps off it; with verify:0, use the option cores:{better[0]}" if better else ""
-    return Finding(subject, PROBLEM, found, advice)
+    advice = [CURE_FOR_A_CORE] if core.is_dead else []
+    if kernel == KernelDriver.ROCKET and (better or core.is_dead):
+        advice.append("Models now run on the CPU, since rocket cannot keep jobs off a core")
+    elif better:
+        advice.append(f"The delegate now keeps off it; with verify:0, use the option cores:{better[0]}")
+    return Finding(subject, PROBLEM, f"dead: {found}" if core.is_dead else found, ". ".join(advice))
 
 
 def _verdicts(found: Examination) -> list[Finding]:
@@ -149,7 +169,7 @@ def _verdicts(found: Examination) -> list[Finding]:
 
 def _node(node: DeviceNode) -> Finding:
     driver = f"driver {node.driver or 'unknown'} {node.version}".strip()
-    usable = node.driver in list(Target) and not node.problem
+    usable = node.driver in list(KernelDriver) and not node.problem
     return Finding("node", OK if usable else NOTE, f"{node.path}: {driver}, {node.problem or 'may be opened'}")
 
 
@@ -173,5 +193,5 @@ def _open(options: Options, system: System) -> tuple[Device | None, list[Finding
 
 def _npu(device: Device) -> Finding:
     found = f"{device.node.path}, with {device.target} {device.node.version}{', virtual' if device.simulated else ''}"
-    slow = "stock rocket keeps the NPU at 200 MHz, a fifth of its top speed" if device.target == Target.ROCKET else ""
-    return Finding("NPU", OK, found, slow)
+    clock = "rocket runs at 200 MHz, a fifth of the top speed, unless the kernel raises it; see `multiplications` below"
+    return Finding("NPU", OK, found, clock if device.target == KernelDriver.ROCKET else "")

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from pydelegate.doctor.answers import FAILED, HUNG, NOT_RUN, PASSED, REFUSED, WRONG, Answer
 from pydelegate.npu import abi
-from pydelegate.npu.commands import Target
+from pydelegate.npu.commands import KernelDriver
 from pydelegate.verify.verifier import OPTIONAL_CORE
 
 ABSENT = "absent"
@@ -22,10 +22,14 @@ class CoreResult:
     def runs_jobs(self) -> bool:
         return any(answer.strategies for answer in self.answers)  # so it got as far as a layer
 
+    @property
+    def is_dead(self) -> bool:
+        return self.result == HUNG and not self.runs_jobs
 
-def cores_to_test(target: Target, chosen: tuple[int, ...]) -> Sequence[int | None]:
+
+def cores_to_test(target: KernelDriver, chosen: tuple[int, ...]) -> Sequence[int | None]:
     """Left to itself, an idle rknpu only ever uses core 0. rocket lets nobody choose."""
-    return chosen or (range(abi.RKNPU_CORES) if target == Target.RKNPU else (None,))
+    return chosen or (range(abi.RKNPU_CORES) if target == KernelDriver.RKNPU else (None,))
 
 
 def judge_cores(answers: Sequence[Answer]) -> list[CoreResult]:

@@ -1,6 +1,7 @@
 """Forgets a board's verdicts, runs the cases and the measurements, and keeps what they show as the new verdicts."""
 
 import tempfile
+from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -9,14 +10,17 @@ import msgspec
 
 from pydelegate.doctor.answers import NOT_RUN, PASSED, known_answers
 from pydelegate.doctor.blame import blame
+from pydelegate.doctor.busy_files import answers_from_busy_files
 from pydelegate.doctor.cores import CoreResult, cores_to_test, judge_cores, worst_answers
 from pydelegate.doctor.measurements import Measurement, measure
-from pydelegate.driver.base import Dispatch
+from pydelegate.driver.base import Dispatch, check_cores
 from pydelegate.driver.device import Device
 from pydelegate.errors import DeviceError
 from pydelegate.npu.abi import RKNPU_CORE_GROUPS
+from pydelegate.npu.commands import KernelDriver
 from pydelegate.options import Options
 from pydelegate.verify import workarounds
+from pydelegate.verify.cases import CASES
 from pydelegate.verify.hangs import HangBudget
 from pydelegate.verify.report import DOCTORS_REPORT, FaultReport
 from pydelegate.verify.verdicts import VerdictStore, identity_of
@@ -33,7 +37,10 @@ class Examination:
     unmeasured: str = ""  # why the measurements did not finish
 
 
-def examine(device: Device, options: Options) -> Examination:
+def examine(files: Sequence[Device], options: Options) -> Examination:
+    """Test the NPU through one open file, or on rocket through one for each core."""
+    device = files[0]
+    check_cores(options.cores, device.target)
     with ExitStack() as held:
         cache = Path(held.enter_context(tempfile.TemporaryDirectory())) if device.in_process else options.cache
         store = VerdictStore(cache, identity_of(device))
@@ -41,7 +48,7 @@ def examine(device: Device, options: Options) -> Examination:
         found = Examination(cleared_hangs=store.read().hang_count)
         store.clear()
         budget = HangBudget(store, store.read())
-        _run_cases(device, options, budget, FaultReport(store, DOCTORS_REPORT), found)
+        _run_cases(files, options, budget, FaultReport(store, DOCTORS_REPORT), found)
         if not device.in_process:
             _run_measurements(device, options, budget, found)
         budget.journal.tidy()
@@ -49,8 +56,14 @@ def examine(device: Device, options: Options) -> Examination:
     return found
 
 
-def _run_cases(device: Device, options: Options, budget: HangBudget, report: FaultReport, found: Examination) -> None:
-    asked = list(known_answers(device, budget, cores_to_test(device.target, options.cores)))
+def _run_cases(
+    files: Sequence[Device], options: Options, budget: HangBudget, report: FaultReport, found: Examination
+) -> None:
+    device, *others = files
+    if others:
+        asked = list(answers_from_busy_files(files, budget, CASES.values()))
+    else:
+        asked = list(known_answers(device, budget, CASES.values(), cores_to_test(device.target, options.cores)))
     found.cores = judge_cores([answer for answer, _ in asked])
     workaround = blame(found.cores, {(answer.name, answer.core): result for answer, result in asked}, device.target)
     results = {id(result): result for _, result in asked}.values()  # cores may have shared one
@@ -72,10 +85,10 @@ def _run_cases(device: Device, options: Options, budget: HangBudget, report: Fau
 def _run_measurements(device: Device, options: Options, budget: HangBudget, found: Examination) -> None:
     """Never after a hang, unless that has only ruled out another core."""
     everywhere = budget.verdicts.everywhere
-    cores = workarounds.usable_cores(options.cores, everywhere.cores)
+    cores = workarounds.usable_cores(device.target, options.cores, everywhere.cores)
     if cores is None or budget.verdicts.hang_count or any(a.result == NOT_RUN for a in worst_answers(found.cores)):
         return
-    passed = {core.core for core in found.cores if core.result == PASSED}
+    passed = {core.core for core in found.cores if core.result == PASSED and device.target == KernelDriver.RKNPU}
     together = max((group for group in RKNPU_CORE_GROUPS if passed.issuperset(group)), key=len, default=())
     try:
         found.measurements.extend(measure(device, budget, Dispatch(cores[:1], bool(everywhere.ping_pong)), together))

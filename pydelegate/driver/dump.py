@@ -82,12 +82,11 @@ class _DumpingProgram(LoadedProgram):
             port = Port(binding, contents[Region.INPUT], storing=True)
             port.attach(host)
             port.copy()
-        nodes = sorted({node for task in program.tasks for node in task.nodes})
         base = addresses[Region.COMMANDS]
         self._folder.add(
             Capture(
                 producer="pydelegate",
-                model=f"nodes {' '.join(map(str, nodes))}",
+                model=f"nodes {' '.join(map(str, program.nodes))}",
                 note=note,
                 expected_from=source,
                 buffers=tuple(CapturedBuffer(region.value, addresses[region], contents[region]) for region in Region),

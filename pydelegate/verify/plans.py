@@ -12,6 +12,7 @@ from pydelegate.compiler.refusals import Refusal, Rule
 from pydelegate.driver.base import Dispatch, UnservedJobError
 from pydelegate.driver.device import Device
 from pydelegate.errors import DeviceError
+from pydelegate.npu.commands import KernelDriver
 from pydelegate.options import Options
 from pydelegate.program import Program
 from pydelegate.simulator.engines import EngineChoice
@@ -19,6 +20,7 @@ from pydelegate.verify import workarounds
 from pydelegate.verify.hangs import HangBudget, OutOfHangsError
 from pydelegate.verify.report import DOCTORS_REPORT, WEIGHTS_WARNING, FaultReport
 from pydelegate.verify.verdicts import (
+    DEAD,
     MAX_HANGS,
     OUR_FAULT,
     BoardIdentity,
@@ -30,7 +32,7 @@ from pydelegate.verify.verdicts import (
     digest,
     program_digest,
 )
-from pydelegate.verify.verifier import Verifier
+from pydelegate.verify.verifier import Verifier, cores_met
 
 PASSES_THE_CHECK = Rule(
     "The node passes the check on this board.", "Please send us the report that the notice on stderr names."
@@ -123,7 +125,7 @@ class _PlanVerifier:
         notice, outcomes = "", {failure.outcome for failure in self._own.failures}
         if turned_off := workarounds.turned_off(self._in_force):
             culprit = _OURS if outcomes == {OUR_FAULT} else "this board failed a check"
-            notice = f"{culprit}: {workarounds.summary(self._in_force)}{self._where()}"
+            notice = f"{culprit}: {workarounds.summary(self._in_force)}{self._advice()}"
         return VerifiedPlan(self._plan, self._dispatch, turned_off, self._notices(notice))
 
     def _read(self) -> None:
@@ -147,7 +149,8 @@ class _PlanVerifier:
 
     def _verify(self, device: Device, program: Program, budget: HangBudget) -> list[Failure]:
         """Verify one program, and record that it passed, or how to work around its failures."""
-        result = Verifier(device, program, self._dispatch, budget, EngineChoice("native", self._options.threads)).run()
+        engine = EngineChoice("native", self._options.threads)
+        result = Verifier(device, program, self._dispatch, budget, engine).run(cores_met(device.target, self._dispatch))
         if not result.failures:
             self._verdicts.passed.append(self._digest(program))
             return []
@@ -180,8 +183,10 @@ class _PlanVerifier:
 
     def _replan(self, workaround: Workaround) -> None:
         self._in_force = workaround
-        if (cores := workarounds.usable_cores(self._options.cores, workaround.cores)) is None:
-            raise _NoCoreLeft(f"{next(iter(workaround.cores.values()))}, and no core is left; {_CLEAR}")
+        kernel = self._first.partitions[0].program.target
+        if (cores := workarounds.usable_cores(kernel, self._options.cores, workaround.cores)) is None:
+            left = "rocket cannot keep jobs off a core" if kernel == KernelDriver.ROCKET else "no core is left"
+            raise _NoCoreLeft(f"{'; '.join(workaround.cores.values())}, and {left}")
         self._dispatch = Dispatch(cores, plain=bool(workaround.ping_pong))
         declined = {node: PASSES_THE_CHECK.refusal(why) for node, why in workaround.nodes.items()}
         if (request := PlanRequest(cores, frozenset(workaround.strategies), declined)) != self._request:
@@ -195,12 +200,15 @@ class _PlanVerifier:
     def _on_cpu(self, why: str) -> VerifiedPlan:
         refusals = {**self._first.refusals, **dict.fromkeys(self._nodes, PASSES_THE_CHECK.refusal(why))}
         notice = f"{len(self._nodes)} nodes run on the CPU: {why}"
-        if self._own.failures:
-            notice += f". Before that, {workarounds.summary(Workaround(failures=self._own.failures))}"
+        if earlier := [failure for failure in self._own.failures if failure.outcome != DEAD]:
+            notice += f". Before that, {workarounds.summary(Workaround(failures=earlier))}"
         plan = replace(self._first, partitions=(), refusals=refusals)
-        return VerifiedPlan(plan, self._dispatch, {"the NPU": why}, self._notices(notice + self._where()))
+        return VerifiedPlan(plan, self._dispatch, {"the NPU": why}, self._notices(notice + self._advice()))
 
-    def _where(self) -> str:
+    def _advice(self) -> str:
+        """Word the end of a notice: how to cure a core that has failed for the whole board, or where the report is."""
+        if self._in_force.cores.keys() & self._verdicts.everywhere.cores.keys():
+            return f". To cure it, {workarounds.CURE_FOR_A_CORE}"
         with self._store.tolerant():
             for report in (self._report, FaultReport(self._store, DOCTORS_REPORT)):
                 if report.file.exists():

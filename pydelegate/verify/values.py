@@ -18,10 +18,13 @@ from pydelegate.npu.description import (
     output_element,
 )
 from pydelegate.npu.elements import BFLOAT16, Element
+from pydelegate.program import Program
 from pydelegate.simulator.engines.reference.numbers import narrow, widen
 from pydelegate.simulator.memory import Memory
+from pydelegate.verify.cases.builder import random_values
 
 TaskValues = NDArray[Any]  # indexed by surface, row, column and lane
+Tensors = list[NDArray[Any]]
 
 FLOAT_STEPS = 256  # as many as 8 bits have, which is 4 to 8 of a float16's last places
 _LARGEST_HALF = 65504.0
@@ -29,6 +32,7 @@ _LEAST_STEP = 2.0**-15  # hazard 33: cores differ by about half of this
 # A whole run in floats may meet another core than its layers did, and that difference grows from layer to layer.
 _WHOLE_RUN_MOST, _WHOLE_RUN_MEAN = 1 / 16, 1 / 256  # of a tensor's range
 _SAMPLE_ATOMS = 512
+_SEED = 1
 # How far noise reaches either way from zero: first the usual, and then for layers that amplify or shrink it.
 NOISE_LEVELS = ((255, 1.0), (24, 1 / 32), (3, 32.0))  # for integers, and for floats
 
@@ -76,8 +80,21 @@ def _float_steps(values: TaskValues) -> TaskValues:
     return steps
 
 
-def runs_agree(found: TaskValues, expected: TaskValues, exactly: bool) -> bool:
-    """Whether two runs gave the same tensor. Unless `exactly`, they may differ as floats do between cores."""
+def seeded_inputs(program: Program) -> Tensors:
+    random = np.random.default_rng(_SEED)
+    return [random_values(random, binding.shape, binding.dtype) for binding in program.inputs]
+
+
+def blank_outputs(program: Program) -> Tensors:
+    return [np.empty(binding.shape, binding.dtype) for binding in program.outputs]
+
+
+def runs_agree(found: Tensors, expected: Tensors, exactly: bool) -> bool:
+    """Whether two runs gave the same tensors. Unless `exactly`, they may differ as floats do between cores."""
+    return all(_tensors_agree(*pair, exactly) for pair in zip(found, expected, strict=True))
+
+
+def _tensors_agree(found: NDArray[Any], expected: NDArray[Any], exactly: bool) -> bool:
     if np.array_equal(found, expected, equal_nan=found.dtype.kind == "f"):
         return True
     found, expected = (

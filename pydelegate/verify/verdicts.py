@@ -21,6 +21,7 @@ from pydelegate.program import Program
 # The outcomes of a failure.
 WRONG = "wrong"
 HUNG = "hung"
+DEAD = "dead"  # a core does not even finish the copy of a token
 SKIPPED = "skipped"  # it matches an earlier hang, and was not submitted
 REFUSED = "refused"  # by the kernel
 OUR_FAULT = "our fault"  # the simulator refuses it, so it never reached the board

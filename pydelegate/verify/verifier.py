@@ -1,20 +1,19 @@
 """Verifies one program on a board, in three steps. Only a program that has passed its rehearsal gets that far.
 
-1. Each core runs a job that only copies the *token*, the 16 bytes by which every job shows that it has finished. That
-   tells a dead core from a bad layer.
+1. Each core that the program will meet runs a job that only copies the *token*, the 16 bytes by which every job shows
+   that it has finished. That tells a dead core from a bad layer.
 2. Each layer runs as a job of its own, on the board and in the shadow memory, from the same bytes. The results must
    agree within one quantisation step.
-3. The whole program runs as an invoke submits it, and must give what its layers gave.
+3. The whole program runs as an invoke submits it, and must give what its layers gave. So must each other core.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import closing, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import numpy as np
-from numpy.typing import NDArray
 
 from pydelegate.compiler.catalogue import STRATEGIES
 from pydelegate.driver.base import Dispatch, RefusedJobError
@@ -23,17 +22,18 @@ from pydelegate.driver.probe import Probe
 from pydelegate.errors import StreamError
 from pydelegate.npu.abi import RKNPU_CORES
 from pydelegate.npu.access import cubes_written
+from pydelegate.npu.commands import KernelDriver
 from pydelegate.program import Program, Region
 from pydelegate.simulator.engines import EngineChoice
 from pydelegate.streams.capture import Capture
-from pydelegate.verify.cases.builder import random_values
 from pydelegate.verify.hangs import HangBudget, HangError, SkippedJobError
 from pydelegate.verify.layers import LayerJob, in_layers
 from pydelegate.verify.rehearsal import rehearse
 from pydelegate.verify.report import layer_capture
-from pydelegate.verify.shadow import ENOUGH_VARIETY, LayerDifference, ShadowMemory, ShadowRun
-from pydelegate.verify.values import runs_agree
+from pydelegate.verify.shadow import ENOUGH_VARIETY, WRITTEN, LayerDifference, ShadowMemory, ShadowRun
+from pydelegate.verify.values import Tensors, blank_outputs, runs_agree, seeded_inputs
 from pydelegate.verify.verdicts import (
+    DEAD,
     HUNG,
     OUR_FAULT,
     REFUSED,
@@ -45,7 +45,6 @@ from pydelegate.verify.verdicts import (
 )
 
 OPTIONAL_CORE = RKNPU_CORES - 1  # a chip that lacks it refuses its jobs
-_SEED = 1
 _MOST_CAPTURES = 3  # for one program; each has other strategies than those before it
 
 
@@ -58,6 +57,16 @@ class VerifierResult:
     differing: int = 0  # the values that are not the simulator's
     values: int = 0
     variety: float = 0.0  # of the last layer's results
+    outputs: Tensors = field(default_factory=list)  # what the layers made of the seeded inputs, if all passed
+    has_floats: bool = False  # in any layer
+
+
+def cores_met(kernel: KernelDriver, dispatch: Dispatch) -> tuple[int, ...]:
+    """Return the cores that a program will meet, in the order in which the check's jobs reach them.
+
+    rocket alternates a lone file between two cores, whichever one a job asks for. A busy rknpu chooses among them all.
+    """
+    return (0, 1) if kernel == KernelDriver.ROCKET else dispatch.cores or tuple(range(RKNPU_CORES))
 
 
 class _Stop(Exception):
@@ -72,15 +81,14 @@ class Verifier:
         self._budget, self._engine, self._result = budget, engine, VerifierResult()
         self._name = program_digest(program, dispatch)
         self._stepped, self._layers = in_layers(program)
-        random = np.random.default_rng(_SEED)
-        self._inputs = [random_values(random, binding.shape, binding.dtype) for binding in program.inputs]
+        self._inputs = seeded_inputs(program)
 
-    def run(self, explore: bool = True) -> VerifierResult:
-        """Take the three steps. With `explore`, it risks a second hang to learn the cause of a first.
+    def run(self, cores: Sequence[int], explore: bool = True) -> VerifierResult:
+        """Take the three steps on these cores. With `explore`, it risks a second hang to learn the cause of a first.
 
         Raises OutOfHangsError, and DeviceError for what is no fault of the program's, such as a lack of memory.
         """
-        self._explores = explore
+        self._cores, self._explores = list(cores), explore
         if faults := rehearse(self._program, self._dispatch, self._engine.threads):
             for layer, detail in faults:
                 if layer:
@@ -89,31 +97,32 @@ class Verifier:
                     self._blame_whole_run(OUR_FAULT, detail)
             return self._result
         with suppress(_Stop), closing(Probe(self._device, self._stepped, self._dispatch)) as self._probe:
-            self._exchange()
-            for core in self._dispatch.cores[1:]:
-                self._try_core(core, partial(self._probe.run_jobs, self._stepped.jobs, _on(core)))
+            self._verify_cores()
+            self._probe.write_inputs(self._inputs)
             with closing(ShadowMemory(self._probe, self._stepped, self._engine)) as self._shadow:
                 for layer in self._layers:
                     self._verify_layer(layer)
             if not self._result.failures:
-                expected = self._exchange()
+                self._result.outputs, self._result.has_floats = blank_outputs(self._program), self._shadow.has_floats
+                self._probe.read_outputs(self._result.outputs)
                 self._probe.close()  # the NPU may have no room for two
-                self._verify_whole_run(expected)
+                with closing(Probe(self._device, self._program, self._dispatch)) as self._probe:
+                    self._verify_whole_runs()
         return self._result
 
-    def _exchange(self) -> list[NDArray[Any]]:
-        """Hand the board the inputs, and fetch the outputs as they are now."""
-        outputs = self._new_outputs()
-        self._try_core(self._first_core, partial(self._probe.loaded.run, self._inputs, outputs))
-        return outputs
-
-    def _try_core(self, core: int | None, job: Callable[[], None]) -> None:
-        try:
-            self._budget.attempt(f"core {core}", job)
-        except (HangError, SkippedJobError, RefusedJobError) as error:
-            if isinstance(error, RefusedJobError) and core != OPTIONAL_CORE:
-                raise  # another program's hang has reset the cores
-            self._blame_core(_outcome(error), core, str(error))
+    def _verify_cores(self) -> None:
+        """Stop at the first dead core. The workaround may well avoid the rest, which then need not hang."""
+        for core in self._cores.copy():
+            try:
+                self._budget.attempt(f"core {core}", partial(self._probe.run_jobs, self._stepped.jobs, _on(core)))
+            except (HangError, SkippedJobError) as error:
+                self._blame_core(DEAD, core, str(error))
+            except RefusedJobError as error:
+                if core != OPTIONAL_CORE:
+                    raise  # another program's hang has reset the cores
+                if self._dispatch.cores:
+                    self._blame_core(REFUSED, core, str(error))
+                self._cores.remove(core)  # the chip lacks it, and nobody has asked for it
 
     def _blame_core(self, outcome: str, core: int | None, detail: str, capture: Capture | None = None) -> NoReturn:
         self._result.failures.append(failure := Failure(Subject.CORE, outcome, core=core, detail=detail))
@@ -159,7 +168,7 @@ class Verifier:
             result.passed |= layer.strategies
         return passed
 
-    def _submit(self, layer: LayerJob, run: ShadowRun, core: int | None, variant: str) -> bool:
+    def _submit(self, layer: LayerJob, run: ShadowRun, core: int, variant: str) -> bool:
         """Run the layer on the board, and return False if the hang budget skipped it. A hang stops the verifier."""
         try:
             self._attempt(layer, core, variant)
@@ -168,7 +177,7 @@ class Verifier:
             return False
         except HangError as error:
             shares = (each for each in self._layers[: layer.number] if each.nodes == layer.nodes)
-            if core != self._first_core and any(self._core_of(each) == self._first_core for each in shares):
+            if core != self._cores[0] and any(self._core_of(each) == self._cores[0] for each in shares):
                 self._budget.blame_the_core()  # since the first core has finished its share of the same layer
                 self._blame_core(HUNG, core, str(error))
             self._shadow.restore(run.before)
@@ -179,7 +188,7 @@ class Verifier:
             raise _Stop from None
         return True
 
-    def _attempt(self, layer: LayerJob, core: int | None, variant: str) -> None:
+    def _attempt(self, layer: LayerJob, core: int, variant: str) -> None:
         name = f"{self._name} layer {layer.number}{variant}"
         self._budget.attempt(name, partial(self._probe.run_jobs, [layer.job], _on(core)), layer)
 
@@ -198,7 +207,7 @@ class Verifier:
             waiting.remove(layer := min(waiting, key=lambda layer: len(layer.features & suspects)))
             with suppress(HangError, StreamError):
                 self._shadow.describe(layer)
-                self._attempt(layer, self._first_core, " after a hang")
+                self._attempt(layer, self._cores[0], " after a hang")
         budget.save()
 
     def _blame_wrong_values(self, layer: LayerJob, run: ShadowRun, difference: LayerDifference) -> None:
@@ -207,12 +216,12 @@ class Verifier:
         detail = str(difference) if difference.steps > 1 else "it writes over values that are not its own"
         shadow.restore(run.before)
         capture = layer_capture(shadow, layer, self._device, detail, run.tasks[difference.task])
-        if difference.steps > 1 and (others := [other for other in self._dispatch.cores if other != core]):
+        if difference.steps > 1 and (others := [other for other in self._cores if other != core]):
             shadow.upload()
             run = shadow.run(layer)
             ran = self._submit(layer, run, others[0], " on another core")
             if ran and (shadow.download(run) or shadow.judge(run).steps <= 1):
-                self._blame_core(WRONG, core, detail, capture)
+                self._blame_core(WRONG, self._known(core), detail, capture)
         self._blame_layer(layer, WRONG, detail, capture)
 
     def _blame_layer(self, layer: LayerJob, outcome: str, detail: str, capture: Capture | None = None) -> None:
@@ -221,48 +230,55 @@ class Verifier:
         suspects = sorted(names, key=lambda name: (name in result.passed, -STRATEGIES[name].proof))
         if outcome in (HUNG, SKIPPED):
             suspects = [name for name in suspects if name in self._budget.suspects] or suspects
-        failure = Failure(Subject.LAYER, outcome, layer.nodes, names, self._core_of(layer), detail, tuple(suspects))
+        failure = Failure(
+            Subject.LAYER, outcome, layer.nodes, names, self._known(self._core_of(layer)), detail, tuple(suspects)
+        )
         result.failures.append(failure)
         new = all(other.strategies != failure.strategies for other in result.captures)
         if capture and new and len(result.captures) < _MOST_CAPTURES:
             result.captures[failure] = capture
 
-    def _verify_whole_run(self, expected: Sequence[NDArray[Any]]) -> None:
-        """Run the program as an invoke will. Only floats may differ from the layers', and only on another core."""
-        found = self._new_outputs()
+    def _verify_whole_runs(self) -> None:
+        """Run the program as an invoke will. Where the kernel chooses the core, then run it on each other core too."""
         scratch = self._shadow.buffers[Region.SCRATCH].data
-        sums = self._shadow.sums_in(scratch)  # the outputs alone may be flat, as a softmax's are
-        with closing(Probe(self._device, self._program, self._dispatch)) as probe:
+        expected = [*self._result.outputs, *self._shadow.sums_in(scratch)]  # outputs may be flat, as a softmax's are
+        exactly = bool(self._dispatch.cores) or not self._result.has_floats
+        for core in (None, *([] if self._dispatch.cores else self._cores[1:])):
             try:
-                self._budget.attempt(f"{self._name} whole", partial(probe.loaded.run, self._inputs, found))
+                outputs = self._run_whole(core)
+                self._probe.read(Region.SCRATCH, scratch)
+                if runs_agree([*outputs, *self._shadow.sums_in(scratch)], expected, exactly):
+                    continue
+                outcome, detail = WRONG, "the whole run does not give what its layers gave"
             except (HangError, SkippedJobError) as error:
-                self._blame_whole_run(_outcome(error), str(error))
-                return
-            probe.read(Region.SCRATCH, scratch)
-        pairs = zip([*found, *self._shadow.sums_in(scratch)], [*expected, *sums], strict=True)
-        exactly = bool(self._dispatch.cores) or not self._shadow.has_floats
-        if not all(runs_agree(*pair, exactly) for pair in pairs):
-            self._blame_whole_run(WRONG, "the whole run does not give what its layers gave")
+                outcome, detail = HUNG, str(error)
+            if core is not None:
+                self._blame_core(outcome, self._known(core), detail)
+            self._blame_whole_run(outcome, detail)
+            return
+
+    def _run_whole(self, core: int | None) -> Tensors:
+        """Return the outputs of a run on this core, or with None, of one that is just like an invoke."""
+        probe, name, outputs = self._probe, f"{self._name} whole", blank_outputs(self._program)
+        if core is None:
+            self._budget.attempt(name, partial(probe.loaded.run, self._inputs, outputs))
+            return outputs
+        for region in WRITTEN:  # or the last run's results would pass for this one's
+            probe.write(region, np.zeros(self._program.sizes[region], np.uint8))
+        self._budget.attempt(name, partial(probe.run_jobs, self._program.jobs, replace(self._dispatch, cores=(core,))))
+        probe.read_outputs(outputs)
+        return outputs
 
     def _blame_whole_run(self, outcome: str, detail: str) -> None:
-        nodes = tuple(sorted({node for task in self._program.tasks for node in task.nodes}))
-        self._result.failures.append(Failure(Subject.WHOLE_RUN, outcome, nodes, detail=detail))
+        self._result.failures.append(Failure(Subject.WHOLE_RUN, outcome, self._program.nodes, detail=detail))
 
-    def _new_outputs(self) -> list[NDArray[Any]]:
-        return [np.empty(binding.shape, binding.dtype) for binding in self._program.outputs]
+    def _core_of(self, layer: LayerJob) -> int:
+        return self._cores[layer.core % len(self._cores)]
 
-    @property
-    def _first_core(self) -> int | None:
-        return next(iter(self._dispatch.cores), None)
-
-    def _core_of(self, layer: LayerJob) -> int | None:
-        cores = self._dispatch.cores
-        return cores[layer.core % len(cores)] if cores else None
+    def _known(self, core: int) -> int | None:
+        """Return None on rocket, where only a file's first jobs go to cores that can be told."""
+        return None if self._program.target == KernelDriver.ROCKET else core
 
 
-def _on(core: int | None) -> Dispatch:
-    return Dispatch(() if core is None else (core,), plain=True)
-
-
-def _outcome(error: Exception) -> str:
-    return HUNG if isinstance(error, HangError) else SKIPPED if isinstance(error, SkippedJobError) else REFUSED
+def _on(core: int) -> Dispatch:
+    return Dispatch((core,), plain=True)

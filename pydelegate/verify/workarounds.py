@@ -7,13 +7,18 @@ from pydelegate.compiler.passes.schedule import SEVERAL_CORES
 from pydelegate.driver.base import Dispatch
 from pydelegate.node_lists import spell_nodes
 from pydelegate.npu.abi import RKNPU_CORE_GROUPS, RKNPU_CORES
-from pydelegate.npu.commands import Target
+from pydelegate.npu.commands import KernelDriver
 from pydelegate.program import Program
-from pydelegate.verify.verdicts import HUNG, OUR_FAULT, REFUSED, SKIPPED, WRONG, Failure, Subject, Workaround
+from pydelegate.verify.verdicts import DEAD, HUNG, OUR_FAULT, REFUSED, SKIPPED, WRONG, Failure, Subject, Workaround
 
+CURE_FOR_A_CORE = (
+    "cut the power, which a reboot does not, and then run `pydelegate doctor`. "
+    "A core that stays dead needs another kernel, or to be disabled in the device tree; dmesg names it"
+)
 _VERBS = {
     WRONG: "gave wrong values",
     HUNG: "hung",
+    DEAD: "is dead: it does not even finish a plain copy",
     SKIPPED: "matches one that hung",
     REFUSED: "was refused by the kernel",
     OUR_FAULT: "is refused by our own simulator",
@@ -24,10 +29,9 @@ def describe(failure: Failure) -> str:
     verb = _VERBS[failure.outcome]
     if failure.subject is Subject.LAYER:
         return f"a layer of node {failure.nodes[0]} {verb}, with the strategies {', '.join(failure.strategies)}"
-    verb = _VERBS[HUNG] if failure.outcome == SKIPPED else verb  # only the very same job matches a hang
     if failure.subject is Subject.WHOLE_RUN:
         return f"the whole run of nodes {spell_nodes(failure.nodes)} {verb}"
-    return f"a job on {'the NPU' if failure.core is None else f'core {failure.core}'} {verb}"
+    return f"one of the cores {verb}" if failure.core is None else f"core {failure.core} {verb}"
 
 
 def work_around(failure: Failure, own: Workaround, board: Workaround, program: Program, dispatch: Dispatch) -> None:
@@ -36,22 +40,23 @@ def work_around(failure: Failure, own: Workaround, board: Workaround, program: P
     A core or a whole run that hung goes against the board, so that other models spend no hang on it.
     """
     own.failures.append(failure)
-    why, scope = describe(failure), board if failure.outcome in (HUNG, SKIPPED) else own
+    why, scope = describe(failure), board if failure.outcome in (HUNG, DEAD) else own
     if failure.subject is Subject.LAYER:
         _avoid_layer(own, failure)
+    elif failure.subject is Subject.CORE and failure.core is not None:
+        scope.cores[failure.core] = why
     elif failure.subject is Subject.CORE:
-        cores = [failure.core or 0] if program.target == Target.RKNPU else range(RKNPU_CORES)
-        scope.cores |= dict.fromkeys(cores, why)
+        own.nodes |= dict.fromkeys(program.nodes, why)
     elif failure.outcome == OUR_FAULT and any(program.job_cores):  # most likely a race
         own.strategies[SEVERAL_CORES.name] = why
-    elif program.target == Target.RKNPU and not dispatch.plain:
+    elif program.target == KernelDriver.RKNPU and not dispatch.plain:
         scope.ping_pong = why
         if scope is board and any(program.job_cores):  # there are too few hangs to try one cure at a time
             scope.strategies[SEVERAL_CORES.name] = why
     elif any(program.job_cores):
         scope.strategies[SEVERAL_CORES.name] = why
     else:
-        own.nodes |= dict.fromkeys(failure.nodes, why)
+        own.nodes |= dict.fromkeys(program.nodes, why)
 
 
 def _avoid_layer(workaround: Workaround, failure: Failure) -> None:
@@ -71,13 +76,15 @@ def _avoid_layer(workaround: Workaround, failure: Failure) -> None:
         del workaround.strategies[name]  # it was not to blame
 
 
-def usable_cores(chosen: tuple[int, ...], failed: Collection[int]) -> tuple[int, ...] | None:
+def usable_cores(kernel: KernelDriver, chosen: tuple[int, ...], failed: Collection[int]) -> tuple[int, ...] | None:
     """Return the sound cores that are nearest to the user's choice, or None if no core is left.
 
-    No choice becomes one sound core, since the kernel would use a failed one too.
+    No choice becomes one sound core, since the kernel would use a failed one too. rocket cannot avoid one.
     """
     if not failed or (chosen and set(chosen).isdisjoint(failed)):
         return chosen
+    if kernel == KernelDriver.ROCKET:
+        return None
     groups = [group for group in RKNPU_CORE_GROUPS if set(group) <= set(chosen) - set(failed)]
     singles = [(core,) for core in (*chosen, *range(RKNPU_CORES)) if core not in failed]
     return max(groups + singles, key=len, default=None)

@@ -14,12 +14,13 @@ from pydelegate.npu.commands import Target
 from pydelegate.npu.latency import estimate
 from pydelegate.npu.timing import stock_timing
 from pydelegate.simulator import faults
-from pydelegate.simulator.kernel.base import AddressSpace, fail
+from pydelegate.simulator.kernel.address_space import AddressSpace
+from pydelegate.simulator.kernel.base import fail
 from pydelegate.verify.cases import CASES, CASES_BY_STRATEGY
 from pydelegate.verify.verifier import Verifier
 from synthetic.graphs import model_of
 from tests.support.boards import WatchedBoard, both_targets, program_for
-from tests.support.checked import STRIDE_2, board_with, start, strided_model
+from tests.support.checked import STRIDE_2, board_with, start, strided_model, wrong_only_on
 
 POOL_OF_4 = "PPU.POOLING_KERNEL_CFG.kernel_width=3"
 
@@ -38,7 +39,7 @@ def only(monkeypatch):
     """Runs only the named cases, and no measurement."""
 
     def choose(*names):
-        monkeypatch.setattr("pydelegate.doctor.answers.CASES", {name: CASES[name] for name in names})
+        monkeypatch.setattr("pydelegate.doctor.examination.CASES", {name: CASES[name] for name in names})
         monkeypatch.setattr("pydelegate.doctor.examination.measure", lambda *arguments: ())
 
     return choose
@@ -116,7 +117,7 @@ def test_a_case_that_the_simulator_refuses_is_not_held_against_the_board(doctor,
 def test_a_device_that_accepts_jobs_and_writes_nothing_is_noticed(doctor):
     status, output = doctor(WatchedBoard(Target.ROCKET, silences=math.inf))
     assert status == 1
-    assert "did not finish job 1" in output and "Stopped at the first hang" in output
+    assert "dead: the NPU did not finish" in output and "Stopped at the first hang" in output
 
 
 def test_a_wrong_strategy_is_turned_off_for_every_model_and_no_other_is(doctor, only, tmp_path):
@@ -163,8 +164,47 @@ def test_each_core_is_tested_and_none_is_hung_twice(fault, options, status, core
     assert {mask: masks.count(mask) > 1 for mask in masks} == {1 << core: cores[core] == PASSED for core in cores}
     assert [result == PASSED for result in results(report)] == [PASSED in cores.values()] * 3
     hangs = len(board.log)
-    started = start(board, strided_model(), tmp_path)
+    started = start(board, strided_model(), tmp_path, cores="0" if options == "cores:0" else "auto")
     assert (bool(started.plan.partitions), len(board.log)) == ("hangs" not in fault, hangs)
+
+
+@pytest.mark.usefixtures("three_cases")
+@pytest.mark.parametrize(
+    ("fault", "cores"),
+    [
+        ({}, [PASSED] * 3),
+        ({"two_cores": True}, [PASSED] * 2),
+        *(({"dead_cores": (dead,)}, [HUNG if core == dead else NOT_RUN for core in range(3)]) for dead in range(3)),
+    ],
+)
+def test_on_rocket_three_busy_files_reach_each_core_and_name_a_dead_one(fault, cores, doctor, tmp_path, capsys):
+    board, dead = board_with("rocket", **fault), fault.get("dead_cores", ())
+    status, output = doctor(board, "--json")
+    report, jobs = json.loads(output), board.environment.jobs_by_core
+    assert (status, [core["result"] for core in report["cores"]], len(board.log)) == (len(dead), cores, len(dead))
+    assert list(report["turned_off"]) == [f"core {core}" for core in dead]
+    assert [jobs[core] for core in range(1, len(cores))] == [1 if dead else 4] * (len(cores) - 1)
+    started, notice = start(board, strided_model(), tmp_path), capsys.readouterr().err
+    assert (bool(started.plan.partitions), len(board.log)) == (not dead, len(dead))
+    for core in dead:
+        assert f"core {core} is dead" in notice and "cut the power" in notice and "cut the power" in output
+
+
+@pytest.mark.usefixtures("three_cases")
+def test_on_rocket_a_core_with_wrong_answers_is_named(doctor, monkeypatch):
+    board = board_with("rocket", f"wrong:{STRIDE_2}")
+    wrong_only_on(2, board, monkeypatch)
+    status, output = doctor(board, "--json")
+    assert (status, list(json.loads(output)["turned_off"])) == (1, ["core 2"])
+
+
+@pytest.mark.parametrize(("build", "told"), [("#1 SMP Debian 7.2.13-1", True), ("#1 SMP PREEMPT", False)])
+def test_debians_kernel_is_said_to_lack_the_driver(build, told, doctor, monkeypatch):
+    board = WatchedBoard(Target.ROCKET)
+    board.files, board.openers = {abi.COMPATIBLE_PATH: board.files[abi.COMPATIBLE_PATH]}, {}
+    monkeypatch.setattr("platform.version", lambda: build)
+    status, output = doctor(board, "--json")
+    assert (status, "has no driver" in output, "Debian builds its kernels without" in output) == (1, True, told)
 
 
 @pytest.mark.usefixtures("three_cases")
@@ -197,7 +237,7 @@ def test_on_a_board_as_slow_as_the_model_it_measures_what_the_model_assumes(targ
     board, clock, times, real_run = board_with(target), [0.0], {}, AddressSpace.run
     monkeypatch.setattr(AddressSpace, "run", run)
     monkeypatch.setattr(measurements, "RUNS", 1)
-    monkeypatch.setattr("pydelegate.doctor.answers.CASES", {"one": CASES["convolution 1x1"]})
+    monkeypatch.setattr("pydelegate.doctor.examination.CASES", {"one": CASES["convolution 1x1"]})
     monkeypatch.setattr("pydelegate.doctor.checkup.open_system", partial(open_system, clock=lambda: clock[-1]))
     found = {each["name"]: each for each in json.loads(doctor(board, "--json")[1])["measurements"]}
     for name in ("job", "task", "table upload", "memory", "multiplications"):

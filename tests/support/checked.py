@@ -1,5 +1,6 @@
 """Starts a host on a virtual board in this process, where the delegate checks its programs as on a real one."""
 
+from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 from unittest import mock
@@ -8,6 +9,7 @@ import pydelegate
 from pydelegate.delegate import state_of
 from pydelegate.npu.commands import Target
 from pydelegate.npu.registers import PC
+from pydelegate.simulator import faults
 from pydelegate.simulator.engines import EngineChoice
 from pydelegate.simulator.faults import Setting, TaskFault, parse_task_fault
 from synthetic.nets import Net
@@ -17,10 +19,10 @@ from tests.support.running import interpreter_for, invoke, largest_difference, n
 STRIDE_2 = "CNA.CONV_CON3.conv_x_stride=2"
 
 
-def board_with(target, *tasks, **faults):
+def board_with(target, *tasks, **others):
     """`tasks` are faults, as objects or as `emulate` takes them. The board's `log` gets a line for each hang."""
     tasks = [parse_task_fault(each) if isinstance(each, str) else each for each in tasks]
-    board = WatchedBoard(Target(target), tasks=tasks, **faults)
+    board = WatchedBoard(Target(target), tasks=tasks, **others)
     board.environment.engine = EngineChoice("native")
     return board
 
@@ -34,6 +36,18 @@ def fault_on(registers, hangs):
         if register.target != PC.target and "addr" not in name
     ]
     return TaskFault(hangs, tuple(settings))
+
+
+def wrong_only_on(core, board, monkeypatch):
+    """Confines the board's wrong values to one core."""
+    jobs, seen, spoil = board.environment.jobs_by_core, Counter(), faults._spoil
+
+    def intercept(request, proceed):
+        seen[core] = jobs[core]
+        proceed()
+
+    board.intercept = intercept
+    monkeypatch.setattr(faults, "_spoil", lambda *arguments: jobs[core] > seen[core] and spoil(*arguments))
 
 
 def submits(board):

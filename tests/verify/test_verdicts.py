@@ -99,7 +99,7 @@ def test_ctrl_c_ends_the_check_at_once_and_leaves_nothing_behind(tmp_path):
 def test_a_job_that_two_processes_died_in_counts_as_a_hang(tmp_path, capsys):
     board = board_with("rknpu")
     for _ in range(2):
-        assert start_and_die(board, MODEL, tmp_path, lambda: submits(board) == 3) == (0, True)
+        assert start_and_die(board, MODEL, tmp_path, lambda: submits(board) == 5) == (0, True)
     assert 1 in start(board, MODEL, tmp_path).on_cpu
     assert "hung" in capsys.readouterr().err
 
