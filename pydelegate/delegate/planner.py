@@ -10,6 +10,7 @@ from pydelegate.compiler.refusals import Refusal, Rule
 from pydelegate.delegate.devices import open_device
 from pydelegate.delegate.notices import notify
 from pydelegate.delegate.session import Session
+from pydelegate.delegate.signals import uninterrupted
 from pydelegate.delegate.state import DelegateState
 from pydelegate.graph import Graph
 from pydelegate.verify.plans import PlanRequest, Services, verify_plan
@@ -48,7 +49,7 @@ class Planner:
         if state.board is None:
             plan = compile_plan(PlanRequest(state.options.cores))
         else:
-            verified = verify_plan(Services(compile_plan, open_device), state.options, state.board)
+            verified = verify_plan(Services(compile_plan, open_device, uninterrupted), state.options, state.board)
             plan = verified.plan
             self._session.dispatches.update({part.program: verified.dispatch for part in plan.partitions})
             state.turned_off |= verified.turned_off

@@ -1,12 +1,16 @@
 """Lets the host's signal handlers, which the shim holds back during a callback, end a long compile."""
 
 import signal
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import TypeVar
 
 from pydelegate._shim import ffi, lib
 
 Result = TypeVar("Result")
+
+_postponed = ContextVar("postponed", default=False)
 
 
 class Interrupted(BaseException):
@@ -25,13 +29,25 @@ def keep_for_host(error: BaseException) -> bool:
 
 
 def _run_handlers(*_: object) -> None:
-    if lib.run_handlers():
+    if not _postponed.get() and lib.run_handlers():
         lib.set_bell(0)
         raise Interrupted
 
 
+@contextmanager
+def uninterrupted() -> Iterator[None]:
+    """Within `interruptibly`, make the host's handlers wait for the end of this block."""
+    token = _postponed.set(True)
+    try:
+        yield
+    finally:
+        _postponed.reset(token)
+        if lib.on_main_thread():
+            _run_handlers()
+
+
 def interruptibly(work: Callable[[], Result]) -> Result:
-    """`work` must be safe to abandon at any point."""
+    """Run `work`, and raise Interrupted if a handler of the host's raises. `work` must be safe to abandon."""
     # On each arrival the shim trips the Python handler of a spare signal, so the host's own stay as they are.
     if not (bell := lib.find_bell()):
         return work()

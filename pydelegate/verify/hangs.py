@@ -7,17 +7,19 @@ hang's *suspects* are the features of the hung layer that no other layer has fin
 import os
 from collections import Counter
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 
 from pydelegate.driver.base import UnfinishedJobError, UnservedJobError
 from pydelegate.errors import DeviceError
 from pydelegate.verify.layers import LayerJob, without_sizes
 from pydelegate.verify.verdicts import MAX_HANGS, Hang, Verdicts, VerdictStore
 
-MAX_UNANSWERED = 2  # the first may be a user who killed the process
+SPENT = f"this board has used up its {MAX_HANGS} hangs"
 # One mode sets a handful of fields. More suspects than this include what nearly every layer has.
 _FEW_SUSPECTS = 16
 _BEGUN, _ENDED = "begun", "ended"
+
+Guard = Callable[[], AbstractContextManager[None]]  # postpones Ctrl-C, and the like, to the end of a block
 
 
 class HangError(DeviceError):
@@ -92,7 +94,8 @@ def _group(attempt: str) -> str:
 class HangBudget:
     """Runs jobs, and records their hangs in the verdicts. The store must stay locked while it is in use."""
 
-    def __init__(self, store: VerdictStore, verdicts: Verdicts) -> None:
+    def __init__(self, store: VerdictStore, verdicts: Verdicts, uninterrupted: Guard = nullcontext) -> None:
+        self._uninterrupted = uninterrupted
         self._store, self.verdicts, self.journal = store, verdicts, JobJournal(store)
         self._finished: list[LayerJob] = []
 
@@ -101,21 +104,21 @@ class HangBudget:
         strikes = self.journal.unanswered[name]
         if any(hang.attempt == name for hang in self.verdicts.hangs) or (layer and self.matches_a_hang(layer)):
             raise SkippedJobError("it is not tried, since it matches a job that hung on this board")
-        if strikes >= MAX_UNANSWERED:
-            self._record(name, strikes, layer)
-            raise HangError(f"{strikes} processes have ended while they waited for it")
+        if strikes >= MAX_HANGS:  # it is no verdict, since they may just have been killed, but the risk is the same
+            raise OutOfHangsError(f"{strikes} processes have ended while they waited for the same job")
         if self.verdicts.hang_count and self.left <= 0:
-            raise OutOfHangsError
-        self.journal.begin(name)
-        try:
-            job()
-        except DeviceError as error:
-            if is_hang(error):
-                self._record(name, strikes + 1, layer)
-                raise HangError(str(error)) from None
+            raise OutOfHangsError(SPENT)
+        with self._uninterrupted():  # so that what became of the job is known, and on record
+            self.journal.begin(name)
+            try:
+                job()
+            except DeviceError as error:
+                if is_hang(error):
+                    self._record(name, strikes + 1, layer)
+                    raise HangError(str(error)) from None
+                self.journal.end(name)
+                raise
             self.journal.end(name)
-            raise
-        self.journal.end(name)
         if layer:
             self._finished.append(layer)
             for hang in self.verdicts.hangs:

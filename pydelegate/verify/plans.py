@@ -17,7 +17,7 @@ from pydelegate.options import Options
 from pydelegate.program import Program
 from pydelegate.simulator.engines import EngineChoice
 from pydelegate.verify import workarounds
-from pydelegate.verify.hangs import HangBudget, OutOfHangsError
+from pydelegate.verify.hangs import SPENT, Guard, HangBudget, OutOfHangsError
 from pydelegate.verify.report import DOCTORS_REPORT, WEIGHTS_WARNING, FaultReport
 from pydelegate.verify.verdicts import (
     DEAD,
@@ -40,7 +40,6 @@ PASSES_THE_CHECK = Rule(
 # Each costs a compile and a check. A layer has at most a handful of strategies that another can replace.
 MAX_ROUNDS = 16
 _OURS = "the check found a fault of ours, and not of this board"
-_CLEAR = "`pydelegate doctor` clears the verdicts"
 
 
 @dataclass(frozen=True)
@@ -58,6 +57,7 @@ class Services:
 
     compile: Callable[[PlanRequest], Plan]
     open_device: Callable[[Options], Device]
+    uninterrupted: Guard
 
 
 @dataclass(frozen=True)
@@ -108,7 +108,7 @@ class _PlanVerifier:
             if self._unverified():
                 with self._store.locked():
                     self._read()  # another process may have done the work meanwhile
-                    budget = HangBudget(self._store, self._verdicts)
+                    budget = HangBudget(self._store, self._verdicts, self._services.uninterrupted)
                     try:
                         self._check(budget)
                     except UnservedJobError:  # other programs kept the NPU busy, or one of theirs hung
@@ -116,8 +116,8 @@ class _PlanVerifier:
                     budget.journal.tidy()
         except _NoCoreLeft as why:
             return self._on_cpu(str(why))
-        except OutOfHangsError:
-            return self._on_cpu(f"this board has used up its {MAX_HANGS} hangs, and more could kill a core; {_CLEAR}")
+        except OutOfHangsError as error:
+            return self._on_cpu(f"{error}, and more hangs could kill a core; `pydelegate doctor` clears the verdicts")
         except (DeviceError, MemoryError, OSError) as error:
             return self._on_cpu(f"they could not be checked on this board: {str(error) or type(error).__name__}")
         except Exception as error:  # a model that runs on the CPU must not fail because of us
@@ -165,7 +165,7 @@ class _PlanVerifier:
     def _unverified(self) -> list[Program]:
         """Bring the plan up to date with all that is known, and list its programs that have not passed."""
         if self._verdicts.hang_count >= MAX_HANGS:
-            raise OutOfHangsError
+            raise OutOfHangsError(SPENT)
         self._replan(self._combined(boards_strategies=False))
         used = {name for part in self._plan.partitions for task in part.program.tasks for name in task.strategies}
         if not used.isdisjoint(self._verdicts.everywhere.strategies):

@@ -2,6 +2,7 @@
 
 import errno
 import itertools
+import json
 import math
 import os
 import random
@@ -13,7 +14,6 @@ from pathlib import Path
 import pytest
 
 import pydelegate
-from pydelegate.npu import abi
 from pydelegate.verify import verdicts
 from tests.support.boards import both_targets
 from tests.support.checked import STRIDE_2, board_with, on, start, strided_model, submits
@@ -82,26 +82,49 @@ def test_an_npu_that_others_keep_busy_has_not_hung(stalls, on_cpu, tmp_path):
     assert start(board, MODEL, tmp_path).state.turned_off == {}
 
 
-def test_ctrl_c_ends_the_check_at_once_and_leaves_nothing_behind(tmp_path):
+def start_and_interrupt(board, cache, at):
+    """Presses Ctrl-C at the end of the first call after which `at()` is true."""
+
     def interrupt(request, proceed):
-        proceed()
-        if request == abi.Rknpu.SUBMIT and submits(board) == 3:
-            signal.raise_signal(signal.SIGINT)
+        try:
+            proceed()
+        finally:
+            if not pressed and at():
+                pressed.append(signal.raise_signal(signal.SIGINT))
 
-    board = board_with("rknpu")
-    board.intercept = interrupt
+    pressed, board.intercept = [], interrupt
     with pytest.raises(KeyboardInterrupt):
-        start(board, MODEL, tmp_path)
-    assert (submits(board), board.buffers) == (3, 0)
-    assert start(board, MODEL, tmp_path).on_cpu == []
+        start(board, MODEL, cache)
 
 
-def test_a_job_that_two_processes_died_in_counts_as_a_hang(tmp_path, capsys):
+@both_targets
+@pytest.mark.parametrize("job", [1, 4, 6], ids=["a core", "a layer", "later"])
+def test_ctrl_c_in_the_same_job_again_and_again_ends_the_check_and_leaves_nothing(target, job, tmp_path, capsys):
+    board = board_with(target)
+    for turn in range(1, 6):
+        start_and_interrupt(board, tmp_path, lambda last=turn * job: submits(board) == last)
+        assert (submits(board), board.buffers) == (turn * job, 0)
+    started = start(board, MODEL, tmp_path)
+    assert (started.on_cpu, started.state.turned_off, capsys.readouterr().err) == ([], {}, "")
+
+
+@both_targets
+def test_a_job_that_hangs_counts_once_though_ctrl_c_comes_meanwhile(target, tmp_path):
+    board = board_with(target, f"hang:{STRIDE_2}")
+    start_and_interrupt(board, tmp_path, lambda: board.log)
+    (file,) = tmp_path.glob("*/verdicts.json")
+    assert [hang["count"] for hang in json.loads(file.read_text())["hangs"]] == [1]
+    assert (start(board, MODEL, tmp_path).on_cpu, len(board.log)) == ([0, 2], 1)
+
+
+@pytest.mark.parametrize(("deaths", "on_cpu"), [(2, []), (3, [0, 1, 2])])
+def test_a_job_that_processes_die_in_gets_three_tries_and_no_verdict(deaths, on_cpu, tmp_path, capsys):
     board = board_with("rknpu")
-    for _ in range(2):
+    for _ in range(deaths):
         assert start_and_die(board, MODEL, tmp_path, lambda: submits(board) == 5) == (0, True)
-    assert 1 in start(board, MODEL, tmp_path).on_cpu
-    assert "hung" in capsys.readouterr().err
+    assert start(board, MODEL, tmp_path).on_cpu == on_cpu
+    assert ("3 processes have ended" in capsys.readouterr().err) == bool(on_cpu)
+    assert start(board, strided_model(), tmp_path).on_cpu == []
 
 
 @both_targets
