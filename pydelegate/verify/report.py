@@ -1,6 +1,7 @@
 """Writes the report that the owner of a board that failed can send to the project. Nothing is sent by itself."""
 
 import platform
+import shutil
 from contextlib import suppress
 from pathlib import Path
 
@@ -22,6 +23,8 @@ from pydelegate.verify.verdicts import Failure, Verdicts, VerdictStore, Workarou
 FORMAT = 1
 DOCTORS_REPORT = "doctor"
 WEIGHTS_WARNING = "each capture holds its layer's weights"
+MAX_REPORTS = 8  # in the whole cache, where each kernel and each release has left its own
+MAX_REPORT_BYTES = 16 << 20  # for the captures of one
 
 
 def layer_capture(
@@ -57,11 +60,13 @@ class FaultReport:
         self.file = self.folder / "report.json"
 
     def with_capture(self, failure: Failure, capture: Capture | None) -> Failure:
-        """Save the capture, and return the failure with that file's name."""
+        """Save the capture, and return the failure with that file's name. One that does not fit is dropped."""
         with self._store.tolerant(), suppress(InputError):
             if capture:
                 path = CaptureFolder(self._made(), "layer").add(capture)
-                return msgspec.structs.replace(failure, capture=path.name)
+                if sum(each.stat().st_size for each in self.folder.glob("*.npz")) <= MAX_REPORT_BYTES:
+                    return msgspec.structs.replace(failure, capture=path.name)
+                path.unlink()
         return failure
 
     def write(self, workaround: Workaround, verdicts: Verdicts) -> None:
@@ -81,6 +86,13 @@ class FaultReport:
         with self._store.tolerant():
             self._made()
             self.file.write_bytes(msgspec.json.format(msgspec.json.encode(content)) + b"\n")
+        self._delete_the_oldest()
+
+    def _delete_the_oldest(self) -> None:
+        with suppress(OSError):
+            others = set(self._store.folder.parent.glob("board-*/report-*")) - {self.folder}
+            for folder in sorted(others, key=lambda folder: -folder.stat().st_mtime_ns)[MAX_REPORTS - 1 :]:
+                shutil.rmtree(folder, ignore_errors=True)
 
     def _made(self) -> Path:
         self.folder.mkdir(mode=0o700, exist_ok=True)  # the model may not be for other users to read

@@ -14,7 +14,7 @@ from pathlib import Path
 import pytest
 
 import pydelegate
-from pydelegate.verify import verdicts
+from pydelegate.verify import report, verdicts
 from tests.support.boards import both_targets
 from tests.support.checked import STRIDE_2, board_with, on, start, strided_model, submits
 from tests.support.running import interpreter_for, invoke, noise
@@ -175,6 +175,42 @@ def test_a_verdict_holds_for_one_version_kernel_driver_and_chip(changed, tmp_pat
         monkeypatch.setattr(changed, "9" if "version" in changed else lambda: "9")
     other = {"release": {"release": (0, 9, 6)}, "faults": {"two_cores": True}}.get(changed, {})
     assert start(board_with("rknpu", **other), MODEL, tmp_path).submits > 0
+
+
+def test_only_the_newest_reports_are_kept_whichever_kernel_they_are_from(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(report, "MAX_REPORTS", 2)
+    for number in range(4):
+        monkeypatch.setattr("platform.release", lambda release=str(number // 3): release)
+        start(board_with("rknpu", f"wrong:{STRIDE_2}"), strided_model((2,), number), tmp_path)
+    notices, kept = capsys.readouterr().err.splitlines(), list(tmp_path.glob("*/report-*"))
+    assert [any(str(folder) in notice for folder in kept) for notice in notices] == [False, False, True, True]
+
+
+def test_a_capture_that_does_not_fit_its_report_is_left_out(tmp_path, monkeypatch):
+    monkeypatch.setattr(report, "MAX_REPORT_BYTES", 1000)
+    assert start(board_with("rknpu", f"wrong:{STRIDE_2}"), strided_model((2,)), tmp_path).on_cpu == [0]
+    (file,) = tmp_path.glob("*/report-*/*")
+    assert [failure["capture"] for failure in json.loads(file.read_text())["failures"]] == [""]
+
+
+@pytest.mark.parametrize("version", ["0.1.0", pydelegate.__version__])
+def test_the_verdicts_of_the_first_release_fail_nothing(version, tmp_path, monkeypatch):
+    """They have other fields and outcomes, and may name strategies that are gone."""
+    board = board_with("rknpu")
+    with monkeypatch.context() as patch:
+        patch.setattr("pydelegate.__version__", version)
+        start(board, strided_model(), tmp_path)
+    (file,) = tmp_path.glob("*/verdicts.json")
+    remedy = {
+        "strategies": {"gone": "it hung"},
+        "failures": [{"outcome": "feared", "nodes": [1], "suspects": ["gone"]}],
+    }
+    hang = {"attempt": "core None", "count": 1, "traits": ["gone"], "suspects": ["gone"]}
+    old = {"hangs": [hang], "everywhere": {"strategies": {"gone": "it hung"}}, "remedies": {"0" * 24: remedy}}
+    file.write_text(json.dumps({"machine": json.loads(file.read_text())["machine"], **old}))
+    file.with_name("attempts").write_text("\nbegun core None\n")
+    started = start(board, MODEL, tmp_path)
+    assert (started.on_cpu, started.state.turned_off, started.error <= BOUND) == ([], {}, True)
 
 
 def replace_by_folder(path):
