@@ -206,14 +206,14 @@ class _PlanVerifier:
         return VerifiedPlan(plan, self._dispatch, {"the NPU": why}, self._notices(notice + self._advice()))
 
     def _advice(self) -> str:
-        """Word the end of a notice: how to cure a core that has failed for the whole board, or where the report is."""
-        if self._in_force.cores.keys() & self._verdicts.everywhere.cores.keys():
-            return f". To cure it, {workarounds.CURE_FOR_A_CORE}"
+        """Word the end of a notice: how to cure a core that has failed for the whole board, and where the report is."""
+        cores = self._in_force.cores.keys() & self._verdicts.everywhere.cores.keys()
+        cure = f". To cure it, {workarounds.CURE_FOR_A_CORE}" if cores else ""
         with self._store.tolerant():
             for report in (self._report, FaultReport(self._store, DOCTORS_REPORT)):
                 if report.file.exists():
-                    return f". The report is in {report.folder}; {WEIGHTS_WARNING}"
-        return ""
+                    return f"{cure}. The report is in {report.folder}; {WEIGHTS_WARNING}"
+        return cure
 
     def _notices(self, notice: str) -> tuple[str, ...]:
         problem = self._store.problem

@@ -124,8 +124,11 @@ class Verifier:
                     self._blame_core(REFUSED, core, str(error))
                 self._cores.remove(core)  # the chip lacks it, and nobody has asked for it
 
-    def _blame_core(self, outcome: str, core: int | None, detail: str, capture: Capture | None = None) -> NoReturn:
-        self._result.failures.append(failure := Failure(Subject.CORE, outcome, core=core, detail=detail))
+    def _blame_core(
+        self, outcome: str, core: int | None, detail: str, layer: LayerJob | None = None, capture: Capture | None = None
+    ) -> NoReturn:
+        strategies = tuple(sorted(layer.strategies)) if layer else ()
+        self._result.failures.append(failure := Failure(Subject.CORE, outcome, (), strategies, core, detail))
         if capture:
             self._result.captures[failure] = capture
         raise _Stop
@@ -179,7 +182,7 @@ class Verifier:
             shares = (each for each in self._layers[: layer.number] if each.nodes == layer.nodes)
             if core != self._cores[0] and any(self._core_of(each) == self._cores[0] for each in shares):
                 self._budget.blame_the_core()  # since the first core has finished its share of the same layer
-                self._blame_core(HUNG, core, str(error))
+                self._blame_core(HUNG, core, str(error), layer)
             self._shadow.restore(run.before)
             capture = layer_capture(self._shadow, layer, self._device, str(error))
             if self._explores:
@@ -221,7 +224,7 @@ class Verifier:
             run = shadow.run(layer)
             ran = self._submit(layer, run, others[0], " on another core")
             if ran and (shadow.download(run) or shadow.judge(run).steps <= 1):
-                self._blame_core(WRONG, self._known(core), detail, capture)
+                self._blame_core(WRONG, self._known(core), detail, layer, capture)
         self._blame_layer(layer, WRONG, detail, capture)
 
     def _blame_layer(self, layer: LayerJob, outcome: str, detail: str, capture: Capture | None = None) -> None:

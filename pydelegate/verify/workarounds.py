@@ -31,7 +31,9 @@ def describe(failure: Failure) -> str:
         return f"a layer of node {failure.nodes[0]} {verb}, with the strategies {', '.join(failure.strategies)}"
     if failure.subject is Subject.WHOLE_RUN:
         return f"the whole run of nodes {spell_nodes(failure.nodes)} {verb}"
-    return f"one of the cores {verb}" if failure.core is None else f"core {failure.core} {verb}"
+    core = "one of the cores" if failure.core is None else f"core {failure.core}"
+    where = f" in a layer with the strategies {', '.join(failure.strategies)}" if failure.strategies else ""
+    return f"{core} {verb}{where}"
 
 
 def work_around(failure: Failure, own: Workaround, board: Workaround, program: Program, dispatch: Dispatch) -> None:

@@ -49,7 +49,7 @@ def test_wrong_values_from_one_core_are_found_whichever_core_ran_the_layer(
     if target == "rknpu":
         assert (list(started.state.turned_off), started.on_cpu) == ([f"core {core}"], [])
     else:
-        assert not started.plan.partitions and not any("strateg" in why for why in started.state.turned_off.values())
+        assert not started.plan.partitions and not any("strategy" in what for what in started.state.turned_off)
 
 
 def test_a_core_that_the_chip_lacks_is_no_fault_unless_it_is_asked_for(tmp_path, capsys):
