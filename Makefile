@@ -39,12 +39,14 @@ bench: .venv/tools
 figures: .venv/tools
 	$(BIN)/python -m benchmarks --write
 
-# Other people's programs, unpacked from Debian unstable into build/. Needs apt and qemu-user.
+# Other people's programs, unpacked into build/. Needs apt, qemu-user, micromamba and ../shared.
 interop: .venv/tools
 	$(BIN)/python -m interop.c_host
 	$(BIN)/python -m interop.teflon
 	$(BIN)/python -m interop.kernel_header
 	$(BIN)/python -m interop.arm64
+	$(BIN)/python -m interop.yolo
+	$(BIN)/python -m interop.onnx_recipe
 
 # Records Mesa's streams for tests/captures again.
 captures: .venv/tools

@@ -13,6 +13,7 @@ from typing import Any
 
 from numpy.typing import NDArray
 from tflite.Model import Model
+from tflite.TensorType import TensorType
 
 from pydelegate.errors import InputError, PydelegateError
 from pydelegate.host import runtime
@@ -152,8 +153,17 @@ def invoke(path: str | os.PathLike[str], interpreter: Any, feed: Feed) -> float:
 
 
 def needs_xnnpack(content: bytes | bytearray) -> bool:
-    """Tell whether a model has a custom operator that XNNPACK implements and TFLite itself does not."""
-    return not _XNNPACKS_OPERATORS.isdisjoint(_custom_operators(content))
+    """Tell whether a model has float16 activations or a custom operator that XNNPACK runs and TFLite itself cannot."""
+    return _takes_float16(content) or not _XNNPACKS_OPERATORS.isdisjoint(_custom_operators(content))
+
+
+def _takes_float16(content: bytes | bytearray) -> bool:
+    model = Model.GetRootAs(content)
+    if not model.SubgraphsLength():
+        return False
+    graph = model.Subgraphs(0)
+    inputs = {graph.Inputs(number) for number in range(graph.InputsLength())} & set(range(graph.TensorsLength()))
+    return any(graph.Tensors(index).Type() == TensorType.FLOAT16 for index in inputs)
 
 
 def _custom_operators(content: bytes | bytearray) -> set[bytes | None]:
@@ -184,4 +194,7 @@ def tflite_errors(path: str | os.PathLike[str]) -> Iterator[None]:
             raise failure from None
         if _EDGE_TPU_OPERATOR in _custom_operators(read_model(path)):
             raise InputError(f"{path} is compiled for the Edge TPU; use the model that it was compiled from") from None
-        raise InputError(f"TFLite cannot run {path}: {' '.join(str(error).split())}") from None
+        reason = " ".join(str(error).split())
+        if _takes_float16(read_model(path)):
+            reason += " It takes float16, which few kernels do; use a float32 export with the option fp16:1."
+        raise InputError(f"TFLite cannot run {path}: {reason}") from None

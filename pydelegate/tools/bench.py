@@ -43,8 +43,9 @@ class Column:
     median_ms: float
     spread_ms: float  # between the quartiles
     inferences_per_second: float | None  # of all streams together
-    difference: float  # the largest error of any output against the CPU column's, in steps
+    difference: float  # the worst output's mean error against the CPU column's, as a share of its deviation
     outputs_agree: bool | None  # `compare`'s verdict; None for another delegate, and where no layer was checked
+    difference_limit: None = None  # the format keeps every key, though a whole model's error has no bound
 
 
 @dataclass(frozen=True)
@@ -248,6 +249,8 @@ def _column(contender: _Contender, cpu: _Contender, rate: float | None, agrees: 
     for output in cpu.interpreter.get_output_details():
         found, expected = (tensor_values(each.interpreter, output["index"]) for each in (contender, cpu))
         if found is not None and expected is not None:
-            difference = max(difference, error_in_steps(found, expected).max)
+            finite = expected[np.isfinite(expected)]
+            deviation = float(finite.std(dtype=np.float64)) if finite.size else 0
+            difference = max(difference, error_in_steps(found, expected, deviation or 1).mean)
     first_run_ms = contender.times[0][0]
     return Column(contender.name, contender.setup_ms, first_run_ms, median, high - low, rate, difference, agrees)

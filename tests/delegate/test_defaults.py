@@ -37,7 +37,7 @@ def test_the_option_overrules_the_model():
 
 
 def test_a_host_may_ask_for_half_precision():
-    """Python has no SetAllowFp16PrecisionForFp32, which sets this flag. `make interop` calls the real one."""
+    """Python has no SetAllowFp16PrecisionForFp32, which sets this flag."""
     delegate = pydelegate.load(device="sim", policy="all")
     allow = Hook(lambda context: setattr(context, "allow_fp32_relax_to_fp16", True))
     Interpreter(model_content=convolution("float32", 4), experimental_delegates=[allow, delegate])

@@ -76,7 +76,7 @@ if __name__ == "__main__":
 
 @pytest.mark.parametrize("name", ["tflite_runtime.interpreter", "tensorflow.lite.python.interpreter"])
 def test_every_runtimes_module_is_served(tmp_path, name):
-    """Stand-ins, since the runtimes cannot share an environment. `make interop` has the real TensorFlow."""
+    """Stand-ins, since the runtimes cannot share an environment."""
     source = tmp_path.joinpath(*name.split(".")).with_suffix(".py")
     source.parent.mkdir(parents=True)
     (tmp_path / name.partition(".")[0] / "__init__.py").touch()

@@ -200,7 +200,7 @@ def test_outputs_listed_against_the_order_of_their_tensors_agree(tmp_path):
     net = Net(0, "int8")
     image = net.input((1, 8, 8, 16), zero=0)
     first, second = net.conv(image, 16), net.conv(image, 16)
-    assert bench(saved(tmp_path, net, second, first), OPTIONS, runs=1).columns[1].difference <= 1
+    assert bench(saved(tmp_path, net, second, first), OPTIONS, runs=1).columns[1].difference < 0.05
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,7 @@ from pydelegate.tools.compare import compare
 from pydelegate.tools.layers import reference
 from synthetic.nets import Net
 from tests.support.hosts import DEMO_PHOTO
+from tests.support.running import OpResolverType, interpreter_for
 from tests.support.tools import FLAGS, OPTIONS, command, residual_model, saved
 from tests.support.wrong_outputs import plant
 
@@ -108,3 +109,19 @@ def test_a_model_on_which_every_kernel_aborts_is_one_line(capfd, tmp_path, words
     total = net.binary("ADD", image, image)
     total.scale = 1e-12
     assert command(capfd, *words, saved(tmp_path, net, total), *FLAGS).is_mistake("aborts")
+
+
+def test_a_model_with_float16_activations_opens_or_is_told_what_to_export(capsys, tmp_path):
+    """As onnx2tf's `_float16` files are. Only XNNPACK in a recent LiteRT runs them."""
+    net = Net(0, "float32")
+    result = net.conv(net.input((1, 4, 4, 3)), 8)
+    for tensor in net.model.tensors:
+        tensor.dtype, tensor.data = "float16", None if tensor.data is None else tensor.data.astype(np.float16)
+    model = saved(tmp_path, net, result)
+    ran = command(capsys, "partition", model, *FLAGS)
+    try:
+        interpreter_for(model, kernels=OpResolverType.AUTO)
+    except RuntimeError:
+        assert ran.is_mistake("use a float32 export")
+    else:
+        assert ran.status == 0 and "float16" in ran.out

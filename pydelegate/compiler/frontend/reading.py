@@ -18,7 +18,12 @@ from pydelegate.compiler.settings import Settings
 from pydelegate.compiler.target import Chip
 from pydelegate.graph import Graph, Operation, Tensor
 
-_FIRST_RULES = (common.quantization_is_affine, common.shapes_are_static, common.tensors_are_dense)
+_FIRST_RULES = (
+    common.quantization_is_affine,
+    common.only_constants_are_float16,
+    common.shapes_are_static,
+    common.tensors_are_dense,
+)
 _LATER_RULES = (common.floats_fit_float16, common.activation_is_a_clamp)
 # In the order of checking. Each may rely on those before it, and a family's own rules on all but the last three: the
 # advice to pass an option is given only where nothing else stands in the way.

@@ -53,6 +53,13 @@ def quantization_is_affine(op: Operation) -> str | None:
     return None
 
 
+@rule(advice="Export the model with float32 activations, and pass the option fp16:1.")
+def only_constants_are_float16(op: Operation) -> str | None:
+    """Only constants are stored as float16."""
+    computed = (tensor for tensor in _tensors(op) if tensor.dtype == "float16" and tensor.data is None)
+    return next((f"tensor {tensor.index} is float16" for tensor in computed), None)
+
+
 @rule(advice="Export the model with fixed shapes and without state.")
 def shapes_are_static(op: Operation) -> str | None:
     """No tensor is dynamic or a variable."""
