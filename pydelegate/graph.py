@@ -21,6 +21,7 @@ class Activation(enum.IntEnum):
     TANH = 4
     SIGN_BIT = 5
     SIGMOID = 6
+    RELU_0_TO_1 = -1  # TFLite has it only as an operation of its own
 
 
 @dataclass(frozen=True, eq=False)

@@ -72,8 +72,8 @@ def _listed(rules: Iterable[Rule]) -> list[str]:
 
 def _section(support: Support) -> Iterator[str]:
     yield f"\n### {', '.join(support.ops)}\n\n{support.lowering}"
-    if support.rules:
-        yield from ("", *_listed(support.rules))
+    if rules := support.first_rules + support.rules:
+        yield from ("", *_listed(rules))
 
 
 def _strategies(proof: Proof) -> Iterator[str]:

@@ -139,16 +139,16 @@ def test_space_to_batch_that_is_no_dilation_we_can_run_leaves_its_convolution_on
     ("new_axis", "tiled_axis", "shape"),
     [(1, 1, (1, 8, 4, 4)), (2, 1, (1, 8, 4, 4)), (2, 2, (1, 4, 8, 4)), (4, 4, (1, 4, 4, 8))],
 )
-def test_a_tile_that_is_no_upsampling_stays_on_the_cpu(new_axis, tiled_axis, shape):
+def test_a_tile_that_is_no_upsampling_is_not_taken_for_one(new_axis, tiled_axis, shape):
     net = Net(0, "int8")
     x = expanded(net, net.input((1, 4, 4, 4)), new_axis)
-    assert "TILE" in left_on_cpu(net, net.reshape(tiled(net, x, tiled_axis, 2), shape))
+    assert left_on_cpu(net, net.reshape(tiled(net, x, tiled_axis, 2), shape)) == set()
 
 
 def test_a_chain_whose_middle_is_wanted_is_not_folded():
     net = Net(0, "int8")
     middle = tiled(net, expanded(net, net.input((1, 4, 4, 4)), 2), 2, 2)
-    assert "TILE" in left_on_cpu(net, net.reshape(middle, (1, 8, 4, 4)), middle)
+    assert left_on_cpu(net, net.reshape(middle, (1, 8, 4, 4)), middle) == set()
 
 
 def test_a_chain_that_would_span_two_partitions_stays_on_the_cpu():

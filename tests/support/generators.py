@@ -341,3 +341,47 @@ def dequantize(net):
     x = net.input(any_shape(net), dtype=net.pick("uint8", "int8"))
     x = net.model.op("MAXIMUM", [x, x], net.same_as(x, x.shape))
     return net.unary("NEG", net.model.op("DEQUANTIZE", [x], net.tensor(x.shape)))
+
+
+def gather(net):
+    x = net.input(any_shape(net, most=4))
+    axis = net.between(0, len(x.shape) - 1)
+    size = x.shape[axis]
+    scattered = net.rng.integers(0, size, net.pick((), (net.between(1, 20),), (2, 3)))
+    indices = np.asarray(net.pick(scattered, scattered, np.arange(net.between(0, size - 1), size, net.between(1, 3))))
+    output = net.same_as(x, (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]))
+    return net.model.op("GATHER", [x, net.model.integers(indices)], output, Axis=net.pick(axis, axis - len(x.shape)))
+
+
+def mirror_pad(net):
+    x, mode = net.input(any_shape(net, most=4)), net.between(0, 1)
+    amounts = [[net.between(0, min(size - 1 + mode, 4)) for _ in range(2)] for size in x.shape]
+    output = net.same_as(x, [size + sum(pair) for size, pair in zip(x.shape, amounts, strict=True)])
+    return net.model.op("MIRROR_PAD", [x, net.model.integers(amounts)], output, Mode=mode)
+
+
+def tile(net):
+    x = net.input(any_shape(net, most=4))
+    times = [net.pick(1, 1, 2, 3) for _ in x.shape]
+    return net.model.op("TILE", [x, net.model.integers(times)], net.same_as(x, np.multiply(x.shape, times).tolist()))
+
+
+def l2_normalization(net):
+    x = net.input(any_shape(net, most=4))
+    return net.model.op("L2_NORMALIZATION", [x], net.tensor(x.shape, 1 / 128, 0))
+
+
+def add_n(net):
+    shape = any_shape(net, most=4)
+    terms = [net.input(shape)] + [net.pick(net.input, net.constant)(shape) for _ in range(net.pick(1, 2, 4, 15))]
+    return net.model.op("ADD_N", terms, net.tensor(shape))
+
+
+def power(net):
+    x, exponent = (
+        net.input(any_shape(net, most=4)),
+        net.pick(1, 2, 3, 4, net.between(1, 16) / 4, -net.between(1, 16) / 4),
+    )
+    if exponent < 0 or exponent % 1:
+        x = net.binary("ADD", net.unary("ABS", x), net.scalar(0.25))
+    return net.model.op("POW", [x, net.model.constant(np.array(exponent, np.float32))], net.tensor(x.shape))

@@ -32,7 +32,7 @@ _SHRINKING = (*_TABLES, "EXP", "LOG", "LOG_SOFTMAX", "RSQRT", "SQUARED_DIFFERENC
 _WEIGHTED = ("CONV_2D", "DEPTHWISE_CONV_2D", "TRANSPOSE_CONV", "FULLY_CONNECTED", "BATCH_MATMUL")
 _MEANS = ("MEAN", "SUM")
 _KEEPING_A_BOUND = (*RESHAPES, *_MEANS, "TRANSPOSE", "ABS", "RELU", "REDUCE_MAX", "AVERAGE_POOL_2D", "MAX_POOL_2D")
-_SELECTING = ("RELU6", "LEAKY_RELU", "PRELU", "CONCATENATION", "PAD", "SLICE", "STRIDED_SLICE")
+_SELECTING = ("RELU6", "LEAKY_RELU", "PRELU", "CONCATENATION", "PAD", "SLICE", "STRIDED_SLICE", "GATHER")
 
 
 def find_imprecise(graph: Graph, exempt: Collection[int]) -> dict[int, Refusal]:
@@ -107,7 +107,9 @@ def _magnified_operands(op: Operation) -> list[Tensor]:
     """Return the computed floats whose tiniest values make a large difference to this node's result."""
     floats = _computed_floats(op)
     factor = _constant_factor(op)
-    if op.op in ("LOG", "SQRT", "RSQRT") or (op.op == "POW" and not _exponent(op) >= 1):
+    if op.op in ("LOG", "SQRT", "RSQRT") or (
+        op.op == "POW" and not (_exponent(op) >= 1 and _exponent(op).is_integer())
+    ):
         return floats[:1]
     if op.op == "DIV" and factor is None:
         return [tensor for tensor in floats if tensor is op.input(1)]
@@ -140,8 +142,8 @@ def _remainders(operations: list[Operation]) -> set[Tensor]:
         operands = _computed_floats(op)
         if op.op == "DEQUANTIZE":
             is_remainder = bool(op.input(0).scales.min(initial=1) >= _LOWEST_FLOOR)
-        elif op.op in ("ADD", "SUB"):
-            is_remainder = len(operands) == 2 and not found.isdisjoint(operands)
+        elif op.op in ("ADD", "ADD_N", "SUB"):
+            is_remainder = len(operands) > 1 and not found.isdisjoint(operands)
         elif op.op in (*_KEEPING_A_BOUND, *_SELECTING):
             is_remainder = found.issuperset(operands)
         else:

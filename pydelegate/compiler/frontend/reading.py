@@ -96,7 +96,7 @@ class _Reader:
         if op.op not in BY_OP:
             raise common.HAS_A_LOWERING.error(f"{op.op} is not supported")
         support = BY_OP[op.op]
-        _check_all(op, _FIRST_RULES, self._settings.target.chip)
+        _check_all(op, support.first_rules + _FIRST_RULES, self._settings.target.chip)
         if op.op == "DEQUANTIZE" and op.input(0).data is not None and not self._settings.fp16:
             raise common.FLOAT_IS_ALLOWED.error("the tensors are float32")
         tensors = [*support.operands(op), *op.outputs]

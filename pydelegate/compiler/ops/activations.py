@@ -107,7 +107,7 @@ def slopes_are_per_channel(op: Operation) -> str | None:
 
 SUPPORTS = (
     Support(
-        ("RELU", "RELU6", "RELU_N1_TO_1"),
+        ("RELU", "RELU6", "RELU_0_TO_1", "RELU_N1_TO_1"),
         lambda op: Rescale(Activation[op.op]),
         1,
         "A rescale and a clamp in the DPU.",

@@ -1,6 +1,7 @@
 """Operations on two tensors, value by value."""
 
 import math
+from collections import deque
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -8,16 +9,16 @@ import numpy as np
 from pydelegate.compiler.ir.layers import Affine, Elementwise, PostOps, SecondInput
 from pydelegate.compiler.ir.layout import Order
 from pydelegate.compiler.ir.network import Node, Operator
-from pydelegate.compiler.ir.values import INT8_MAX, INT8_MIN, Quant, Shape, Value
+from pydelegate.compiler.ir.values import INT8_MAX, INT8_MIN, Quant, Shape, Value, is_float
 from pydelegate.compiler.ir.views import View, like, new_view
 from pydelegate.compiler.lower import float16
 from pydelegate.compiler.lower.basics import BROADCAST, broadcast, clamped, copy, select
 from pydelegate.compiler.lower.builder import Builder, constant_in_order
 from pydelegate.compiler.ops.common import scales_are_close
-from pydelegate.compiler.ops.support import Support, at
+from pydelegate.compiler.ops.support import Support, at, every_input
 from pydelegate.compiler.quantize.floats import linear
 from pydelegate.compiler.quantize.scales import scale_pair
-from pydelegate.compiler.refusals import Rule
+from pydelegate.compiler.refusals import Rule, rule
 from pydelegate.compiler.strategy import Proof, Strategy
 from pydelegate.graph import Activation, Operation
 from pydelegate.npu.description import Combine
@@ -26,6 +27,7 @@ from pydelegate.npu.elements import INT8
 _ONE = 1 << 14  # the unit in which the vendor adds: a step of the coarser operand
 _SQUARES_ROOM = 4  # 510² over this fits half precision
 _SMALLEST_FACTOR = 2.0**-24  # that two half-precision multipliers make, as they do its inverse
+_MOST_TERMS = 16  # of ADD_N, which each pass through four roundings
 _FEWEST_BROADCAST_PIXELS = 64  # for each task; with fewer, copies that repeat the values take fewer tasks
 
 ADD = Strategy(
@@ -67,33 +69,33 @@ class Binary(Operator):
         swapped = first.size < second.size and self.combine != Combine.DIVIDE
         first, second = node.inputs[::-1] if swapped else node.inputs
         signs = (1, 1) if self.combine != Combine.SUBTRACT else (-1, 1) if swapped else (1, -1)
-        order, is_float = _shared_order(builder, node), first.element.is_float
+        order, in_float16 = _shared_order(builder, node), first.element.is_float
         source = expanded(builder, first, shape, order)
         relu = (
             self.activation == Activation.RELU
-            if is_float
+            if in_float16
             else quant.zero > INT8_MIN and quant.bounds(self.activation) == (quant.zero, INT8_MAX)
         )
         relu = relu and self.combine in (Combine.ADD, Combine.SUBTRACT) and not self.squared
 
         if (
-            is_float
+            in_float16
             and second.size == 1
             and second.data is not None
             and (post := self._with_number(second.data.item(), signs))
         ):
             output, relu = float16.mapped(builder, source, post), False
-        elif self.combine == Combine.DIVIDE or (self.squared and not is_float):
+        elif self.combine == Combine.DIVIDE or (self.squared and not in_float16):
             other = expanded(builder, second, shape, order)
             output = self._through_float16(builder, source, other, (first.quant, second.quant, quant))
-            if is_float and second.data is None:
+            if in_float16 and second.data is None:
                 output = float16.betraying_overflow(builder, output, other)
         else:
             parts = _broadcast_parts(second, shape, order) if builder.allows(BROADCAST) else None
             other, output = expanded(builder, second, parts or shape, order), like(source)
             count = other.pixels if parts else 1
             strategies = [
-                float16.FLOAT16_ARITHMETIC if is_float else _STRATEGIES[self.combine],
+                float16.FLOAT16_ARITHMETIC if in_float16 else _STRATEGIES[self.combine],
                 *([BROADCAST] if parts else []),
             ]
             builder.expect(count)
@@ -103,7 +105,7 @@ class Binary(Operator):
                     Elementwise(image, result, _post(operand, (first.quant, second.quant, quant), signs, relu)),
                     *strategies,
                 )
-        if self.squared and is_float:
+        if self.squared and in_float16:
             output = float16.combined(builder, output, Combine.MULTIPLY, output)
         builder.assign(node.output, output if relu else clamped(builder, output, quant, self.activation), order)
 
@@ -133,6 +135,28 @@ class Binary(Operator):
         difference = float16.mapped(builder, float16.widened(builder, source), post)
         squares = float16.combined(builder, difference, Combine.MULTIPLY, difference, 1 / _SQUARES_ROOM)
         return float16.narrowed(builder, squares, second.scale**2 * _SQUARES_ROOM / result.scale, result.zero)
+
+
+@dataclass(frozen=True)
+class AddN(Operator):
+    """Adds its inputs in pairs, so that each passes through few roundings."""
+
+    def lower(self, builder: Builder, node: Node) -> None:
+        order = _shared_order(builder, node)
+        terms = deque(builder.arranged(value, order) for value in node.inputs)
+        while len(terms) > 1:
+            terms.append(float16.combined(builder, terms.popleft(), Combine.ADD, terms.popleft()))
+        builder.assign(node.output, terms[0], order)
+
+
+@rule(advice="Add them with several nodes.")
+def terms_are_few(op: Operation) -> str | None:
+    """ADD_N adds at most 16 floats."""
+    return (
+        None
+        if len(op.inputs) <= _MOST_TERMS and is_float(op.output)
+        else f"it has {len(op.inputs)} {op.output.dtype} inputs"
+    )
 
 
 def _post(second: SecondInput, quants: tuple[Quant, Quant, Quant], signs: tuple[int, int], relu: bool) -> PostOps:
@@ -233,4 +257,12 @@ SUPPORTS = (
     _support("MINIMUM", Combine.MIN, 0, _ALONE),
     _support("DIV", Combine.DIVIDE, 1, "The DPU's divider, which works in half precision."),
     _support("SQUARED_DIFFERENCE", Combine.SUBTRACT, 1, "A difference and a product, in half precision."),
+    Support(
+        ("ADD_N",),
+        lambda op: AddN(),
+        2,
+        "Additions in pairs, by the strategy `float16-arithmetic`.",
+        rules=(terms_are_few,),
+        operands=every_input,
+    ),
 )

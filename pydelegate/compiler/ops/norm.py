@@ -11,9 +11,12 @@ from pydelegate.compiler.ir.values import Floats
 from pydelegate.compiler.ir.views import View
 from pydelegate.compiler.lower import float16
 from pydelegate.compiler.lower.builder import Builder
+from pydelegate.compiler.ops.common import MAX_ROW
 from pydelegate.compiler.ops.support import Support
 from pydelegate.compiler.quantize.floats import linear
+from pydelegate.compiler.refusals import rule
 from pydelegate.compiler.strategy import Proof, Strategy
+from pydelegate.graph import Operation
 from pydelegate.npu.description import Combine
 from pydelegate.npu.elements import BFLOAT16, FLOAT16
 
@@ -75,7 +78,20 @@ class Norm(Operator):
         return float16.refine_inverse_root(builder, root, float16.mapped(builder, guess, PostOps(BFLOAT16)), first=True)
 
 
+def _read_l2_norm(op: Operation) -> Norm:
+    """TFLite's epsilon matters only for rows so small that their inverse overflows, which the CPU then computes."""
+    depth = op.output.shape[-1]
+    return Norm(False, 0, np.full(depth, depth**-0.5), np.zeros(depth))
+
+
+@rule(advice="Normalise shorter rows.")
+def rows_fit(op: Operation) -> str | None:
+    """A row has at most 32768 values."""
+    return None if op.output.shape and op.output.shape[-1] <= MAX_ROW else f"the shape is {list(op.output.shape)}"
+
+
 SUPPORTS = (
+    Support(("L2_NORMALIZATION",), _read_l2_norm, 3, "An RMS norm, by the strategy `norm`.", rules=(rows_fit,)),
     Support(
         (NAME,),
         lambda op: Norm(**op.attributes),

@@ -31,3 +31,4 @@ class Support:
     rules: tuple[Rule, ...] = ()  # checked in this order, after the common ones
     operands: Operands = at(0)  # the inputs that flow through the NPU; all others must be constants
     converts: bool = False  # its result's type may differ from its operands'
+    first_rules: tuple[Rule, ...] = ()  # checked before the common ones, whose advice would mislead

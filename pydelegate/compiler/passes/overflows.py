@@ -21,6 +21,7 @@ from pydelegate.compiler.ops.conversion import Convert
 from pydelegate.compiler.ops.convolution import Conv2D
 from pydelegate.compiler.ops.dense import Dense
 from pydelegate.compiler.ops.elementwise import Binary
+from pydelegate.compiler.ops.indexing import Take
 from pydelegate.compiler.ops.maximum import WindowMaximum
 from pydelegate.compiler.ops.movement import Slice
 from pydelegate.compiler.ops.norm import Norm
@@ -44,7 +45,7 @@ class Trace(enum.Flag):
 
 
 _WRONG = Trace.WRONG_HIGH | Trace.WRONG_LOW | Trace.ELSEWHERE
-_BOUNDED = (Activation.RELU6, Activation.RELU_N1_TO_1)
+_BOUNDED = (Activation.RELU6, Activation.RELU_0_TO_1, Activation.RELU_N1_TO_1)
 _KERNELS_LOOKED_AT = 64  # of a layer, which nearly always have both signs among them
 
 
@@ -87,10 +88,10 @@ def _may_hide(node: Node, place: int, trace: Trace) -> bool:
         return bool(trace & _WRONG) or 256 * node.output.quant.scale > MAX_FLOAT16
     if not node.output.element.is_float:
         return True
-    if isinstance(op, Slice):
+    if isinstance(op, Slice | Take):
         return Trace.ELSEWHERE in trace
     if isinstance(op, Binary) and op.combine == Combine.MIN:
-        return bool(trace & _WRONG)
+        return True
     is_added_later = isinstance(op, Weighted) and place == 1
     if _own_activation(node) in _BOUNDED and not is_added_later:
         return bool(_passed_on(node, place, trace) & _WRONG)
@@ -117,8 +118,10 @@ def _drops_low_values(node: Node, place: int) -> bool:
 def _passed_on(node: Node, place: int, trace: Trace) -> Trace:
     """Return what the node's arithmetic makes of an input's trace, before any clamp."""
     op = node.op
-    if not trace or op.moves_only or _is_maximum(node) or isinstance(op, Rescale | Softmax):
+    if not trace or isinstance(op, Rescale | Softmax):
         return trace
+    if op.moves_only or _is_maximum(node):  # a selection's zero weights turn an infinity into NaN
+        return trace | Trace.WRONG_HIGH
     if isinstance(op, Norm) or (isinstance(op, Weighted) and place == 0 and _mixes_signs(op, node.source)):
         return Trace.WRONG_HIGH
     kept = trace & Trace.ELSEWHERE

@@ -1,7 +1,7 @@
 """What the compiler is asked for, and what it decides."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from pydelegate.compiler.frontend.masks import Mask
 from pydelegate.compiler.ir.network import Network
@@ -21,7 +21,7 @@ class Partition:
     program: Program
     network: Network  # as it was read: constants are folded, and each idiom is one node
     rewritten: Network  # as it was lowered: each node is computed as one
-    masks: Mapping[int, Mask]  # by tensor index. The host prepares those that the program has as inputs
+    masks: Mapping[int, Mask] = field(default_factory=dict)  # by tensor index: inputs that the host must prepare
 
 
 @dataclass(frozen=True)

@@ -173,6 +173,8 @@ FUNCTIONS: dict[str, Function] = {
     **dict.fromkeys(PRODUCTS, _weighted),
     **BLENDS,
     "SOFTMAX": _softmax,
+    "L2_NORMALIZATION": _each(lambda x: x / np.maximum(np.linalg.norm(x, axis=-1, keepdims=True), 1e-6)),
+    "ADD_N": _each(lambda *terms: sum(terms)),
     "ADD": _each(np.add),
     "SUB": _each(np.subtract),
     "MUL": _each(np.multiply),

@@ -91,6 +91,8 @@ class _Chain:
         if op.op in ("ADD", "SUB", "MUL"):
             first, second = self.size(op.input(0)), self.size(op.input(1))
             return np.asarray(first * second if op.op == "MUL" else first + second)
+        if op.op == "ADD_N":
+            return sum(self.size(tensor) for tensor in op.inputs if tensor)
         if op.op == "SQUARED_DIFFERENCE":
             return np.asarray(2 * np.sqrt(own) * (self.size(op.input(0)) + self.size(op.input(1))))
         if op.op == "DIV":

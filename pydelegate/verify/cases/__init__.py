@@ -51,6 +51,7 @@ CASES_BY_STRATEGY: dict[str, tuple[Case, ...]] = {
         Case("float16 multiply", "float32", graphs.binary("MUL")),
         Case("float16 maximum", "float32", graphs.binary("MAXIMUM")),
         Case("float16 minimum", "float32", graphs.binary("MINIMUM")),
+        Case("float16 sum of three", "float32", graphs.sum_of_three),
         Case("float16 subtract a constant", "float32", graphs.binary("SUB", (32,), constant=True)),
     ),
     "division": (Case("float16 divide", "float32", graphs.of_positive("DIV", numerator=True)),),
@@ -110,6 +111,10 @@ CASES_BY_STRATEGY: dict[str, tuple[Case, ...]] = {
     "column-tiles": (Case("convolution split by columns", "int8", graphs.convolution((1, 3, 2100, 64), 16)),),
     "kernel-tiles": (Case("convolution split by kernels", "int8", graphs.convolution((1, 4, 4, 1408))),),
     "copy": (
+        Case(
+            "mirror pad", "int8", graphs.unary("MIRROR_PAD", (1, 13, 12, 32), [[0, 0], [1, 2], [1, 1], [0, 0]], mode=1)
+        ),
+        Case("tile", "int8", graphs.unary("TILE", (1, 20, 30, 32), [1, 2, 3, 1])),
         Case("concatenate rows", "int8", graphs.concatenation(1, 3, 7)),
         Case("slice", "int8", graphs.inside("SLICE", (4, 5, 16), [0, 1, 2, 16], [1, 4, 5, 16], source=(10, 10, 32))),
     ),
@@ -125,7 +130,14 @@ CASES_BY_STRATEGY: dict[str, tuple[Case, ...]] = {
             graphs.inside("TRANSPOSE", (2, 13, 11), [0, 1, 3, 2], source=(2, 11, 13)),
         ),
     ),
-    "select": (Case("concatenate odd channels", "int8", graphs.concatenation(3, 5, 20)),),
+    "select": (
+        Case("concatenate odd channels", "int8", graphs.concatenation(3, 5, 20)),
+        Case(
+            "gather channels",
+            "int8",
+            graphs.unary("GATHER", (1, 10, 10, 16), [7 * n % 32 for n in range(16)], axis=3, batch_dims=0),
+        ),
+    ),
     "broadcast": (
         Case("multiply with broadcast", "int8", graphs.binary("MUL", (1, 1, 1, 32), 0.1)),
         Case("add a constant", "int8", graphs.binary("ADD", (32,), constant=True)),
@@ -141,6 +153,7 @@ CASES_BY_STRATEGY: dict[str, tuple[Case, ...]] = {
     "narrowing": (_CONVERSIONS,),
     "inverse-root": (
         Case("float16 inverse root", "float32", graphs.of_positive("RSQRT")),
+        Case("float16 power", "float32", graphs.power(-1.75)),
         Case("float16 root", "float32", graphs.of_positive("SQRT")),
     ),
     "fused-table": (Case("convolution with fused hard-swish", "int8", graphs.convolution_and_hard_swish),),
@@ -169,7 +182,11 @@ CASES_BY_STRATEGY: dict[str, tuple[Case, ...]] = {
         Case("logistic", "int8", graphs.unary("LOGISTIC", scale=1 / 256, zero=-128)),
         Case("tanh", "int8", graphs.unary("TANH", scale=1 / 128, zero=0)),
     ),
-    "norm": (Case("layer norm", "int8", graphs.layer_norm), Case("float16 layer norm", "float32", graphs.layer_norm)),
+    "norm": (
+        Case("layer norm", "int8", graphs.layer_norm),
+        Case("float16 layer norm", "float32", graphs.layer_norm),
+        Case("L2 norm", "int8", graphs.unary("L2_NORMALIZATION", scale=1 / 128, zero=0)),
+    ),
     "chained-pools": (Case("max pool 9x9", "int8", graphs.pool("MAX_POOL_2D", 9, 1)),),
     "halving": (
         Case("maximum over rows", "int8", graphs.unary("REDUCE_MAX", (1, 10, 32), [1], source=(1, 3, 10, 32))),
@@ -181,6 +198,7 @@ CASES_BY_STRATEGY: dict[str, tuple[Case, ...]] = {
     ),
     "clamp": (
         Case("ReLU6", "int8", graphs.unary("RELU6", scale=0.03, zero=-100)),
+        Case("ReLU from 0 to 1", "int8", graphs.unary("RELU_0_TO_1", scale=0.005, zero=-100)),
         Case("ReLU from -1 to 1", "int8", graphs.unary("RELU_N1_TO_1")),
         Case("float16 ReLU", "float32", graphs.unary("RELU")),
     ),

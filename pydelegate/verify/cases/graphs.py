@@ -79,13 +79,24 @@ def inside(op: str, output: Shape, *parameters: Any, source: Shape) -> Build:
     return build
 
 
-def of_positive(op: str, numerator: bool = False) -> Build:
-    def build(b: GraphBuilder) -> Tensor:
-        one = b.tensor((), "float32", data=np.array(1.25, np.float32))
-        positive = b.node("ADD", [b.node("ABS", [b.value()], b.value()), one], b.value())
-        return b.node(op, [b.value(), positive] if numerator else [positive], b.value())
+def _number(b: GraphBuilder, value: float) -> Tensor:
+    return b.tensor((), "float32", data=np.array(value, np.float32))
 
-    return build
+
+def _positive(b: GraphBuilder) -> Tensor:
+    return b.node("ADD", [b.node("ABS", [b.value()], b.value()), _number(b, 1.25)], b.value())
+
+
+def of_positive(op: str, numerator: bool = False) -> Build:
+    return lambda b: b.node(op, [b.value(), _positive(b)] if numerator else [_positive(b)], b.value())
+
+
+def power(exponent: float) -> Build:
+    return lambda b: b.node("POW", [_positive(b), _number(b, exponent)], b.value())
+
+
+def sum_of_three(b: GraphBuilder) -> Tensor:
+    return b.node("ADD_N", [b.value(), b.value(), b.value()], b.value())
 
 
 def to_float16_and_back(b: GraphBuilder) -> Tensor:
@@ -139,6 +150,8 @@ def layer_norm(b: GraphBuilder) -> Tensor:
         b.value(rows, 0.06, -128),
         keep_dims=True,
     )
+    if b.dtype == "float32":
+        variance = b.node("ADD", [variance, _number(b, 1e-5)], b.value(rows))
     return b.node("MUL", [centred, b.node("RSQRT", [variance], b.value(rows, 0.002, -128))], b.value(x.shape, 0.03))
 
 
