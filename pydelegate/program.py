@@ -1,8 +1,10 @@
 """What the compiler hands to the driver: register streams and constants, not yet given addresses."""
 
 import enum
-from collections.abc import Mapping
-from dataclasses import dataclass
+from array import array
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -25,17 +27,29 @@ class Region(enum.Enum):
     OUTPUT = "output"
 
 
+class TaskBody(NamedTuple):
+    """A task's commands as they were emitted, before any link."""
+
+    words: "array[int]"
+    relocations: Sequence[tuple[int, Region]]  # the positions of the words whose value is an offset into a region
+    enable: Enable
+
+
 @dataclass(frozen=True)
 class Task:
     offset: int  # bytes into COMMANDS
     words: int  # with the trailer
-    enable: Enable
+    body: TaskBody = field(repr=False, compare=False)
     nodes: tuple[int, ...]  # the graph nodes that it computes, the main one first; none for a token copy
     table: bool = False  # it loads a lookup table, or looks values up in one
     strategies: frozenset[str] = frozenset()  # the names of those that made it
     layer: int = -1  # the same number for all the tasks that one layer was split into
     loads_table: bool = False  # it computes nothing, and its table serves the job's tasks up to the next such one
     workload: Workload = Workload()  # as the compiler reckons it
+
+    @property
+    def enable(self) -> Enable:
+        return self.body.enable
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""Lays a program's commands out again, so that each layer is a job of its own."""
+"""Links a program's tasks so that each layer is a job of its own, and lists the features of each layer."""
 
 import itertools
 from collections.abc import Iterator, Sequence
@@ -6,16 +6,11 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
 from operator import attrgetter
 
-import numpy as np
-from numpy.typing import NDArray
-
-from pydelegate.npu.alignment import round_up
-from pydelegate.npu.commands import TASK_ALIGNMENT, TRAILER_WORDS, WORD_BYTES, Command, Stream, trailer
+from pydelegate.linker import Linker
+from pydelegate.npu.commands import Command
 from pydelegate.npu.registers import BY_ADDRESS, PC
 from pydelegate.program import Job, Program, Region, Task
 
-_REGIONS = list(Region)
-_NO_REGION = -1
 # Wider fields hold sizes, scales and addresses, and so do those with these names. They choose no mode.
 _WIDEST_MODE = 63
 _PLAIN_NUMBERS = ("shift", "bank", "truncate")
@@ -27,7 +22,7 @@ class LayerJob:
     number: int
     job: Job  # its table's upload if it needs one, its own tasks, and the copy of the token
     core: int  # that of the job which it came from
-    words: NDArray[np.uint64] = field(repr=False)  # of its own tasks
+    own_tasks: Sequence[Task] = field(repr=False)
 
     @property
     def tasks(self) -> tuple[Task, ...]:
@@ -39,13 +34,12 @@ class LayerJob:
 
     @property
     def strategies(self) -> frozenset[str]:
-        own = [task for task in self.tasks if task.layer == self.tasks[-1].layer]
-        return frozenset().union(*(task.strategies for task in own))
+        return frozenset().union(*(task.strategies for task in self.own_tasks))
 
     @cached_property
     def features(self) -> frozenset[str]:
-        """What might be to blame if it hangs: its strategies, and each field that chooses a mode or holds a size."""
-        return self.strategies.union(*map(_settings, set(self.words.tolist())))
+        """All that might be to blame if it hangs: its strategies, and each field with a mode or a size."""
+        return self.strategies.union(*map(_settings, {word for task in self.own_tasks for word in task.body.words}))
 
 
 @lru_cache(maxsize=4096)
@@ -69,65 +63,29 @@ def without_sizes(features: frozenset[str]) -> frozenset[str]:
 
 
 def in_layers(program: Program) -> tuple[Program, list[LayerJob]]:
-    """A program with the same memory and bindings, whose own job only copies the token, and its layers' jobs."""
-    writer, first = _Writer(program), program.jobs[0]
-    idle = Job(writer.append(first.tasks[-1:]), first.receipt_offset)
-    layers: list[LayerJob] = []
+    """Return the jobs of the layers, and a program that holds their commands, and whose own job copies the token."""
+    linker, first = Linker(program.target), program.jobs[0]
+
+    def link(*tasks: Task) -> Job:
+        tasks += first.tasks[-1:]
+        streams = linker.add_job([task.body for task in tasks])
+        placed = (replace(task, offset=stream.address) for task, stream in zip(tasks, streams, strict=True))
+        return Job(tuple(placed), first.receipt_offset)
+
+    token_job, layers = link(), list[LayerJob]()
     for job in program.jobs:
         for borrowed, own in _layers_of(job):
-            tasks = writer.append([*borrowed, *own, first.tasks[-1]])
-            words = np.concatenate([_words(program.commands, task) for task in own])
-            layers.append(LayerJob(len(layers), Job(tasks, first.receipt_offset), job.core, words))
-    return replace(writer.program(), jobs=(idle,)), layers
+            layers.append(LayerJob(len(layers), link(*borrowed, *own), job.core, own))
+    commands, relocations = linker.finish()
+    sizes = {**program.sizes, Region.COMMANDS: commands.nbytes}
+    return replace(program, commands=commands, relocations=relocations, sizes=sizes, jobs=(token_job,)), layers
 
 
 def _layers_of(job: Job) -> Iterator[tuple[list[Task], list[Task]]]:
-    """Each layer's tasks, and before them the upload of a table that an earlier layer left for it."""
+    """Yield, for each layer, the upload of any table that an earlier layer left for it, and then its own tasks."""
     upload: list[Task] = []
     for _, group in itertools.groupby(job.tasks[:-1], attrgetter("layer")):
         tasks = list(group)
         first_use = next((task for task in tasks if task.table), None)
         yield upload if first_use and not first_use.loads_table else [], tasks
         upload = [*upload, *(task for task in tasks if task.loads_table)][-1:]
-
-
-def _words(commands: NDArray[np.uint64], task: Task) -> NDArray[np.uint64]:
-    return commands[task.offset // WORD_BYTES :][: task.words]
-
-
-class _Writer:
-    def __init__(self, source: Program) -> None:
-        self._source = source
-        self._source_regions = np.full(source.commands.size, _NO_REGION, np.int8)  # what each word's value points into
-        for region, indices in source.relocations.items():
-            self._source_regions[indices] = _REGIONS.index(region)
-        self._commands: list[NDArray[np.uint64]] = []
-        self._regions: list[NDArray[np.int8]] = []
-        self._bytes = 0
-
-    def append(self, tasks: Sequence[Task]) -> tuple[Task, ...]:
-        """Copies of the tasks, linked as one job."""
-        copies, chains = [], self._source.target.chains_tasks
-        for task, following in itertools.zip_longest(tasks, tasks[1:]):
-            copies.append(replace(task, offset=self._bytes))
-            size, start = round_up(task.words, TASK_ALIGNMENT // WORD_BYTES), task.offset // WORD_BYTES
-            self._bytes += size * WORD_BYTES
-            link = Stream(self._bytes, following.words) if chains and following else None
-            body = task.words - TRAILER_WORDS
-            words, regions = np.zeros(size, np.uint64), np.full(size, _NO_REGION, np.int8)
-            words[:body], regions[:body] = self._source.commands[start:][:body], self._source_regions[start:][:body]
-            words[body : task.words] = trailer(task.enable, link)
-            if link:
-                regions[body] = _REGIONS.index(Region.COMMANDS)
-            self._commands.append(words)
-            self._regions.append(regions)
-        return tuple(copies)
-
-    def program(self) -> Program:
-        regions = np.concatenate(self._regions)
-        return replace(
-            self._source,
-            commands=np.concatenate(self._commands),
-            relocations={region: np.flatnonzero(regions == index) for index, region in enumerate(_REGIONS)},
-            sizes={**self._source.sizes, Region.COMMANDS: self._bytes},
-        )

@@ -175,7 +175,7 @@ class ShadowMemory:
         return any(strays.gather(cube).any() for cube in self._output_cubes())
 
     def _output_cubes(self) -> Iterator[Cube]:
-        for place in (place for binding in self._program.outputs for place in binding.features):
+        for place in (place for binding in self._program.outputs + self._program.alarms for place in binding.features):
             start = self.buffers[Region.OUTPUT].address + place.offset
             surfaces = range(ceil_div(place.channels, place.element.lanes))
             starts = tuple(start + index * place.surface_stride for index in surfaces)

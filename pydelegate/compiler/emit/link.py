@@ -1,6 +1,5 @@
 """Lays emitted jobs, constants and bindings out as a Program."""
 
-from array import array
 from collections.abc import Sequence
 from functools import lru_cache
 
@@ -16,21 +15,18 @@ from pydelegate.compiler.refusals import MAX_PROGRAM_BYTES, PROGRAM_FITS, Partit
 from pydelegate.compiler.strategy import Strategy
 from pydelegate.compiler.target import Target
 from pydelegate.graph import Tensor
-from pydelegate.npu.alignment import round_up
-from pydelegate.npu.commands import TASK_ALIGNMENT, TRAILER_WORDS, WORD_BYTES, Stream, trailer
+from pydelegate.linker import Linker
+from pydelegate.npu.commands import WORD_BYTES
 from pydelegate.npu.timing import Workload
-from pydelegate.program import Job, Program, Region, Task
+from pydelegate.program import Job, Program, Region, Task, TaskBody
 
 
 def link(emitted: Emitted, lowered: Lowered, memory: MemoryMap, target: Target) -> Program:
-    words = array("Q")
-    relocations: dict[Region, list[int]] = {region: [] for region in Region}
-    linked = [
-        Job(_append(job, words, relocations, target), job.receipt_offset, job.slot.core, job.slot.shared_by)
-        for job in emitted.jobs
-    ]
+    linker = Linker(target.kernel)
+    linked = [Job(_add_job(job, linker), job.receipt_offset, job.slot.core, job.slot.shared_by) for job in emitted.jobs]
+    commands, relocations = linker.finish()
     sizes = {region: max(size, ALIGNMENT) for region, size in memory.sizes.items()}
-    sizes[Region.COMMANDS] = len(words) * WORD_BYTES
+    sizes[Region.COMMANDS] = commands.nbytes
     if (total := sum(sizes.values())) > MAX_PROGRAM_BYTES:
         raise PartitionError(PROGRAM_FITS.refusal(f"it needs {total >> 20} MiB"))
     constants = np.zeros(sizes[Region.CONSTANTS], np.uint8)
@@ -38,8 +34,8 @@ def link(emitted: Emitted, lowered: Lowered, memory: MemoryMap, target: Target) 
         constants[offset : offset + data.size] = data
     return Program(
         target=target.kernel,
-        commands=np.array(words, np.uint64),
-        relocations={region: np.array(indices, np.intp) for region, indices in relocations.items()},
+        commands=commands,
+        relocations=relocations,
         constants=constants,
         sizes=sizes,
         jobs=tuple(linked),
@@ -50,26 +46,13 @@ def link(emitted: Emitted, lowered: Lowered, memory: MemoryMap, target: Target) 
     )
 
 
-def _append(
-    job: EmittedJob, words: "array[int]", relocations: dict[Region, list[int]], target: Target
-) -> tuple[Task, ...]:
-    # PC fetches pairs of words, so a no-op evens out an odd task.
-    lengths = [round_up(len(writer.words), 2) + TRAILER_WORDS for writer, _ in job.tasks]
+def _add_job(job: EmittedJob, linker: Linker) -> tuple[Task, ...]:
+    bodies = [TaskBody(writer.words, writer.relocations, writer.enable) for writer, _ in job.tasks]
     tasks = []
-    for index, (writer, work) in enumerate(job.tasks):
-        start, length = len(words), lengths[index]
-        end = round_up(start + length, TASK_ALIGNMENT // WORD_BYTES)
-        chained = target.kernel.chains_tasks and index + 1 < len(lengths)
-        following = Stream(end * WORD_BYTES, lengths[index + 1]) if chained else None
-        words += writer.words
-        words.extend([0] * (len(writer.words) % 2) + trailer(writer.enable, following) + [0] * (end - start - length))
-        for position, region in writer.relocations:
-            relocations[region].append(start + position)
-        if chained:
-            relocations[Region.COMMANDS].append(start + length - TRAILER_WORDS)
+    for (writer, work), body, (offset, length) in zip(job.tasks, bodies, linker.add_job(bodies), strict=True):
         origin = (work.nodes, writer.table, _names(work.strategies), work.number, writer.loads_table)
         workload = Workload(0, length * WORD_BYTES, True) if writer.loads_table else workload_of(work.layer, length)
-        tasks.append(Task(start * WORD_BYTES, length, writer.enable, *origin, workload))
+        tasks.append(Task(offset, length, body, *origin, workload))
     return tuple(tasks)
 
 
