@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from pydelegate.compiler.plan import Plan, Refusal
 from pydelegate.compiler.plan.processor import node_ms
 from pydelegate.graph import Operation
+from pydelegate.verify.plans import PASSES_THE_CHECK
 
 _CALLING_SUBGRAPHS = ("WHILE", "IF")
 
@@ -13,14 +14,14 @@ _CALLING_SUBGRAPHS = ("WHILE", "IF")
 def idle_notice(plans: Sequence[Plan]) -> str | None:
     """Name the main cause, and what changes it, if most of a model's work stays on the CPU. Otherwise return None.
 
-    Work is the time that a node takes on the CPU, since many costly nodes have no MACs.
+    Work is the time that a node takes on the CPU, since many costly nodes have no MACs. The check has its own notice.
     """
     by_rule: defaultdict[str, list[tuple[float, Operation, Refusal]]] = defaultdict(list)
     total = 0.0
     for plan in plans:
         for op in plan.graph.operations:
             total += (ms := node_ms(op))
-            if op.index in plan.refusals:
+            if op.index in plan.refusals and plan.refusals[op.index].rule != PASSES_THE_CHECK.text:
                 by_rule[plan.refusals[op.index].rule].append((ms, op, plan.refusals[op.index]))
     costs = {rule: sum(ms for ms, _, _ in nodes) for rule, nodes in by_rule.items()}
     if sum(costs.values()) <= total / 2:

@@ -13,6 +13,7 @@ from pydelegate.graph import Graph
 from pydelegate.host.model import Kernels, check_model, open_model
 from pydelegate.options import environment_options
 from pydelegate.tools.jobs import DelegateOptions
+from pydelegate.verify.plans import PASSES_THE_CHECK
 
 Progress = Callable[[int, int], None]  # told the steps done and the steps in all
 
@@ -60,9 +61,11 @@ def options_to_add(model: Path, options: DelegateOptions, plans: Sequence[Plan])
     """Find the least options that put a small or float model on the NPU, and announce them on stderr.
 
     `plans` are those under `options`. Returns no options if they claim a node, if the user has set `policy` or `fp16`,
-    or if nothing helps.
+    if the check on a board has sent the nodes to the CPU, or if nothing helps.
     """
     if _share_on_npu(plans) or not {"policy", "fp16"}.isdisjoint({**environment_options(), **options}):
+        return {}
+    if any(refusal.rule == PASSES_THE_CHECK.text for plan in plans for refusal in plan.refusals.values()):
         return {}
     best: dict[str, str] = {}
     best_share = 0.0

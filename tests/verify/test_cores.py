@@ -18,7 +18,7 @@ def test_with_a_dead_core_the_demo_is_right_and_the_notice_names_the_core(target
     with on(board):
         done = command(capsys, *demo, "-o", f"cache:{tmp_path}")
     assert json.loads(done.out)["images"][0]["top"][0]["label"] == "military uniform"
-    assert f"core {core} is dead" in done.err and "cut the power" in done.err and "strateg" not in done.err
+    assert done.err.count(f"core {core} is dead") == 1 and "cut the power" in done.err and "strateg" not in done.err
     other = start(board, strided_model(), tmp_path)
     assert (bool(other.plan.partitions), len(board.log)) == (target == "rknpu", 1)
     assert other.error <= 2 and f"core {core} is dead" in capsys.readouterr().err
