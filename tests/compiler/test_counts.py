@@ -20,7 +20,7 @@ COUNTS = {
     "ad01_int8": ((0, 0, 0), (0, 0, 0)),
     "deeplabv3_mnv2_dm05_pascal_quant": ((2, 93, 3467), (1, 116, 4992)),
     "ds_cnn_s_quantized_int16": ((0, 0, 0), (0, 0, 0)),
-    "efficientdet_tflite_lite0_int8_v1": ((2, 112, 3356), (1, 303, 3743)),
+    "efficientdet_tflite_lite0_int8_v1": ((2, 112, 3356), (1, 306, 3769)),
     "face_detection_short_range": ((0, 0, 0), (1, 69, 802)),
     "keras_lstm_mnist_ptq": ((0, 0, 0), (0, 0, 0)),
     "kws_ref_model": ((0, 0, 0), (0, 0, 0)),
@@ -36,7 +36,7 @@ COUNTS = {
     "ssdlite_mobiledet_coco_qat_postprocess": ((1, 107, 3307), (1, 108, 3306)),
     "tf2_mobilenet_v2_1.0_224_ptq": ((1, 63, 1228), (1, 66, 1297)),
     "vww_96_int8": ((0, 0, 0), (1, 27, 67)),
-    "yolo-fastest_192_face_v4": ((0, 0, 0), (1, 96, 721)),
+    "yolo-fastest_192_face_v4": ((0, 0, 0), (1, 94, 722)),
 }
 
 

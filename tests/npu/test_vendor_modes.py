@@ -135,12 +135,27 @@ def test_the_output_may_follow_a_fused_operand_of_one_surface():
 
 
 def test_unpooling_may_repeat_rows_and_columns_unequally(engine):
+    repeats = {"kernel_height": 2, "kernel_stride_height": 2, "kernel_width": 1, "kernel_stride_width": 1}
     changes = {
-        DPU_RDMA.SRC_DMA_CFG: {"kernel_height": 2, "kernel_stride_height": 2},
+        DPU_RDMA.SRC_DMA_CFG: {"unpooling_en": 1, "line_notch_addr": 0} | repeats,
+        DPU_RDMA.FEATURE_MODE_CFG: {"in_precision": Precision.INT16},
+        DPU_RDMA.SRC_BASE_ADDR: {"src_base_addr": ADDRESSES[Region.INPUT]},
+        DPU_RDMA.DATA_CUBE_WIDTH: {"width": 9},
+        DPU_RDMA.DATA_CUBE_HEIGHT: {"height": 9},
+        DPU_RDMA.DATA_CUBE_CHANNEL: {"channel": 7},
+        DPU_RDMA.SURF_NOTCH: {"surf_notch_addr": 0},
+        DPU.DATA_FORMAT: {"in_precision": Precision.INT16},
+        DPU.DATA_CUBE_WIDTH: {"width": 19},
+        DPU.DATA_CUBE_HEIGHT: {"height": 9},
+        DPU.DATA_CUBE_CHANNEL: {"channel": 15, "orig_channel": 15},
+        DPU.WDMA_SIZE_0: {"channel_wdma": 15},
+        DPU.WDMA_SIZE_1: {"height_wdma": 9, "width_wdma": 19},
         DPU.BS_OW_CFG: {"size_e_0": 2, "size_e_1": 2, "size_e_2": 2},
         DPU.DATA_CUBE_NOTCH_ADDR: {"notch_addr_0": 40, "notch_addr_1": 40},
+        DPU.DST_SURF_STRIDE: {"dst_surf_stride": 20},
+        DPU.SURFACE_ADD: {"surf_add": 600},
     }
-    result = atoms(run(engine, case("nearest resize by 2"), changes), 30, 20)
+    result = atoms(run(engine, case("concatenate rows"), changes), 30, 20)
     assert np.array_equal(result, atoms(BYTES, 10, 10).repeat(3, axis=0).repeat(2, axis=1))
 
 

@@ -6,12 +6,12 @@ from numpy.typing import NDArray
 from pydelegate.compiler.emit.arithmetic import emit_post_ops, has_channel_scales, negative_shift
 from pydelegate.compiler.emit.constants import Constants
 from pydelegate.compiler.emit.task import TaskWriter
-from pydelegate.compiler.ir.layers import BlockTranspose, Conv, Elementwise, Unpool
+from pydelegate.compiler.ir.layers import BlockTranspose, Conv, Elementwise
 from pydelegate.compiler.ir.views import View
 from pydelegate.compiler.ir.weights import real_channels
 from pydelegate.npu.commands import VALUE_SHIFT, Enable, write
 from pydelegate.npu.description import TABLE_ENTRIES, Combine
-from pydelegate.npu.elements import ATOM_BYTES, INT16
+from pydelegate.npu.elements import INT16
 from pydelegate.npu.groups import DENSE_GROUP_ATOMS, DEPTHWISE_GROUP_ATOMS
 from pydelegate.npu.modes import (
     LONGEST_BURST,
@@ -21,7 +21,6 @@ from pydelegate.npu.modes import (
     TWO_SOURCE_ENGINES,
     WIDTHS,
     ConvMode,
-    Precision,
 )
 from pydelegate.npu.registers import DPU, DPU_RDMA
 
@@ -75,24 +74,6 @@ def emit_transpose(layer: BlockTranspose, constants: Constants) -> TaskWriter:
     notch = (output.surface if is_16_bits else TRANSPOSE_GROUP) - 1
     task.write(DPU.DATA_CUBE_NOTCH_ADDR, notch_addr_0=notch, notch_addr_1=notch)
     task.write(DPU.SURFACE_ADD, surf_add=output.surface * (2 if is_16_bits else 1))
-    return task
-
-
-def emit_unpool(layer: Unpool, constants: Constants) -> TaskWriter:
-    """Each source row comes out as `factor` surfaces, which are laid one below the other."""
-    source, factor = layer.source, layer.factor
-    rows = layer.output._replace(height=source.height, line=factor * layer.output.line, surface=layer.output.line)
-    task = emit_elementwise(Elementwise.copy(source, rows), constants)
-    task.write(DPU.BS_OW_CFG, od_bypass=1, size_e_0=factor - 1, size_e_1=factor - 1, size_e_2=factor - 1)
-    task.write(DPU.SURFACE_ADD, surf_add=layer.output.surface)
-    task.write(DPU_RDMA.DATA_CUBE_WIDTH, width=source.width - 1)
-    task.write(DPU_RDMA.SURF_NOTCH)
-    sizes = ("kernel_width", "kernel_height", "kernel_stride_width", "kernel_stride_height")
-    task.write(DPU_RDMA.SRC_DMA_CFG, unpooling_en=1, **dict.fromkeys(sizes, factor - 1))
-    # The vendor declares the atom as eight 16-bit channels; its bytes pass unchanged.
-    task.write(DPU.DATA_FORMAT, in_precision=Precision.INT16)
-    task.write(DPU_RDMA.DATA_CUBE_CHANNEL, channel=ATOM_BYTES // 2 - 1)
-    task.write(DPU_RDMA.FEATURE_MODE_CFG, flying_mode=1, burst_len=LONGEST_BURST, in_precision=Precision.INT16)
     return task
 
 

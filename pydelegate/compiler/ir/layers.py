@@ -139,15 +139,6 @@ class Elementwise:
 
 
 @dataclass(frozen=True)
-class Unpool:
-    """Repeats each pixel of one surface `factor` times along both axes."""
-
-    source: View
-    output: View
-    factor: int
-
-
-@dataclass(frozen=True)
 class MaxPool:
     source: View
     output: View
@@ -170,7 +161,7 @@ class BlockTranspose:
     output: View
 
 
-Layer = Conv | Elementwise | Unpool | MaxPool | BlockTranspose
+Layer = Conv | Elementwise | MaxPool | BlockTranspose
 
 
 class Slot(NamedTuple):

@@ -7,36 +7,27 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from pydelegate.compiler.ir.layers import Conv, Unpool
+from pydelegate.compiler.ir.layers import Conv
 from pydelegate.compiler.ir.layout import Order
 from pydelegate.compiler.ir.network import Node, Operator
 from pydelegate.compiler.ir.values import Floats, Image, Quant, Value
 from pydelegate.compiler.ir.views import View, new_view
 from pydelegate.compiler.lower import float16
-from pydelegate.compiler.lower.basics import copy, fill_with_pixel, weighted_sum
+from pydelegate.compiler.lower.basics import copied, copy, fill_with_pixel, weighted_sum
 from pydelegate.compiler.lower.builder import Builder
 from pydelegate.compiler.ops.support import Support
 from pydelegate.compiler.quantize.floats import linear
 from pydelegate.compiler.refusals import FEW_PIECES, MAX_PIECES, NoChangeNeeded, rule
 from pydelegate.compiler.strategy import Proof, Strategy
 from pydelegate.graph import Operation
-from pydelegate.npu.elements import INT8
 
 _FIXED_ONE = 1024
 _MAX_MATRIX_SIDE = 2048  # 8 MiB of weights
-_UNPOOL_FACTOR = 2  # the one that a capture shows
 # For even and odd outputs: the first input, counted from the replicated border, and the weights in quarters.
 _HALF_PIXEL_TAPS = ((0, [1, 3]), (1, [3, 1]))
 _CORNER_TAPS = ((0, [4]), (0, [2, 2]))
 
 
-UNPOOL = Strategy(
-    "unpool",
-    "The DPU's fetch repeats each pixel twice along both axes.",
-    Proof.VENDOR,
-    "The vendor's nearest resize.",
-    otherwise="repeating-copies",
-)
 REPEATING_COPIES = Strategy(
     "repeating-copies",
     "One strided copy for each place in the pattern of a nearest resize.",
@@ -125,34 +116,20 @@ class Resize(Operator):
 
     def _nearest(self, builder: Builder, source: View, before: Image, after: Image) -> View:
         rows, columns = map(self._nearest_indices, before[1:3], after[1:3])
-        height, width = source.height * _UNPOOL_FACTOR, source.width * _UNPOOL_FACTOR
-        repeats = all(np.array_equal(indices, np.arange(len(indices)) // _UNPOOL_FACTOR) for indices in (rows, columns))
-        fits = (
-            width < builder.chip.max_notch
-            and source.height <= builder.chip.max_dpu_size
-            and height * width <= builder.chip.max_task_atoms
-        )
-        if not (repeats and fits and builder.allows(UNPOOL)):
-            with builder.using(REPEATING_COPIES):
-                return _gather(
-                    builder, _gather(builder, source, before.width, columns, 1), before.height, rows, after.width
-                )
-        larger = new_view(height, width, source.channels, source.element)
-        for first in range(0, source.channels, source.lanes):
-            small, large = (view.channel_range(first, source.lanes).as_type(INT8) for view in (source, larger))
-            builder.add(Unpool(small, large, _UNPOOL_FACTOR), UNPOOL)
-        if (before.height * _UNPOOL_FACTOR, width) == after[1:3]:
-            return larger
-        output = new_view(after.batch * after.height, after.width, source.channels, source.element)
-        for image, result in zip(larger.items(after.batch), output.items(after.batch), strict=True):
-            copy(builder, image.window(0, 0, after.height, after.width), result)
-        return output
+        with builder.using(REPEATING_COPIES):
+            wider = _gather(builder, source, before.width, columns, 1)
+            return _gather(builder, wider, before.height, rows, after.width)
 
 
 def _gather(builder: Builder, source: View, size: int, indices: NDArray[np.intp], block: int) -> View:
     """Resize one axis, whose elements are runs of `block` pixels. One copy serves each place in the pattern."""
     if np.array_equal(indices, np.arange(size)):
         return source
+    if size < len(indices) < 2 * size and np.array_equal(indices, np.arange(len(indices)) // 2):
+        # A doubling that is cut short has no period, but the whole one does.
+        doubled = _gather(builder, source, size, np.arange(2 * size) // 2, block)
+        doubled = doubled.reshaped(source.pixels // (size * block), 2 * size * block)
+        return copied(builder, doubled.window(0, 0, doubled.height, len(indices) * block))
     periods = math.gcd(size, len(indices))
     pattern = indices.reshape(periods, -1) - np.arange(periods)[:, None] * (size // periods)
     if (pattern != pattern[0]).any() or pattern.max() >= size // periods:
@@ -208,8 +185,8 @@ SUPPORTS = (
         ("RESIZE_NEAREST_NEIGHBOR",),
         _read,
         0,
-        "Unpooling for a factor of 2; otherwise strided copies.",
-        (UNPOOL, REPEATING_COPIES),
+        "Strided copies, first along the rows and then down the columns.",
+        (REPEATING_COPIES,),
         (FEW_PIECES,),
     ),
     Support(

@@ -8,9 +8,9 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from pydelegate.compiler.ir.access import reads, with_views, writes
-from pydelegate.compiler.ir.layers import BlockTranspose, Conv, Elementwise, Layer, Merge, Unpool
+from pydelegate.compiler.ir.layers import BlockTranspose, Conv, Elementwise, Layer, Merge
 from pydelegate.compiler.ir.views import Storage, View
-from pydelegate.compiler.passes.cut import COLUMNS, ROWS, Band, Sweep, cut
+from pydelegate.compiler.passes.cut import COLUMNS, ROWS, Sweep, cut
 from pydelegate.compiler.passes.tile import COLUMN_TILES, KERNEL_TILES, ROW_TILES
 from pydelegate.compiler.target import Target
 from pydelegate.npu.alignment import ceil_div
@@ -105,14 +105,14 @@ def _group_atoms(layer: Layer, target: Target) -> int:
 
 def _lines_in_unit(layer: Layer, axis: int) -> int:
     """So many lines of the output lie between two of the source."""
-    return layer.factor if isinstance(layer, Unpool) else layer.upsampling[axis] if isinstance(layer, Conv) else 1
+    return layer.upsampling[axis] if isinstance(layer, Conv) else 1
 
 
 def _window(layer: Layer, axis: int, target: Target) -> Reach | None:
     """The source's lines under each unit, or None if all stay together."""
     if isinstance(layer, BlockTranspose):
         return None
-    if isinstance(layer, Elementwise | Unpool):
+    if isinstance(layer, Elementwise):
         return Reach(1)
     if isinstance(layer, Conv) and ((axis and layer.source.packed) or not target.allows(_TILES[axis])):
         return None
@@ -133,9 +133,6 @@ def layer_of(grid: Grid, piece: Piece, moved: Mapping[Storage, Storage]) -> Laye
         bands[axis] = Sweep.of(layer, axis).band(grid.output.lines.indices(piece.lines, layer.output.extent(axis)))
     surfaces = grid.output.surfaces.indices(piece.groups, layer.output.atoms)
     channels = range(surfaces.start * layer.output.lanes, surfaces.stop * layer.output.lanes)
-    if isinstance(layer, Unpool):
-        lines = grid.output.lines.indices(piece.lines, layer.output.height)
-        bands[ROWS] = Band(lines, piece.lines, 0)
     layer = cut(layer, channels, *bands)
 
     def relocated(view: View) -> View:
