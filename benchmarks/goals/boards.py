@@ -32,7 +32,7 @@ def _shared_layer_ms(layer: dict[str, str], tasks: Sequence[TaskEstimate]) -> fl
     # Each core reads all the features for its kernels, or all the weights for its rows.
     repeated = sizes[0] if layer["split_3core"] == "kernels" else sizes[1] if layer["op"].startswith("Conv") else 0
     traffic = (sum(task.traffic_bytes for task in tasks) + (RKNPU_CORES - 1) * repeated) / RKNPU_CORES
-    return max(share * alone, traffic / stock_timing(Target.RKNPU).bytes_per_ms(RKNPU_CORES))
+    return max(share * alone, traffic * RKNPU_CORES / stock_timing(Target.RKNPU).shared_bytes_per_ms)
 
 
 def _three_core_ms(network: dict[str, str]) -> float:

@@ -1,57 +1,136 @@
-"""What tasks cost, reckoned from their layers. Decoding them for the latency model takes as long as compiling."""
+"""Prices a layer, or a portion of one. Every pass that has a choice asks here.
 
-from pydelegate.compiler.ir.layers import Conv, Elementwise, Layer
-from pydelegate.compiler.ir.views import View
-from pydelegate.compiler.ir.weights import kernel_bytes, stored_kernels
+A layer's shape gives its workload, and the target's timing turns that into a time. `npu/latency.py` finds the same
+workload by decoding a finished stream, which takes as long as compiling it.
+"""
+
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from pydelegate.compiler.ir.layers import Conv, Elementwise, Layer, MaxPool
+from pydelegate.compiler.ir.weights import weight_bytes
 from pydelegate.compiler.target import Target
+from pydelegate.npu.alignment import Amount, ceil_div, larger
 from pydelegate.npu.commands import WORD_BYTES
 from pydelegate.npu.cycles import convolution_cycles, depthwise_cycles, pass_cycles
+from pydelegate.npu.description import TABLE_ENTRIES
 from pydelegate.npu.elements import ATOM_BYTES
-from pydelegate.npu.timing import Estimate, Workload
+from pydelegate.npu.groups import DEPTHWISE_GROUP_ATOMS
+from pydelegate.npu.timing import SLOWEST, Estimate, Workload
 from pydelegate.program import Program
 
-# A slow NPU: rocket's clock, with memory and task starts at the bad end of the published figures.
-_CYCLES_PER_US = 200
-_BYTES_PER_US = 1500
-_TASK_US = 50
+_CONVOLUTION_WORDS, _POOL_WORDS, _DPU_WORDS = 130, 30, 74  # the commands of one task
 _OPERAND_BYTES = 8  # for each channel of a convolution: its bias, multiplier and weight offset
+_WEIGHT_BANKS = 2  # the fewest that a convolution's weights take from its input
+_NEAR_TIE = 0.01
+
+UPLOAD = Workload(0, (_DPU_WORDS + 2 * (TABLE_ENTRIES + 1)) * WORD_BYTES, uploads_table=True)
 
 
-def conv_cycles(conv: Conv, pixels: int, atoms: int) -> int:
+class Portion(NamedTuple):
+    """How much of a layer some tasks compute together. Arrays price many portions at once."""
+
+    channels: Amount  # of the output
+    output_pixels: Amount
+    source_pixels: Amount  # counted again for each task that reads them
+    tasks: Amount = 1
+    weight_fetches: Amount = 1
+
+    @classmethod
+    def whole(cls, layer: Layer) -> "Portion":
+        fetches = 0 if isinstance(layer, Conv) and layer.keeps_weights else 1
+        return cls(layer.output.channels, layer.output.pixels, layer.source.pixels, 1, fetches)
+
+
+def workload(layer: Layer, portion: Portion | None = None) -> Workload:
+    """Return the cycles and the traffic of a portion of a layer. By default that is all of it, as one task."""
+    portion = portion or Portion.whole(layer)
+    read = _source_atoms(layer, portion)
+    surfaces = ceil_div(portion.channels, layer.output.lanes)
+    written = portion.output_pixels * surfaces
+    traffic = read * layer.source.pixel_bytes + written * ATOM_BYTES
+    if isinstance(layer, Conv | Elementwise) and layer.post.second and not layer.post.second.broadcast:
+        traffic += (written if isinstance(layer, Conv) else read) * ATOM_BYTES
+    if not isinstance(layer, Conv):
+        words = _POOL_WORDS if isinstance(layer, MaxPool) else _DPU_WORDS
+        return Workload(pass_cycles(larger(read, written)), traffic + portion.tasks * words * WORD_BYTES)
+
+    traffic += portion.weight_fetches * weight_bytes(layer, portion.channels)
+    traffic += portion.tasks * (_CONVOLUTION_WORDS * WORD_BYTES + portion.channels * _OPERAND_BYTES)
+    cycles = conv_cycles(layer, portion.output_pixels, surfaces)
+    if layer.output.element.bits > layer.source.element.bits:  # it has more atoms to pass through the DPU
+        cycles = larger(cycles, pass_cycles(written))
+    return Workload(cycles, traffic)
+
+
+def conv_cycles(conv: Conv, pixels: Amount, surfaces: Amount) -> Amount:
+    """Return the cycles in which a convolution computes so many pixels of so many surfaces."""
     taps, element = conv.kernel[0] * conv.kernel[1], conv.source.element
     if conv.depthwise:
-        return depthwise_cycles(pixels, taps, atoms * element.lanes, element)
-    return convolution_cycles(pixels, taps, conv.source.channels, atoms * conv.output.lanes, element)
+        return depthwise_cycles(pixels, taps, surfaces * element.lanes, element)
+    return convolution_cycles(pixels, taps, conv.source.channels, surfaces * conv.output.lanes, element)
 
 
-def slowest_task_us(task: Layer) -> float:
-    atoms = sum(view.height * view.width * view.atoms for view in (task.source, task.output, task.output))
-    time = _TASK_US + atoms * ATOM_BYTES / _BYTES_PER_US
-    if isinstance(task, Conv):
-        time += kernel_bytes(task, task.output.channels) * stored_kernels(task, task.output.channels) / _BYTES_PER_US
-        time += conv_cycles(task, task.output.height * task.output.width, task.output.atoms) / _CYCLES_PER_US
-    return time
+def _source_atoms(layer: Layer, portion: Portion) -> Amount:
+    if isinstance(layer, Conv) and not layer.depthwise:
+        return portion.source_pixels * layer.source.atoms
+    return portion.source_pixels * ceil_div(portion.channels, layer.source.lanes)
 
 
-def workload_of(task: Layer, words: int) -> Workload:
-    source, output = task.source, task.output
-    traffic = words * WORD_BYTES + _bytes(source) + _bytes(output)
-    if isinstance(task, Conv | Elementwise) and (second := task.post.second) and not second.broadcast:
-        traffic += _bytes(output if isinstance(task, Conv) else source)
-    if not isinstance(task, Conv):
-        return Workload(pass_cycles(max(source.pixels * source.atoms, output.pixels * output.atoms)), traffic)
-    if not task.keeps_weights:
-        traffic += kernel_bytes(task, output.channels) * stored_kernels(task, output.channels)
-    cycles = conv_cycles(task, output.pixels, output.atoms)
-    if output.element.bits > source.element.bits:
-        cycles = max(cycles, pass_cycles(output.pixels * output.atoms))
-    return Workload(cycles, traffic + output.channels * _OPERAND_BYTES)
+def tasks_ms(layer: Layer, portion: Portion, target: Target, cores: Amount = 1) -> Amount:
+    """Return the time of a portion whose tasks are known, while so many cores are running."""
+    return target.timing.time_ms(workload(layer, portion), cores) + (portion.tasks - 1) * target.timing.task_ms
+
+
+def best_tiling(layer: Layer, tilings: Sequence[Sequence[Portion]], target: Target) -> int:
+    """Return the index of the quickest way to cut a layer.
+
+    Of those that are about as quick, it is the one that moves the fewest bytes, since the memory is shared.
+    """
+    times = [sum(tasks_ms(layer, portion, target) for portion in tiling) for tiling in tilings]
+    quickest = [index for index, ms in enumerate(times) if ms <= min(times) * (1 + _NEAR_TIE)]
+    return min(quickest, key=lambda index: sum(workload(layer, portion).traffic_bytes for portion in tilings[index]))
+
+
+def layer_ms(layer: Layer, target: Target, portion: Portion | None = None, cores: Amount = 1) -> Amount:
+    """Return the time of a layer that is not yet tiled, or of a portion of it, without its table's upload.
+
+    A convolution is taken to need one more task each time that its input fills the buffer.
+    """
+    portion = portion or Portion.whole(layer)
+    if isinstance(layer, Conv):
+        room = target.chip.buffer_bytes - _WEIGHT_BANKS * target.chip.bank_bytes
+        tasks = 1 + _source_atoms(layer, portion) * ATOM_BYTES // room
+        if layer.output.column_pitch > 1:  # a task that interleaves its pixels writes only one group of surfaces
+            tasks = larger(tasks, ceil_div(portion.channels, DEPTHWISE_GROUP_ATOMS * layer.output.lanes))
+        portion = portion._replace(tasks=tasks)
+    return tasks_ms(layer, portion, target, cores)
+
+
+def layers_ms(layers: Iterable[Layer], target: Target) -> float:
+    return float(sum(layer_ms(layer, target) for layer in layers))
+
+
+def is_mostly_overhead(ms: float, target: Target) -> bool:
+    """Tell whether starting a task is most of this time, so that any portion of the layer takes about as long."""
+    return ms <= 2 * target.timing.task_ms
+
+
+def upload_ms(target: Target) -> float:
+    """Return the time of the task that uploads a lookup table."""
+    return float(target.timing.time_ms(UPLOAD))
+
+
+def stage_ms(target: Target, cores: int) -> float:
+    """Return what a stage costs beyond its layers: its submit, and the task that writes each job's receipt."""
+    return target.timing.barrier_ms(cores) + target.timing.task_ms
+
+
+def share_of_job(task: Layer, target: Target) -> float:
+    """Return how much of the longest job a task would take up on the slowest board."""
+    return float(SLOWEST.time_ms(workload(task)) / target.timing.longest_job_ms)
 
 
 def program_estimate(program: Program, target: Target) -> Estimate:
     workloads = ((task.workload for task in job.tasks) for job in program.jobs)
     return target.timing.estimate_jobs(workloads, program.job_cores)
-
-
-def _bytes(view: View) -> int:
-    return view.pixels * view.atoms * view.pixel_bytes

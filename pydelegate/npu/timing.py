@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from pydelegate.errors import InputError
+from pydelegate.npu.alignment import Amount, larger
 from pydelegate.npu.commands import KernelDriver
 from pydelegate.npu.cores import submits
 
@@ -17,8 +18,8 @@ from pydelegate.npu.cores import submits
 class Workload(NamedTuple):
     """What one task asks of the NPU, whatever its speed."""
 
-    compute_cycles: int = 0
-    traffic_bytes: int = 0  # with the commands
+    compute_cycles: Amount = 0
+    traffic_bytes: Amount = 0  # with the commands
     uploads_table: bool = False
 
 
@@ -80,18 +81,20 @@ class Timing:
         """Return what a submit for so many cores costs beyond its tasks."""
         return self.submit_ms + (cores - 1) * self.further_core_ms
 
-    def bytes_per_ms(self, cores: int) -> float:
-        """Return what each of so many cores gets from the memory, if they share it equally."""
-        return min(self.dram_bytes_per_ms, self.shared_bytes_per_ms / cores)
+    def time_ms(self, workload: Workload, cores: Amount = 1) -> Amount:
+        """Return the time of one task, with its start, while so many cores are running."""
+        compute, traffic, uploads = workload
+        # Published times fit the sum of computing and moving data, not the larger: boards overlap them little.
+        clocked_ms = (compute + traffic / self.bus_bytes_per_cycle) / (self.clock_mhz * 1000)
+        alone_ms = larger(clocked_ms, traffic / self.dram_bytes_per_ms) + (
+            self.table_upload_ms * uploads + self.task_ms
+        )
+        return larger(alone_ms, traffic * cores / self.shared_bytes_per_ms)
 
     def estimate_task(self, workload: Workload, cores: int = 1) -> TaskEstimate:
-        """Estimate one task, while so many cores are running."""
-        compute, traffic, uploads = workload
-        transfer = round(traffic / self.bus_bytes_per_cycle)
-        # Published times fit the sum of the two, not the larger: boards overlap them little.
-        busy_ms = max((compute + transfer) / (self.clock_mhz * 1000), traffic / self.dram_bytes_per_ms)
-        alone_ms = busy_ms + self.table_upload_ms * uploads + self.task_ms
-        return TaskEstimate(compute, traffic, max(compute, transfer), max(alone_ms, traffic / self.bytes_per_ms(cores)))
+        compute, traffic, _ = workload
+        cycles = max(compute, round(traffic / self.bus_bytes_per_cycle))
+        return TaskEstimate(compute, traffic, cycles, self.time_ms(workload, cores))
 
     def estimate_jobs(self, jobs: Iterable[Iterable[Workload]], cores: Sequence[int] = ()) -> Estimate:
         """Estimate one run. `cores` has each job's core; without it, the jobs run one after another."""
@@ -110,6 +113,8 @@ _STOCK = {
     KernelDriver.ROCKET: Timing(clock_mhz=200, task_ms=0.05, queues_jobs=True),
     KernelDriver.RKNPU: Timing(clock_mhz=1000, task_ms=0.002, queues_jobs=False),
 }
+# Rocket's clock, with memory and task starts at the bad end of the published figures.
+SLOWEST = replace(_STOCK[KernelDriver.ROCKET], bus_bytes_per_cycle=7.5)
 
 
 def stock_timing(kernel: KernelDriver, clock_mhz: float | None = None) -> Timing:

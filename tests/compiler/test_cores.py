@@ -1,15 +1,18 @@
 """One inference on several cores: the same bytes, no race, and no loss of time."""
 
+import math
+
 import numpy as np
 import pytest
 
 from pydelegate.compiler import emit, pipeline
+from pydelegate.compiler.cost import program_estimate
 from pydelegate.compiler.emit import link
 from pydelegate.compiler.ir.layers import Elementwise, Merge, ScheduledTask, Slot
 from pydelegate.compiler.ir.views import new_view
 from pydelegate.compiler.passes import allocate, schedule
-from pydelegate.compiler.passes.schedule import search, stages, timing
-from pydelegate.compiler.plan import policy
+from pydelegate.compiler.passes.schedule import search
+from pydelegate.compiler.plan.processor import host_ms, nodes_ms
 from pydelegate.compiler.target import Target
 from pydelegate.npu.commands import KernelDriver
 from pydelegate.npu.elements import INT8
@@ -46,18 +49,13 @@ ONE_OPERATION = [
 
 @pytest.fixture
 def eager(monkeypatch):
-    """Starting a task or a submit seems to cost next to nothing, so even tiny layers are shared among the cores."""
-    cost = timing._cost
-    monkeypatch.setattr(timing, "_cost", lambda *both: cost(*both)._replace(task_ms=0, fixed_bytes=0))
-    for module in (search, stages):
-        monkeypatch.setattr(module, "upload_ms", lambda _: 0)
-    monkeypatch.setattr(stages, "copy_ms", lambda *_: 0)
-    monkeypatch.setattr(search, "_LEAST_GAIN", 0)
+    """Only computing and barriers cost time, so even tiny layers are shared among the cores."""
     monkeypatch.setattr(pipeline, "refusal_for", lambda error: pytest.fail(f"a piece failed: {error!r}"))
+    free = {"task_ms": 0, "further_core_ms": 0, "table_upload_ms": 0}
+    free |= dict.fromkeys(("bus_bytes_per_cycle", "dram_bytes_per_ms", "shared_bytes_per_ms"), math.inf)
 
-    def barriers_take(ms):
-        for module in (search, stages):
-            monkeypatch.setattr(module, "stage_ms", lambda *_: ms)
+    def barriers_take(ms, **limits):
+        retarget(monkeypatch, job_ms=ms, **free, **limits)
 
     barriers_take(1e-6)
     return barriers_take
@@ -147,26 +145,11 @@ def test_each_core_loads_its_own_table_once():
 
 
 def test_long_stages_and_long_networks_are_cut(eager, monkeypatch):
-    retarget(monkeypatch, max_job_tasks=7)
     monkeypatch.setattr(search, "_WINDOW", 3)
     monkeypatch.setattr(search, "_LONGEST_WINDOW", 5)
-    eager(3e-4)
+    eager(3e-4, max_job_tasks=7)
     for seed in SEEDS[: len(SEEDS) // 8]:
         assert_same_bytes(random_graph(seed, computed), ["0,1,2"], runs=1)
-
-
-def test_a_block_that_comes_again_gets_the_same_stages_without_a_search(eager, monkeypatch):
-    """The third block differs: its inner result, which the cores keep private, is also an output."""
-    net, searched, prepend = Net(0, "int8"), [], stages.Candidates.prepend
-    x, inner = net.input((1, 30, 8, 32)), []
-    for _ in range(10):
-        inner.append(net.conv(x, 32))
-        x = net.binary("MUL", net.conv(inner[-1], 32), net.unary("LOGISTIC", net.mean(x)))
-    monkeypatch.setattr(search, "_WINDOW", 16)
-    monkeypatch.setattr(stages.Candidates, "prepend", lambda *given: searched.append(given[1]) or prepend(*given))
-    eager(2e-3)
-    assert_same_bytes(net.build(x, inner[2]), ["0,1,2"])
-    assert len(set(searched)) < 0.8 * max(searched)
 
 
 def test_a_program_too_large_for_several_cores_runs_on_one_and_says_so(monkeypatch, capfd):
@@ -178,20 +161,26 @@ def test_a_program_too_large_for_several_cores_runs_on_one_and_says_so(monkeypat
         assert capfd.readouterr().err.count("runs on one core, since it does not compile for several: ") == 1
 
 
+def priced_ms(plan):
+    return program_estimate(*programs(plan), plan.settings.target).ms
+
+
 def test_the_policy_claims_the_same_nodes_on_any_number_of_cores(monkeypatch):
     """Here the CPU would beat one core, and lose to three."""
-    one, three = (estimated_ms(on(cores, BANDS)[1]) for cores in ("auto", "0,1,2"))
-    monkeypatch.setattr(policy, "host_ms", lambda _: 0)
-    monkeypatch.setattr(policy, "node_ms", lambda _: (one + three) / 2 / 5)
+    plan = on("auto", BANDS)[1]
+    cpu_ms = nodes_ms(plan.graph.operations)
+    retarget(monkeypatch, clock_mhz=1000 * estimated_ms(plan) / (1.5 * cpu_ms))
+    one, three = (on(cores, BANDS)[1] for cores in ("auto", "0,1,2"))
+    assert priced_ms(three) + host_ms(*programs(three)) < cpu_ms < priced_ms(one)
     assert [len(on(cores, BANDS, policy="fast")[1].refusals) for cores in ("auto", "0,1,2")] == [5, 5]
 
 
 @pytest.mark.parametrize("model", [BANDS, KERNELS], ids=["bands", "kernels"])
 def test_the_search_reckons_as_the_latency_model_does(model, monkeypatch):
-    found, quickest_ways = [], search._quickest_ways
-    monkeypatch.setattr(search, "_quickest_ways", lambda *given: found.append(quickest_ways(*given)) or found[-1])
+    found = []
+    monkeypatch.setattr(schedule, "find_stages", lambda *given: found.extend(search.find_stages(*given)) or found)
     ms = estimated_ms(on("0,1,2", model)[1])
-    assert found[0][0].ms == pytest.approx(ms, rel=0.03)
+    assert sum(stage.ms for stage in found) == pytest.approx(ms, rel=0.03)
 
 
 def test_a_node_that_fails_only_in_emission_stays_on_the_cpu_on_any_number_of_cores(monkeypatch):

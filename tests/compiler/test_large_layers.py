@@ -154,7 +154,7 @@ def test_row_tiles_keep_resident_weights():
 
 @pytest.mark.parametrize("target", TARGETS)
 def test_a_long_program_is_cut_into_jobs_that_stand_alone(target, monkeypatch):
-    retarget(monkeypatch, longest_job_ms=0)
+    retarget(monkeypatch, longest_job_ms=1e-9)
     net = Net(0)
     x = net.conv(net.input((1, 90, 80, 64)), 8, (1, 1))
     y = net.unary("TANH", net.input((1, 4, 4, 8)))

@@ -105,7 +105,7 @@ def test_the_tiles_of_a_layer_follow_one_upload():
 
 def test_each_job_loads_its_table_again(monkeypatch):
     whole = delegated(silu_chain(3), policy="all")[0]
-    retarget(monkeypatch, longest_job_ms=0)
+    retarget(monkeypatch, longest_job_ms=1e-9)
     apart, plan = delegated(silu_chain(3), policy="all")
     assert uploads(plan) == len(plan.partitions[0].program.jobs) == 3
     assert np.array_equal(invoke(apart, noise(whole))[0], invoke(whole, noise(whole))[0])

@@ -54,7 +54,7 @@ def test_a_failed_job_is_an_error_and_the_next_run_works(target, fault, message,
 
 @both_targets
 def test_a_hang_in_the_first_of_several_jobs_is_noticed(target, monkeypatch):
-    retarget(monkeypatch, longest_job_ms=0)
+    retarget(monkeypatch, longest_job_ms=1e-9)
     board, program = WatchedBoard(target, hangs=1), program_for.__wrapped__(target, "convolution split by rows")
     loaded = Device(board).load(program)
     assert len(program.jobs) > 1

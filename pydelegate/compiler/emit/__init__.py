@@ -11,6 +11,7 @@ from pydelegate.compiler.emit.convolution import emit_convolution
 from pydelegate.compiler.emit.dpu import append_table, emit_elementwise, emit_transpose
 from pydelegate.compiler.emit.pooling import emit_max_pool
 from pydelegate.compiler.emit.task import TaskWriter
+from pydelegate.compiler.ir.access import table_of
 from pydelegate.compiler.ir.layers import BlockTranspose, Conv, Elementwise, Layer, MaxPool, ScheduledTask, Slot
 from pydelegate.compiler.ir.views import Storage, View
 from pydelegate.compiler.passes.allocate import MemoryMap
@@ -42,7 +43,7 @@ def emit(jobs: Sequence[Sequence[ScheduledTask]], memory: MemoryMap, target: Tar
         idle = idle_atoms[slot.core] = idle_atoms.get(slot.core) or _atom(memory, Region.SCRATCH)  # each core's own
         for task in job:
             with blame.on(task.nodes):
-                table = task.layer.post.table if isinstance(task.layer, Conv | Elementwise) else None
+                table = table_of(task.layer)
                 if table is not None and (loaded is None or not np.array_equal(table, loaded)):
                     # As the vendor does: a task that copies an atom onto itself carries the table.
                     written.append((emit_elementwise(Elementwise.copy(idle, idle), constants), task))

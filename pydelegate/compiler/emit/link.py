@@ -6,7 +6,7 @@ from functools import lru_cache
 import numpy as np
 
 from pydelegate.binding import NO_TENSOR, Binding, Features, Piece
-from pydelegate.compiler.cost import workload_of
+from pydelegate.compiler import cost
 from pydelegate.compiler.emit import Emitted, EmittedJob
 from pydelegate.compiler.lower.boundary import Crossing
 from pydelegate.compiler.passes.allocate import ALIGNMENT, MemoryMap
@@ -16,8 +16,6 @@ from pydelegate.compiler.strategy import Strategy
 from pydelegate.compiler.target import Target
 from pydelegate.graph import Tensor
 from pydelegate.linker import Linker
-from pydelegate.npu.commands import WORD_BYTES
-from pydelegate.npu.timing import Workload
 from pydelegate.program import Job, Program, Region, Task, TaskBody
 
 
@@ -49,9 +47,9 @@ def link(emitted: Emitted, lowered: Lowered, memory: MemoryMap, target: Target) 
 def _add_job(job: EmittedJob, linker: Linker) -> tuple[Task, ...]:
     bodies = [TaskBody(writer.words, writer.relocations, writer.enable) for writer, _ in job.tasks]
     tasks = []
-    for (writer, work), body, (offset, length) in zip(job.tasks, bodies, linker.add_job(bodies), strict=True):
-        origin = (work.nodes, writer.table, _names(work.strategies), work.number, writer.loads_table)
-        workload = Workload(0, length * WORD_BYTES, True) if writer.loads_table else workload_of(work.layer, length)
+    for (writer, task), body, (offset, length) in zip(job.tasks, bodies, linker.add_job(bodies), strict=True):
+        origin = (task.nodes, writer.table, _names(task.strategies), task.number, writer.loads_table)
+        workload = cost.UPLOAD if writer.loads_table else cost.workload(task.layer)
         tasks.append(Task(offset, length, body, *origin, workload))
     return tuple(tasks)
 

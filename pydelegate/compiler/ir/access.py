@@ -4,6 +4,9 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
 from pydelegate.compiler.ir.layers import Conv, Elementwise, Layer
 from pydelegate.compiler.ir.views import View
 
@@ -21,6 +24,10 @@ def reads(layer: Layer) -> list[View]:
 def writes(layer: Layer) -> View:
     """With the surfaces that pad a convolution's last group of kernels."""
     return _with_spare_surfaces(layer, layer.output)
+
+
+def table_of(layer: Layer) -> NDArray[np.int16] | None:
+    return layer.post.table if isinstance(layer, Conv | Elementwise) else None
 
 
 def with_views(layer: Layer, changed: Callable[[View], View]) -> Layer:

@@ -7,12 +7,17 @@ from pydelegate.npu.elements import ATOM_BYTES
 
 def stored_atoms(conv: Conv, channels: int) -> int:
     atoms = ceil_div(channels, conv.output.lanes) if conv.depthwise else conv.source.atoms
-    return atoms + 1 if atoms % 4 == 3 and (conv.depthwise or conv.source.element.is_float) else atoms
+    is_padded = conv.depthwise or conv.source.element.is_float  # three atoms at the end are then stored as four
+    return atoms + (atoms % 4 == 3) if is_padded else atoms
 
 
 def kernel_bytes(conv: Conv, channels: int) -> int:
     """The size of one stored kernel, in a task with so many output channels."""
     return conv.kernel[0] * conv.kernel[1] * stored_atoms(conv, channels) * ATOM_BYTES
+
+
+def weight_bytes(conv: Conv, channels: int) -> int:
+    return kernel_bytes(conv, channels) * stored_kernels(conv, channels)
 
 
 def stored_kernels(conv: Conv, channels: int) -> int:

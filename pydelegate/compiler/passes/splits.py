@@ -1,23 +1,21 @@
 """Searches for the cheapest way to cut a convolution into pieces that fit the convolution buffer."""
 
 import bisect
+import math
 from collections.abc import Callable, Hashable
 from typing import NamedTuple
 
-from pydelegate.compiler.cost import conv_cycles
+from pydelegate.compiler import cost
 from pydelegate.compiler.ir.layers import Conv
-from pydelegate.compiler.ir.views import View
-from pydelegate.compiler.ir.weights import kernel_bytes, stored_kernels
+from pydelegate.compiler.ir.views import Storage, View
+from pydelegate.compiler.ir.weights import weight_bytes
 from pydelegate.compiler.passes.cut import COLUMNS, ROWS, Band, Sweep
 from pydelegate.compiler.refusals import STRATEGY_IS_ON, WINDOW_FITS
 from pydelegate.compiler.target import Chip, Target
 from pydelegate.npu.alignment import ceil_div, round_up
 from pydelegate.npu.groups import DENSE_GROUP_ATOMS, DEPTHWISE_GROUP_ATOMS, KERNEL_GROUP
 
-# Costs are in bytes moved: about what the bus carries in a cycle, and while a task is started in either way.
-_CYCLE_COST = 24
-_STARTED_TASK_COST = 200_000
-_CHAINED_TASK_COST = 10_000
+_ANYWHERE = Storage(0)
 _NARROW_SLACK = 16  # with rows one pixel wide, the last 3% of the last bank are reported to come out wrong
 
 
@@ -29,7 +27,6 @@ class Split(NamedTuple):
     columns: list[Band]
     data_banks: int = 0  # of a convolution
     streams: bool = False  # its weights exceed their banks
-    cost: int = 0  # without that of starting its tasks
 
     @property
     def tasks(self) -> int:
@@ -37,17 +34,10 @@ class Split(NamedTuple):
 
 
 def shape_key(conv: Conv) -> Hashable:
-    """All that the search looks at."""
-    steps = (conv.stride, conv.dilation, conv.upsampling, conv.padding)
-    return (
-        conv.source[2:],
-        conv.output[2:],
-        conv.kernel,
-        conv.depthwise,
-        steps,
-        conv.post.second is None,
-        isinstance(conv.weights.source, View),
-    )
+    """Return all that the search looks at, so that layers of one shape are searched once."""
+    views = [view._replace(storage=_ANYWHERE, offset=0) for view in (conv.source, conv.output)]
+    window = (conv.kernel, conv.depthwise, conv.stride, conv.dilation, conv.upsampling, conv.padding)
+    return *views, window, conv.post.second is None, conv.post.table is None, isinstance(conv.weights.source, View)
 
 
 def fits_buffer(conv: Conv, chip: Chip) -> bool:
@@ -56,39 +46,43 @@ def fits_buffer(conv: Conv, chip: Chip) -> bool:
     return any(_split(conv, channels, chip.banks - banks, chip) for banks in _weight_banks(conv, channels, chip))
 
 
-def _weight_bytes(conv: Conv, channels: int) -> int:
-    return kernel_bytes(conv, channels) * stored_kernels(conv, channels)
-
-
-def best_splits(conv: Conv, target: Target, allowed: Callable[[Split], bool]) -> list[Split]:
-    """The cheapest way to cut the layer: a split for each group of its channels."""
+def best_splits(conv: Conv, target: Target, allowed: Callable[[Split], bool] = lambda _: True) -> list[Split]:
+    """Return the cheapest way to cut the layer: a split for each group of its channels."""
     chip = target.chip
 
-    def cost(*splits: Split) -> int:
-        return sum(
-            split.cost + split.tasks * (_CHAINED_TASK_COST if target.kernel.chains_tasks else _STARTED_TASK_COST)
-            for split in splits
-        )
-
-    def cheapest(channels: int) -> Split | None:
+    def best_for(channels: int) -> list[Split]:
         splits = (_split(conv, channels, chip.banks - banks, chip) for banks in _weight_banks(conv, channels, chip))
-        return min(filter(allowed, filter(None, splits)), key=cost, default=None)
+        return _cheapest(conv, [[split] for split in splits if split and allowed(split)], target)
 
     choices = []
     for channels in _channel_counts(conv, chip):
         groups, rest = divmod(conv.output.channels, channels)
-        whole, last = cheapest(channels), cheapest(rest) if rest else None
+        whole, last = best_for(channels), best_for(rest) if rest else []
         if whole and (last or not rest):
-            choices.append([whole] * groups + ([last] if last else []))
-            if channels == conv.output.channels and whole.tasks == 1:
+            choices.append(whole * groups + last)
+            if channels == conv.output.channels and whole[0].tasks == 1:
                 break
-    if not choices:
-        if fits_buffer(conv, chip):
-            raise STRATEGY_IS_ON.error("each way to split it into tasks is turned off")
-        raise WINDOW_FITS.error(
-            f"a window spans {conv.receptive_field[0] * conv.receptive_field[1] * conv.source.channels} values"
-        )
-    return min(choices, key=lambda splits: cost(*splits))
+    if choices:
+        return _cheapest(conv, choices, target)
+    if fits_buffer(conv, chip):
+        raise STRATEGY_IS_ON.error("each way to split it into tasks is turned off")
+    raise WINDOW_FITS.error(f"a window spans {math.prod(conv.receptive_field) * conv.source.channels} values")
+
+
+def _cheapest(conv: Conv, choices: list[list[Split]], target: Target) -> list[Split]:
+    if len(choices) <= 1:
+        return choices[0] if choices else []
+    return choices[cost.best_tiling(conv, [_portions(conv, splits) for splits in choices], target)]
+
+
+def _portions(conv: Conv, splits: list[Split]) -> list[cost.Portion]:
+    portions = []
+    for split in splits:
+        rows, columns = (sum(len(band.inputs) for band in bands) for bands in (split.rows, split.columns))
+        can_keep_weights = len(split.columns) == 1 and not split.streams and conv.post.table is None
+        fetches = 1 if can_keep_weights else split.tasks
+        portions.append(cost.Portion(split.channels, conv.output.pixels, rows * columns, split.tasks, fetches))
+    return portions
 
 
 def _channel_counts(conv: Conv, chip: Chip) -> list[int]:
@@ -122,9 +116,9 @@ def _spills(conv: Conv, channels: int) -> bool:
 def _weight_banks(conv: Conv, channels: int, chip: Chip) -> list[int]:
     """Enough banks to hold the weights, and the fewest through which they can stream (hazard 9)."""
     lanes = conv.source.lanes
-    resident = ceil_div(_weight_bytes(conv, channels), chip.bank_bytes)
+    resident = ceil_div(weight_bytes(conv, channels), chip.bank_bytes)
     group = lanes * DEPTHWISE_GROUP_ATOMS if conv.depthwise else KERNEL_GROUP
-    streaming = chip.streaming_banks(_weight_bytes(conv, group), spare=not conv.source.element.is_float)
+    streaming = chip.streaming_banks(weight_bytes(conv, group), spare=not conv.source.element.is_float)
     return [banks for banks in ([resident, streaming] if streaming < resident else [resident]) if banks < chip.banks]
 
 
@@ -161,7 +155,7 @@ def _split(conv: Conv, channels: int, banks: int, chip: Chip) -> Split | None:
     height = bisect.bisect(heights, False, key=lambda h: not all(fits(h, w) for w in (width, len(columns[-1].inputs))))
     most_rows = min(
         chip.max_task_atoms // (out_width * out_atoms),
-        chip.max_task_cycles // conv_cycles(conv, out_width, out_atoms),
+        chip.max_task_cycles // cost.conv_cycles(conv, out_width, out_atoms),
         # An interleaving task counts each row as a group of channels of its own.
         chip.max_dpu_size // (DEPTHWISE_GROUP_ATOMS * output.lanes if output.column_pitch > 1 else 1),
     )
@@ -176,20 +170,8 @@ def _split(conv: Conv, channels: int, banks: int, chip: Chip) -> Split | None:
     tallest = max(len(band.inputs) for band in rows)
     needed = max(ceil_div(entries(tallest, len(band.inputs)), bank_size) for band in columns)
     data_banks = banks if conv.upsampling != (1, 1) else needed  # the vendor gives a transposed layer all it can
-    tiles, weights = len(rows) * len(columns), _weight_bytes(conv, channels)
-    fetched = (
-        sum(len(band.inputs) for band in rows) * sum(len(band.inputs) for band in columns) * atoms * source.pixel_bytes
-    )
-    streams = weights > (chip.banks - data_banks) * chip.bank_bytes
-    cycles = conv_cycles(conv, output.height * output.width, out_atoms)
-    return Split(
-        channels,
-        rows,
-        columns,
-        data_banks,
-        streams,
-        fetched + weights * (tiles if streams else 1) + cycles * _CYCLE_COST,
-    )
+    streams = weight_bytes(conv, channels) > (chip.banks - data_banks) * chip.bank_bytes
+    return Split(channels, rows, columns, data_banks, streams)
 
 
 def _bands(conv: Conv, axis: int, most_inputs: int, most_outputs: int, chip: Chip) -> list[Band]:

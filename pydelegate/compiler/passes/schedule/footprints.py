@@ -1,124 +1,124 @@
-"""Between the pieces of a layer and the memory that they touch, for many pieces at once.
+"""Maps pieces of a layer to the memory that they touch, and wanted memory back to the pieces that write it.
 
-A storage is taken for a table of surfaces by pixels. A *box* is a rectangle of that table, or of a layer's grid, along
-an array's first axis: its two starts, and then its two stops negated. So the least of two boxes holds both, and the
-greatest is what they share.
+Layers may view one storage in different shapes. To compare them, a storage is taken for a table with a row for each
+surface, of `pitch` pixels each, and whatever a piece touches is rounded out to a box of that table.
 """
 
 from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
-from pydelegate.compiler.passes.schedule.pieces import Access, Reach
+from pydelegate.compiler.passes.schedule.boxes import NOWHERE, Boxes, is_empty, one_box
+from pydelegate.compiler.passes.schedule.grids import Access, IndexMap
 from pydelegate.npu.elements import ATOM_BYTES
 
-Boxes = NDArray[np.float64]  # whole numbers, as floats since NumPy multiplies matrices of those far faster
-
-NOWHERE = float(1 << 40)  # each side of an empty box; past any index, and still exact
 _CACHED = 1024
 
 
-class Loops(NamedTuple):
-    """An access in atoms, apart from its storage."""
+class Run(NamedTuple):
+    """A view's surfaces, or its lines."""
+
+    size: int
+    stride: int  # in atoms
+    touched: IndexMap
+
+
+class Pattern(NamedTuple):
+    """The atoms of an access, without its storage, so that layers of the same shape share their results below."""
 
     start: int
-    surfaces: tuple[int, int, Reach]  # how many, how far apart, and which of them a piece touches
-    lines: tuple[int, int, Reach]
+    surfaces: Run
+    lines: Run
     line_atoms: int  # from a line's first atom to past its last
 
     @classmethod
-    def of(cls, access: Access, by_columns: bool) -> "Loops":
+    def of(cls, access: Access, axis: int) -> "Pattern":
         view = access.view
-        rows, columns = (view.height, view.line), (view.width, view.column_pitch)
-        (count, stride), (others, spacing) = (columns, rows) if by_columns else (rows, columns)
-        surfaces, lines = (view.atoms, view.surface, access.surfaces), (count, stride, access.lines)
-        return cls(view.offset // ATOM_BYTES, surfaces, lines, (others - 1) * spacing + 1)
+        strides = (view.line, view.column_pitch)
+        surfaces = Run(view.atoms, view.surface, access.surfaces)
+        lines = Run(view.extent(axis), strides[axis], access.lines)
+        return cls(view.offset // ATOM_BYTES, surfaces, lines, (view.extent(1 - axis) - 1) * strides[1 - axis] + 1)
 
     @property
     def surface_atoms(self) -> int:
-        return (self.lines[0] - 1) * self.lines[1] + self.line_atoms
+        """From a surface's first atom to past its last."""
+        return (self.lines.size - 1) * self.lines.stride + self.line_atoms
 
 
 class Footprint(NamedTuple):
-    matrix: Boxes  # from a piece's box, followed by 1 if it is empty, and by 1
-    divisor: int  # the result is divided by this, and rounded down
-    bounds: Boxes  # of the whole layer
+    """The box of a storage that a piece touches. Each side is linear in the piece's sides, so this is a matrix."""
 
-    def boxes(self, pieces: Boxes) -> Boxes:
+    matrix: Boxes
+    divisor: int  # the product is divided by this, and rounded down
+    bounds: Boxes  # what the whole layer touches
+
+    def of(self, pieces: Boxes) -> Boxes:
+        """Return a box for each piece. Those are in the form that `Writers.of` gives."""
         boxes = self.matrix @ pieces
         return np.maximum(boxes if self.divisor == 1 else np.floor(boxes / self.divisor), self.bounds)
 
 
 @lru_cache(_CACHED)
-def footprint(loops: Loops, pitch: int) -> Footprint:
-    """What pieces touch of a storage whose surfaces have `pitch` pixels."""
-    first_surface, first_pixel = divmod(loops.start, pitch)
-    steps = [divmod(stride, pitch) for _, stride, _ in (loops.surfaces, loops.lines)]
-    surfaces = _sides(loops, first_surface, steps[0][0], steps[1][0], 1)
-    pixels = _sides(loops, first_pixel, steps[0][1], steps[1][1], loops.line_atoms)
-    divisor = 1
-    if -pixels[1][-1] > pitch:  # it runs on from one surface into the next, so all their pixels count
-        surfaces, divisor = _sides(loops, loops.start, loops.surfaces[1], loops.lines[1], loops.line_atoms), pitch
-        pixels = _sides(loops, 0, 0, 0, pitch * pitch)
-    rows = np.array([surfaces[0], pixels[0], surfaces[1], pixels[1]], np.float64)
-    return Footprint(rows[:, :-1].copy(), divisor, np.floor(rows[:, -1:] / divisor))
+def footprint(pattern: Pattern, pitch: int) -> Footprint:
+    # An offset in atoms is so many whole rows of the table, and so many pixels more.
+    offsets = (pattern.start, pattern.surfaces.stride, pattern.lines.stride)
+    in_rows, in_pixels = [offset // pitch for offset in offsets], [offset % pitch for offset in offsets]
+    rows, pixels, divisor = _sides(pattern, in_rows, 1), _sides(pattern, in_pixels, pattern.line_atoms), 1
+    if -pixels[1][-1] > pitch:
+        # The access runs on from one row of the table into the next. So count in atoms, and take whole rows.
+        rows, divisor = _sides(pattern, list(offsets), pattern.line_atoms), pitch
+        pixels = _sides(pattern, [0, 0, 0], pitch * pitch)
+    sides = np.array([rows[0], pixels[0], rows[1], pixels[1]], np.float64)
+    return Footprint(sides[:, :-1].copy(), divisor, np.floor(sides[:, -1:] / divisor))
 
 
-def _sides(loops: Loops, first: int, by_surface: int, by_line: int, size: int) -> tuple[list[float], list[float]]:
-    """One coordinate's two rows of the matrix, each followed by its bound."""
-    (surfaces, _, across), (lines, _, along) = loops.surfaces, loops.lines
-    scales, empty = [across.scale * by_surface, along.scale * by_line], NOWHERE * NOWHERE
-    start = first + across.lead * by_surface + along.lead * by_line
-    stop = first + (across.tail - 1) * by_surface + (along.tail - 1) * by_line + size
-    end = first + (surfaces - 1) * by_surface + (lines - 1) * by_line + size
-    return [*scales, 0, 0, empty, start, first], [0, 0, *scales, empty, -stop, -end]
+def _sides(pattern: Pattern, offsets: list[int], size: int) -> tuple[list[float], list[float]]:
+    """Return the matrix's rows for one coordinate's start and negated stop, each followed by the whole layer's.
+
+    Line j of surface i starts at first + i·by_surface + j·by_line in that coordinate, and takes up `size`.
+    """
+    first, by_surface, by_line = offsets
+    surfaces, lines = pattern.surfaces.touched, pattern.lines.touched
+    scales = [surfaces.scale * by_surface, lines.scale * by_line]
+    if_empty = NOWHERE * NOWHERE  # which is still nowhere after the division
+    start = first + surfaces.lead * by_surface + lines.lead * by_line
+    stop = first + (surfaces.tail - 1) * by_surface + (lines.tail - 1) * by_line + size
+    end = first + (pattern.surfaces.size - 1) * by_surface + (pattern.lines.size - 1) * by_line + size
+    return [*scales, 0, 0, if_empty, start, first], [0, 0, *scales, if_empty, -stop, -end]
 
 
-class Units(NamedTuple):
-    """Where a layer's units write. All are boxes."""
+class Writers(NamedTuple):
+    """The piece of a layer that writes into a box of its result: the inverse of its output's footprint."""
 
     shift: Boxes
-    steps: Boxes
+    unit: Boxes  # the surfaces and pixels from one unit to the next, for the starts and again for the stops
     bounds: Boxes
-    undivided: Boxes | None  # the layer's whole grid, if any box that it meets needs all of it
+    undivided: Boxes | None  # the whole grid, if the output is so laid out that any box which it meets needs all of it
 
-    def pieces(self, wanted: Boxes) -> Boxes:
-        """The units that write into each box, in the form that a footprint takes."""
+    def of(self, wanted: Boxes) -> Boxes:
+        """Return a piece for each box: its four sides, then 1 if it is empty, then a 1 for the matrix's constants."""
         pieces = np.ones((6, wanted.shape[1]))
-        np.maximum(np.ceil((wanted + self.shift) / self.steps), self.bounds, out=pieces[:4])
-        sizes = pieces[:2] + pieces[2:4]
-        pieces[4] = np.maximum(sizes[0], sizes[1]) >= 0
+        np.maximum(np.ceil((wanted + self.shift) / self.unit), self.bounds, out=pieces[:4])
+        pieces[4] = is_empty(pieces[:4])
         if self.undivided is not None:
             pieces[:4] = self.undivided
         return pieces
 
 
 @lru_cache(_CACHED)
-def units(loops: Loops, pitch: int, groups: int, lines: int) -> Units:
-    """`loops` is what a layer with such a grid writes."""
-    first_surface, top, surface_stop, bottom = footprint(loops, pitch).bounds[:, 0] * (1, 1, -1, -1)
-    (count, spacing, across), (_, stride, along) = loops.surfaces, loops.lines
-    in_table = (count == 1 or spacing == pitch) and loops.start % pitch + loops.surface_atoms <= pitch
-    group, step, size = surface_stop - first_surface, bottom - top, bottom - top
-    if in_table and across.scale:
-        group = across.scale
-    if in_table and along.scale and stride:
-        step, size = along.scale * stride, (along.scale - 1) * stride + loops.line_atoms
-    whole = _column(0, 0, -groups, -lines)
-    shift = _column(1 - group - first_surface, 1 - size - top, 1 - group + first_surface, 1 - step + top)
-    steps = _column(group, step, group, step)
-    return Units(shift, steps, whole, None) if in_table else Units(shift, steps, _column(0, 0, -1, -1), whole)
-
-
-def _column(*values: float) -> Boxes:
-    return np.array(values, np.float64)[:, None]
-
-
-def overlap(boxes: Boxes) -> NDArray[np.bool_]:
-    """For [side, core, plan]: the plans in which two cores' boxes meet."""
-    shared = np.maximum(boxes, boxes[:, range(-1, boxes.shape[1] - 1)])
-    sizes = shared[:2] + shared[2:]
-    met: NDArray[np.bool_] = np.maximum(sizes[0], sizes[1]).min(axis=0) < 0
-    return met
+def writers(output: Pattern, pitch: int, groups: int, lines: int) -> Writers:
+    """Invert the footprint of a layer's output, given the size of the layer's grid."""
+    top, left, bottom, right = footprint(output, pitch).bounds[:, 0] * (1, 1, -1, -1)
+    fits_table = output.surfaces.size == 1 or output.surfaces.stride == pitch
+    fits_table &= output.start % pitch + output.surface_atoms <= pitch
+    # A unit is `height` surfaces by `width` pixels, and the next starts `stride` pixels on. At first it is everything.
+    height, width, stride = bottom - top, right - left, right - left
+    if fits_table and output.surfaces.touched.scale:
+        height = output.surfaces.touched.scale
+    if fits_table and (count := output.lines.touched.scale) and output.lines.stride:
+        width, stride = (count - 1) * output.lines.stride + output.line_atoms, count * output.lines.stride
+    # The first unit that ends after a box's start, and the last that starts before its stop.
+    shift = one_box(1 - height - top, 1 - width - left, 1 - height + top, 1 - stride + left)
+    unit, whole = one_box(height, stride, height, stride), one_box(0, 0, -groups, -lines)
+    return Writers(shift, unit, whole, None) if fits_table else Writers(shift, unit, one_box(0, 0, -1, -1), whole)

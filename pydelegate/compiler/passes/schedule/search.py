@@ -1,22 +1,24 @@
-"""Finds where the barriers go.
+"""Chooses where the barriers go, by dynamic programming.
 
-The layers keep their order, and are cut into stages, each for one core or for several. The search walks the layers
-from the last, a window at a time, and notes for each the quickest way from there to the window's end.
+The search walks the layers from the last to the first. For each it notes the quickest *route*: the stages from that
+layer to the end. A route is a first stage, on one core or one of the candidates for several, followed by the route
+already noted for the layer at which that stage stops. A long network is searched a *window* of layers at a time, from
+its end, which bounds the memory.
 """
 
 import itertools
+import math
 from collections.abc import Mapping, Sequence
 from operator import attrgetter
 from typing import NamedTuple
 
-import numpy as np
-
+from pydelegate.compiler import cost
+from pydelegate.compiler.ir.access import table_of
+from pydelegate.compiler.ir.layers import Elementwise
 from pydelegate.compiler.ir.views import Storage
-from pydelegate.compiler.passes.schedule.pieces import Grid
-from pydelegate.compiler.passes.schedule.repeats import repeated
-from pydelegate.compiler.passes.schedule.stages import Candidates, Stage
-from pydelegate.compiler.passes.schedule.storages import Written
-from pydelegate.compiler.passes.schedule.timing import Timing, stage_ms, timings, upload_ms
+from pydelegate.compiler.passes.schedule.candidates import Candidates, PricedLayer, Stage
+from pydelegate.compiler.passes.schedule.grids import Grid
+from pydelegate.compiler.passes.schedule.storages import Usage
 from pydelegate.compiler.target import Target
 
 # Tiling and allocation come later, so times here are a few percent off. A smaller gain might turn out a loss.
@@ -26,88 +28,97 @@ _TINY = 0.15  # of a barrier; shorter work gets no stage of its own to try, whic
 _WINDOW, _LONGEST_WINDOW = 288, 2048
 
 
-class _Way(NamedTuple):
-    """From some layer to the end, by its first stage."""
+class _Route(NamedTuple):
+    """The stages from some layer to the end of the window, known by the first of them."""
 
-    ms: float
-    stop: int
-    candidate: int | None = None  # None: on one core
-    table: int | None = None  # on one core, the first that it loads
+    ms: float  # of them all
+    stop: int  # the layer at which the second begins
+    candidate: int | None = None  # None if the first runs on one core
+    table: int | None = None  # in that case, the first table that it uploads
 
 
-def find_stages(grids: Sequence[Grid], written: Mapping[Storage, Written], cores: int, target: Target) -> list[Stage]:
-    """None at all, where one core is about as quick."""
-    times, unshared = timings(grids, target), _Way(stage_ms(target, 1), len(grids))
-    for timing in reversed(times):
-        unshared = _preceded(unshared, timing, target)
-    if unshared.ms <= stage_ms(target, 2) * 2:
+def find_stages(grids: Sequence[Grid], usage: Mapping[Storage, Usage], cores: int, target: Target) -> list[Stage]:
+    """Split the layers into stages for several cores. Returns no stages if one core is about as quick."""
+    layers, one_core = _priced(grids, target), _Route(cost.stage_ms(target, 1), len(grids))
+    for layer in reversed(layers):
+        one_core = _extended(one_core, layer, target)
+    if one_core.ms <= 2 * cost.stage_ms(target, 2):  # too short to repay a barrier
         return []
 
-    def searched(stop: int, count: int) -> list[Stage]:
-        """The first stage of a window starts where the window happens to, so it is left to the next."""
-        layers, candidates = range(max(stop - count, 0), stop), Candidates(written, cores, target)
-        found = _stages(
-            _quickest_ways(grids, {index: times[index] for index in layers}, candidates, target), candidates
-        )
-        if not layers.start:
-            return found
-        return found[1:] or (found if count >= _LONGEST_WINDOW else searched(stop, 2 * count))
-
     stages: list[Stage] = []
-    while stop := stages[0].layers.start if stages else len(grids):
-        stages[:0] = repeated(stages, grids, written) or searched(stop, _WINDOW)
-    return _joined(stages) if sum(stage.ms for stage in stages) < unshared.ms * (1 - _LEAST_GAIN) else []
+    stop, size = len(layers), _WINDOW
+    while stop:
+        window = range(max(stop - size, 0), stop)
+        found = _search(layers, window, Candidates(usage, cores, target), target)
+        if window.start and len(found) == 1 and size < _LONGEST_WINDOW:
+            size *= 2  # one stage fills the window, and might be longer still
+            continue
+        # A window's first stage starts only where the window happens to, so its layers are left to the next window.
+        stages[:0] = found[1:] if window.start and len(found) > 1 else found
+        stop, size = stages[0].layers.start, _WINDOW
+    return _joined(stages) if sum(stage.ms for stage in stages) < one_core.ms * (1 - _LEAST_GAIN) else []
 
 
-def _stages(best: Mapping[int, _Way], candidates: Candidates) -> list[Stage]:
-    stages, start = [], min(best)
-    while (way := best[start]).stop > start:
-        layers = range(start, way.stop)
-        stage = Stage.on_one_core(layers) if way.candidate is None else candidates.recall(layers, way.candidate)
-        stages.append(stage._replace(ms=way.ms - best[way.stop].ms))
-        start = way.stop
+def _priced(grids: Sequence[Grid], target: Target) -> list[PricedLayer]:
+    tables: dict[bytes, int] = {}
+    priced = []
+    for grid in grids:
+        layer, table = grid.layer, table_of(grid.layer)
+        is_dropped = isinstance(layer, Elementwise) and layer.merge is not None  # most likely, by allocation
+        number = None if table is None else tables.setdefault(table.tobytes(), len(tables))
+        priced.append(PricedLayer(grid, 0 if is_dropped else float(cost.layer_ms(layer, target)), number))
+    return priced
+
+
+def _search(layers: Sequence[PricedLayer], window: range, candidates: Candidates, target: Target) -> list[Stage]:
+    """Return the quickest stages for the layers of one window."""
+    starts, by_time = _possible_starts(layers, window, target), attrgetter("ms")
+    routes = {window.stop: _Route(0, window.stop)}
+    on_one_core = _Route(math.inf, window.stop)  # the quickest of the routes whose first stage has one core
+    for index in reversed(window):
+        if following := routes.get(index + 1):  # a stage may end after this layer
+            candidates.open(index + 1, following.ms)
+            on_one_core = min(on_one_core, _Route(following.ms + cost.stage_ms(target, 1), index + 1), key=by_time)
+        candidates.prepend(index, layers[index], index in starts)
+        on_one_core = _extended(on_one_core, layers[index], target)
+        if index in starts:
+            routes[index] = min(on_one_core, _Route(*candidates.quickest(index)), key=by_time)
+
+    stages, start = [], window.start
+    while start < window.stop:
+        route = routes[start]
+        own = range(start, route.stop)
+        stage = Stage.on_one_core(own) if route.candidate is None else candidates.stage(own, route.candidate)
+        stages.append(stage._replace(ms=route.ms - routes[route.stop].ms))
+        start = route.stop
     return stages
 
 
-def _joined(stages: Sequence[Stage]) -> list[Stage]:
-    """One core needs no barrier between two of its own stages."""
-    joined: list[Stage] = []
-    for stage in stages:
-        if joined and not (stage.pieces or joined[-1].pieces):
-            stage = Stage.on_one_core(range(joined.pop().layers.start, stage.layers.stop))
-        joined.append(stage)
-    return joined
-
-
-def _quickest_ways(
-    grids: Sequence[Grid], times: dict[int, Timing], candidates: Candidates, target: Target
-) -> dict[int, _Way]:
-    starts, stop, by_time = _starts(grids, times, target), max(times) + 1, attrgetter("ms")
-    best, alone = {stop: _Way(0, stop)}, _Way(np.inf, stop)
-    for index, timing in reversed(times.items()):
-        if after := best.get(index + 1):
-            candidates.open(index + 1, after.ms)
-            alone = min(alone, _Way(after.ms + stage_ms(target, 1), index + 1), key=by_time)
-        candidates.prepend(index, grids[index], timing, index in starts)
-        alone = _preceded(alone, timing, target)
-        if index in starts:
-            best[index] = min(alone, _Way(*candidates.quickest(index)), key=by_time)
-    return best
-
-
-def _starts(grids: Sequence[Grid], times: dict[int, Timing], target: Target) -> set[int]:
-    """Where a stage may start. It takes in all the writers of a storage, and any tiny layers that come before it."""
-    starts, since = {min(times)}, 0.0
-    for index, following in itertools.pairwise(times):
-        since += times[index].whole_ms
-        if since >= _TINY * stage_ms(target, 1) and grids[index].result is not grids[following].result:
+def _possible_starts(layers: Sequence[PricedLayer], window: range, target: Target) -> set[int]:
+    """Return the layers at which a stage may start: not between two writers of one storage, nor after tiny work."""
+    starts, since_ms = {window.start}, 0.0
+    for index, following in itertools.pairwise(window):
+        since_ms += layers[index].whole_ms
+        is_new_result = layers[index].grid.result is not layers[following].grid.result
+        if is_new_result and since_ms >= _TINY * cost.stage_ms(target, 1):
             starts.add(following)
-            since = 0
+            since_ms = 0
     return starts
 
 
-def _preceded(way: _Way, timing: Timing, target: Target) -> _Way:
-    """By one more layer on its one core."""
-    if timing.table in (None, way.table):
-        return _Way(way.ms + timing.whole_ms, way.stop, None, way.table)
-    return _Way(way.ms + timing.whole_ms + upload_ms(target), way.stop, None, timing.table)
+def _extended(route: _Route, layer: PricedLayer, target: Target) -> _Route:
+    """Extend a route whose first stage runs on one core backwards, by one more layer on that core."""
+    if layer.table in (None, route.table):
+        return route._replace(ms=route.ms + layer.whole_ms)
+    return route._replace(ms=route.ms + layer.whole_ms + cost.upload_ms(target), table=layer.table)
+
+
+def _joined(stages: Sequence[Stage]) -> list[Stage]:
+    """Join neighbouring stages that both run on one core, which needs no barrier between them."""
+    joined: list[Stage] = []
+    for stage in stages:
+        if joined and not (stage.pieces or joined[-1].pieces):
+            previous = joined.pop()
+            stage = Stage.on_one_core(range(previous.layers.start, stage.layers.stop), previous.ms + stage.ms)
+        joined.append(stage)
+    return joined
