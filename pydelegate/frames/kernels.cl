@@ -1,4 +1,4 @@
-/* A camera frame's way to a model's input. frames.py puts the constants before this file, and has the same in NumPy.
+/* Converts a frame to a model's input, as convert.c does. opencl.py puts arithmetic.h before this file.
  *
  * Between the kernels a picture is [row][channel][column], in whole vectors of 16 columns. `across` is the number of
  * work-items that a row needs.
