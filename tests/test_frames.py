@@ -11,7 +11,7 @@ from tests.support.opencl import needs_opencl
 
 UNCHANGED = np.arange(256, dtype=np.uint8)
 both_ways = pytest.mark.parametrize(
-    "device", [pytest.param(None, id="numpy"), pytest.param("", id="opencl", marks=needs_opencl)]
+    "device", [pytest.param(None, id="cpu"), pytest.param("", id="opencl", marks=needs_opencl)]
 )
 
 
@@ -91,16 +91,17 @@ def test_the_bytes_between_rows_do_not_matter(device, layout):
 
 @needs_opencl
 @pytest.mark.parametrize("layout", LAYOUTS)
-def test_numpy_and_opencl_give_the_same_bytes(layout):
+def test_the_cpu_and_opencl_give_the_same_bytes(layout):
     rng = np.random.default_rng(0)
     for width, slack, channels in itertools.product([1, 2, 15, 16, 17, 47, 130, 641], [0, 1, 13], [1, 3]):
         height, *size = rng.integers(1, 70, 3).tolist()
         frames = FrameFormat(layout, width, height, slack and FrameFormat(layout, width, height).row_stride + slack)
         data, shape = noise(frames.frame_bytes), (*size, channels)
-        assert np.array_equal(convert(frames, data, "", shape), convert(frames, data, None, shape)), (frames, shape)
+        levels = noise(channels, 256).astype(rng.choice([np.int8, np.int16, np.float32]))
+        assert np.array_equal(*(convert(frames, data, each, shape, levels) for each in ("", None))), (frames, shape)
 
 
-def test_numpy_serves_without_pyopencl_unless_a_device_was_named(monkeypatch):
+def test_the_cpu_serves_without_pyopencl_unless_a_device_was_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "pyopencl", None)
     frames = FrameFormat("bgr", 1, 1)
     assert FrameConverter(frames, (1, 1, 3), UNCHANGED)(b"\1\2\3").tolist() == [[[3, 2, 1]]]

@@ -1,4 +1,4 @@
-"""The flags that say how a photo becomes a model's input, for every command that takes photos."""
+"""Defines the flags that say how a photo becomes a model's input, for every command that takes photos."""
 
 import argparse
 from collections.abc import Sequence
@@ -30,12 +30,12 @@ def preprocessing(args: argparse.Namespace) -> Preprocessing:
 
 
 def find_inputs(paths: Sequence[Path]) -> list[Path]:
-    """Photos and NumPy's files."""
+    """List the photos and NumPy's files that these paths name."""
     return find_images(paths, notice, otherwise=SUFFIXES)
 
 
 def say_what_was_used(model: Path, files: Sequence[Path], args: argparse.Namespace) -> None:
-    """By the first file of each kind."""
+    """Say on stderr how the files become inputs, going by the first photo and the first array."""
     firsts = {file.suffix.lower() in SUFFIXES: file for file in reversed(files)}
     for note in Feeds(model, list(firsts.values()), asked=preprocessing(args)).notes if files else ():
         notice(note)

@@ -57,6 +57,11 @@ def print_json(report: Any) -> None:
     print(json.dumps(list(map(versioned, report)) if isinstance(report, list) else versioned(report), indent=1))
 
 
+def print_json_line(report: Any) -> None:
+    """Print a report on one line, at once."""
+    print(json.dumps({"version": JSON_VERSION, **plain(report)}), flush=True)
+
+
 def text(content: str, style: str = "") -> Text:
     """Names come from users' files, so they are neither markup nor allowed to steer the terminal."""
     return Text("".join(c if c.isprintable() else ascii(c)[1:-1] for c in content), style)

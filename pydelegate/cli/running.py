@@ -1,46 +1,43 @@
-"""What `classify` and `detect` share: label_image's flags, the device, and the walk over photos."""
+"""What `classify` and `detect` share: label_image's flags for the model, and the device."""
 
 import argparse
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from pathlib import Path
 from typing import Any, Protocol, TypeVar
 
 from numpy.typing import NDArray
-from PIL import Image
 
-from pydelegate.cli import USER_MISTAKE, inputs, notice, path_argument, printable, report
+from pydelegate.cli import inputs, notice, path_argument, printable, report
 from pydelegate.delegate import state_of
 from pydelegate.delegate.idle import idle_notice
 from pydelegate.errors import InputError
 from pydelegate.host import runtime
 from pydelegate.host.model import load_external
+from pydelegate.npu.abi import RKNPU_CORES
 from pydelegate.options import DEVICES, MAX_THREADS, resolve_options
 from pydelegate.tools import units
 from pydelegate.tools.session import load_quietly, options_to_add
-from pydelegate.vision.model import ImageModel, Runner
-from pydelegate.vision.photos import find_images, read_photo
+from pydelegate.vision.model import ImageModel
 from pydelegate.vision.preprocessing import Placement
+from pydelegate.vision.runners import Runner
 
 MAX_CPU_THREADS = 1024
-STDIN = Path("-")
 
 
-class Timed(Protocol):
+class TimedResult(Protocol):
     @property
     def time_ms(self) -> float: ...
 
 
-Result = TypeVar("Result", bound=Timed)
-Result_co = TypeVar("Result_co", bound=Timed, covariant=True)
+PictureResult = TypeVar("PictureResult", bound=TimedResult)
+PictureResult_co = TypeVar("PictureResult_co", bound=TimedResult, covariant=True)
 
 
-class Reader(Protocol[Result_co]):
+class PictureReader(Protocol[PictureResult_co]):
     """A classifier or a detector: it reads a model's outputs."""
 
     model: ImageModel
     labels: list[str] | None
 
-    def __call__(self, runner: Runner, tensor: NDArray[Any], placement: Placement) -> Result_co: ...
+    def __call__(self, runner: Runner, tensor: NDArray[Any], placement: Placement) -> PictureResult_co: ...
 
 
 def count(text: str) -> int:
@@ -51,16 +48,6 @@ def count(text: str) -> int:
 
 def add_arguments(parser: argparse.ArgumentParser, kind: str) -> None:
     add = parser.add_argument
-    add(
-        "-i",
-        "--image",
-        required=True,
-        nargs="+",
-        action="extend",
-        type=path_argument,
-        help="photos, or folders of them",
-    )
-    add("--frames", metavar="FORMAT:WxH[:STRIDE]", help="-i is raw yuyv, nv12, bgr or rgb frames; `-i -` is a pipe")
     add("-m", "--model_file", required=True, type=path_argument, help=f"the .tflite {kind}")
     add("-l", "--label_file", type=path_argument, help="class names, one a line (default: those packed in the model)")
     inputs.add_arguments(parser)
@@ -73,23 +60,15 @@ def add_arguments(parser: argparse.ArgumentParser, kind: str) -> None:
     )
     where.add_argument("-e", "--ext_delegate", metavar="PATH", help="load this delegate library instead")
     add("-o", "--ext_delegate_options", dest="options", action="append", default=[], help='as "key:value;key:value"')
-    add("--json", action="store_true", help="print one JSON report")
 
 
 def inspect_model(args: argparse.Namespace) -> ImageModel:
     if (args.num_threads or 0) > MAX_CPU_THREADS:
         raise InputError(f"--num_threads is at most {MAX_CPU_THREADS}, not {args.num_threads}")
-    if STDIN in args.image and args.frames is None:
-        raise InputError("`-i -` reads raw frames, so it needs their format, such as --frames yuyv:640x480")
     return ImageModel.inspect(args.model_file, inputs.preprocessing(args))
 
 
-def find_photos(args: argparse.Namespace, deep: bool = False) -> list[Path]:
-    own = args.model_file, args.label_file, getattr(args, "truth", None)
-    return find_images(args.image, notice, deep=deep, besides=own)
-
-
-def start(args: argparse.Namespace, reader: Reader[Any]) -> tuple[Runner, str]:
+def start(args: argparse.Namespace, reader: PictureReader[Any]) -> tuple[Runner, str]:
     """Open the model on its device, and say on stderr where that is. Returns the runner and those words."""
     options = _options(args)
     delegate = _load_delegate(args, options)
@@ -108,40 +87,15 @@ def start(args: argparse.Namespace, reader: Reader[Any]) -> tuple[Runner, str]:
     return runner, where
 
 
-def run_photos(
-    args: argparse.Namespace,
-    paths: Sequence[Path],
-    reader: Reader[Result],
-    lines: Callable[[Result], Iterable[str]],
-    keep: Callable[[Path, Image.Image, Result], None] | None = None,
-) -> int:
-    with_names = len(paths) > 1 or args.image[0].is_dir()
-    runner, where = None, ""
-    reports: list[dict[str, Any]] = []
+def cores_to_fill(delegate: Any) -> int:
+    """Return how many interpreters it takes to keep the NPU busy. Without our delegate at work, that is one."""
     try:
-        for path, photo in readable(paths):
-            if runner is None:
-                runner, where = start(args, reader)
-            result = reader(runner, *reader.model.input.prepare(photo))
-            if keep:
-                keep(path, photo, result)
-            reports.append({"image": str(path), **vars(result)})
-            if not args.json:
-                shown = [*[f"{path}:"] * with_names, *lines(result), f"time: {result.time_ms:.3f}ms"]
-                print(*map(printable, shown), sep="\n", flush=True)
-    finally:
-        if args.json and reports:
-            report.print_json({"model": str(reader.model.path), "ran_on": where, "images": reports})
-    return 0 if len(reports) == len(paths) else USER_MISTAKE
-
-
-def readable(paths: Iterable[Path]) -> Iterator[tuple[Path, Image.Image]]:
-    """One bad photo does not cost the results of the others."""
-    for path in paths:
-        try:
-            yield path, read_photo(path)
-        except InputError as error:
-            notice(error)
+        state = state_of(delegate)
+    except (AttributeError, KeyError):
+        return 1
+    # `cores` ties every interpreter to the same cores, and with `dump` each would write the same captures.
+    is_alone = state.options.cores or state.options.dump or not any(plan.partitions for plan in state.plans)
+    return 1 if is_alone else RKNPU_CORES
 
 
 def _options(args: argparse.Namespace) -> dict[str, str]:
@@ -155,7 +109,7 @@ def _options(args: argparse.Namespace) -> dict[str, str]:
 
 def _load_delegate(args: argparse.Namespace, options: dict[str, str]) -> Any:
     if args.ext_delegate:
-        return _load_external(args.ext_delegate, options, announce=not args.json)
+        return _load_external(args.ext_delegate, options, announce=not (args.json or args.json_lines))
     if args.delegate == "cpu":
         resolve_options(options)  # a misspelt option is a mistake here too
         return None

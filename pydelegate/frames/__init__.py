@@ -79,5 +79,3 @@ def _taps(start: int, size: int, new_size: int, antialias: bool) -> NDArray[np.i
     # Rounding the running total makes the weights add up to one exactly.
     totals = np.rint(weights.cumsum(axis=1) / weights.sum(axis=1, keepdims=True) * (1 << _BITS))
     return np.stack([start + indices.clip(0, size - 1), np.diff(totals, axis=1, prepend=0)], axis=2).astype(np.int32)
-
-

@@ -12,7 +12,6 @@ from pydelegate.errors import InputError
 from pydelegate.host.model import Feed, check_model
 from pydelegate.tools.arrays import SUFFIXES, read_arrays
 from pydelegate.vision.model import ImageModel
-from pydelegate.vision.photos import read_photo
 from pydelegate.vision.preprocessing import ImageInput, Preprocessing
 
 
@@ -46,7 +45,7 @@ class Feeds:
             if file in self._arrays:
                 yield from self._arrays[file][0]
             else:
-                yield {self._image.index: self._image.prepare(read_photo(file))[0]}
+                yield {self._image.index: self._image.prepare_photo(file)[0]}
 
     @property
     def notes(self) -> list[str]:

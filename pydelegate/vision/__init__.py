@@ -1,1 +1,1 @@
-"""Photos, labels, preprocessing, classifiers and detectors."""
+"""Runs classifiers and detectors on photos and video, and reads their labels and truth."""

@@ -22,14 +22,14 @@ def possible_shifts(truth: Truth, classes: int) -> list[int]:
         return possible if classes in (1000, 1001) else possible[:1]
     photo = next(photo for photo, number in truth.numbers.items() if not 0 <= number + shifts[0] < classes)
     known = f"the model's {classes} classes are {max(-shifts[0], 0)} to {classes - 1 - shifts[0]} there"
-    raise InputError(f"the truth file has class {truth.numbers[photo]} in line {truth.lines[photo]}, but {known}")
+    raise InputError(f"the truth has class {truth.numbers[photo]} in {truth.places[photo]}, but {known}")
 
 
 def choose_shift(shifts: list[int], on_cpu: Rankings, truth: Truth, classes: int) -> tuple[int, str]:
     """Return the best shift and its meaning. Only the CPU's answers count, so that it cannot flatter the delegate."""
     right = {shift: hits(on_cpu, truth, shift, 1) for shift in _MEANINGS}
     chosen, best = max(shifts, key=right.__getitem__), max(right, key=right.__getitem__)
-    meaning = f"the truth file's numbers {_MEANINGS[chosen]}"
+    meaning = f"the truth's numbers {_MEANINGS[chosen]}"
     if right[best] > 2 * right[chosen]:
         meaning += f"; if they {_MEANINGS[best]}, the CPU gets {right[best]} right: head them label_{classes - best}"
     return chosen, meaning

@@ -11,8 +11,9 @@ from numpy.typing import NDArray
 from pydelegate.errors import InputError
 from pydelegate.vision.heads import Head
 from pydelegate.vision.labels import label_of, packed_labels, read_labels
-from pydelegate.vision.model import ImageModel, Runner
+from pydelegate.vision.model import ImageModel
 from pydelegate.vision.preprocessing import Placement
+from pydelegate.vision.runners import Runner
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,8 @@ class Classification:
 
 
 class Classifier:
+    """Ranks the classes for a picture. It keeps no state between pictures, so threads may share it."""
+
     def __init__(self, model: ImageModel, labels: Path | None, top: int) -> None:
         path, shapes = model.path, model.output_shapes
         if isinstance(model.head, Head):
@@ -45,7 +48,6 @@ class Classifier:
         self.labels = read_labels(labels, self.classes) if labels else packed_labels(model.metadata, self.classes)
 
     def __call__(self, runner: Runner, tensor: NDArray[Any], placement: Placement) -> Classification:
-        (output,), time_ms = runner.run(tensor)
-        scores = output.ravel()
+        scores, time_ms = runner.run(tensor, lambda outputs: outputs[0].real().ravel())
         best = np.argsort(-scores, kind="stable")[: self._top].tolist()
         return Classification(tuple(Guess(n, label_of(self.labels, n), float(scores[n])) for n in best), time_ms)

@@ -1,6 +1,8 @@
 """Runs an object detector."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -8,12 +10,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pydelegate.errors import InputError
-from pydelegate.vision.heads import Boxes, UnknownHeadError
+from pydelegate.vision.heads import GridHead, ScoredBoxes, UnknownHeadError
 from pydelegate.vision.labels import label_of, packed_labels, read_labels
-from pydelegate.vision.model import ImageModel, Runner
+from pydelegate.vision.model import ImageModel
+from pydelegate.vision.outputs import StoredOutput
 from pydelegate.vision.preprocessing import Placement
+from pydelegate.vision.runners import Runner
 
-SAME_OBJECT = 0.45  # the overlap past which YOLOv5 suppresses a box
+# The intersection over union past which each project suppresses a box.
+_ULTRALYTICS_IOU, _YOLOX_IOU = 0.7, 0.45
 # Steps between neighbouring scores. At the first, a score is off by up to 0.025; at the second, 0.25 rounds to 0.
 _COARSE_STEP, _USELESS_STEP = 0.05, 0.5
 
@@ -33,33 +38,39 @@ class Detections:
 
 
 class Detector:
-    def __init__(self, model: ImageModel, labels: Path | None, top: int, threshold: float) -> None:
+    """Finds the objects in a picture. It keeps no state between pictures, so threads may share it."""
+
+    def __init__(
+        self, model: ImageModel, labels: Path | None, top: int, threshold: float, iou: float | None = None
+    ) -> None:
+        """Without `iou`, boxes are suppressed as in the model's own framework, unless the model has done so."""
         if isinstance(model.head, UnknownHeadError):
             raise _unknown_head(model, model.head)
         self.warning = _check_score_step(model, model.head.score_step)
-        self.model, self.head, self._top, self._threshold = model, model.head, top, threshold
+        self.model, self.head, self._top, self._threshold, self._iou = model, model.head, top, threshold, iou
+        if iou is None and isinstance(model.head, GridHead):
+            self._iou = _YOLOX_IOU if model.head.is_yolox else _ULTRALYTICS_IOU
         classes = model.head.classes
         self.labels = read_labels(labels, classes) if labels else packed_labels(model.metadata, classes)
 
     def __call__(self, runner: Runner, tensor: NDArray[Any], placement: Placement) -> Detections:
-        outputs, time_ms = runner.run(tensor)
         try:
-            with np.errstate(invalid="ignore", over="ignore"):  # what is not finite is dropped below
-                boxes = self.head.decode(outputs, self.model.input.shape, self._threshold)
+            return Detections(*runner.run(tensor, partial(self.decode, placement=placement)))
         except UnknownHeadError as cause:
             raise _unknown_head(self.model, cause) from None
+
+    def decode(self, outputs: Sequence[StoredOutput], placement: Placement) -> tuple[Detection, ...]:
+        with np.errstate(invalid="ignore", over="ignore"):  # what is not finite is dropped below
+            boxes = self.head.decode(outputs, self.model.input.shape, self._threshold)
         boxes = boxes.pick(np.isfinite(np.column_stack(boxes)).all(axis=1))
         # A box that lies wholly in the padding shows nothing of the photo.
         boxes = boxes.pick(areas(placement.in_photo(boxes.corners)) > 0)
         boxes = boxes.pick(np.argsort(-boxes.scores, kind="stable"))
-        boxes = boxes.pick(suppress(boxes, self._top) if self.head.needs_suppression else np.s_[: self._top])
+        boxes = boxes.pick(np.s_[: self._top] if self._iou is None else suppress(boxes, self._iou, self._top))
         found = zip(boxes.classes.tolist(), boxes.scores.tolist(), placement.in_photo(boxes.corners), strict=True)
-        return Detections(
-            tuple(
-                Detection(round(kind), label_of(self.labels, round(kind)), score, tuple(box.round(1).tolist()))
-                for kind, score, box in found
-            ),
-            time_ms,
+        return tuple(
+            Detection(round(kind), label_of(self.labels, round(kind)), score, tuple(box.round(1).tolist()))
+            for kind, score, box in found
         )
 
 
@@ -84,19 +95,19 @@ def areas(corners: NDArray[Any]) -> NDArray[Any]:
 
 
 def overlaps(box: NDArray[Any], others: NDArray[Any]) -> NDArray[Any]:
-    """Intersection over union, of boxes that are not empty."""
+    """Return the intersection over union of one box with each of the others. None may be empty."""
     shared = areas(np.hstack([np.maximum(box[:2], others[:, :2]), np.minimum(box[2:], others[:, 2:])]))
     result: NDArray[Any] = shared / (areas(box) + areas(others) - shared)
     return result
 
 
-def suppress(boxes: Boxes, most: int) -> NDArray[np.intp]:
-    """Non-maximum suppression within each class: the rows to keep, of boxes that are sorted best first."""
+def suppress(boxes: ScoredBoxes, iou: float, most: int) -> NDArray[np.intp]:
+    """Return the rows that non-maximum suppression keeps within each class. The boxes come sorted, best first."""
     kept: list[int] = []
     left = np.arange(len(boxes.scores))
     while left.size and len(kept) < most:
         best, left = left[0], left[1:]
         kept.append(best)
-        overlapping = overlaps(boxes.corners[best], boxes.corners[left]) > SAME_OBJECT
+        overlapping = overlaps(boxes.corners[best], boxes.corners[left]) > iou
         left = left[~(overlapping & (boxes.classes[left] == boxes.classes[best]))]
     return np.array(kept, np.intp)

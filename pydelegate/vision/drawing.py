@@ -11,7 +11,7 @@ _LONGEST_CAPTION = 40
 
 
 def draw_boxes(photo: Image.Image, detections: Sequence[Detection]) -> Image.Image:
-    """A copy, with lines and letters that grow with the photo. The best box lies on top."""
+    """Draw the boxes on a copy of the photo, the best on top. Lines and letters grow with the photo."""
     result = photo.copy()
     draw, line = ImageDraw.Draw(result), max(round(max(photo.size) / 250), 1)
     font = ImageFont.load_default(max(6 * line, 11))

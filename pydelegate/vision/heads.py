@@ -1,4 +1,4 @@
-"""The kinds of detector head, each of which decodes a model's outputs into boxes."""
+"""Decodes a detector's outputs into boxes, with a class for each kind of head."""
 
 import enum
 from collections.abc import Sequence
@@ -8,9 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from pydelegate.vision.outputs import StoredOutput
 from pydelegate.vision.preprocessing import ImageShape
-
-Outputs = Sequence[NDArray[Any]]  # in the model's order, dequantised, for one photo
 
 BOX_VALUES = 4
 _LARGEST_FRACTION = 2  # a box's centre past this is in pixels
@@ -24,13 +23,13 @@ class UnknownHeadError(Exception):
     """The outputs cannot be decoded with certainty. The message is the cause."""
 
 
-class Boxes(NamedTuple):
+class ScoredBoxes(NamedTuple):
     corners: NDArray[Any]  # rows of left, top, right and bottom, in the input's pixels
     scores: NDArray[Any]
     classes: NDArray[Any]
 
-    def pick(self, rows: NDArray[Any] | slice) -> "Boxes":
-        return Boxes(*(field[rows] for field in self))
+    def pick(self, rows: NDArray[Any] | slice) -> "ScoredBoxes":
+        return ScoredBoxes(*(field[rows] for field in self))
 
 
 class BoxFormat(enum.Enum):
@@ -45,9 +44,7 @@ class Head:
     score_step: float  # the difference between neighbouring scores in a quantised model, or 0
     certain: bool  # if not, each result is checked against what the head should give
 
-    needs_suppression = False
-
-    def decode(self, outputs: Outputs, image: ImageShape, threshold: float) -> Boxes:
+    def decode(self, outputs: Sequence[StoredOutput], image: ImageShape, threshold: float) -> ScoredBoxes:
         """Return the boxes that score at least `threshold`, or raise UnknownHeadError if the values do not fit."""
         raise NotImplementedError
 
@@ -58,9 +55,9 @@ class PostProcessHead(Head):
 
     order: tuple[int, ...]  # where the boxes, classes, scores and count are among the outputs
 
-    def decode(self, outputs: Outputs, image: ImageShape, threshold: float) -> Boxes:
-        boxes, classes, scores, count = (outputs[position] for position in self.order)
-        found = Boxes(boxes[:, [1, 0, 3, 2]], scores, classes).pick(np.arange(len(scores)) < np.rint(count))
+    def decode(self, outputs: Sequence[StoredOutput], image: ImageShape, threshold: float) -> ScoredBoxes:
+        boxes, classes, scores, count = (outputs[position].real() for position in self.order)
+        found = ScoredBoxes(boxes[:, [1, 0, 3, 2]], scores, classes).pick(np.arange(len(scores)) < np.rint(count))
         if not self.certain:
             _check_final_boxes(found, self.score_step)
             if are_in_pixels(_centres(found.corners)):
@@ -74,9 +71,9 @@ class RankedHead(Head):
 
     boxes_last: bool
 
-    def decode(self, outputs: Outputs, image: ImageShape, threshold: float) -> Boxes:
-        rows = outputs[0].T if self.boxes_last else outputs[0]
-        found = Boxes(rows[:, :BOX_VALUES], rows[:, BOX_VALUES], rows[:, BOX_VALUES + 1])
+    def decode(self, outputs: Sequence[StoredOutput], image: ImageShape, threshold: float) -> ScoredBoxes:
+        rows = outputs[0].real().T if self.boxes_last else outputs[0].real()
+        found = ScoredBoxes(rows[:, :BOX_VALUES], rows[:, BOX_VALUES], rows[:, BOX_VALUES + 1])
         if not self.certain:
             _check_final_boxes(found.pick(found.scores != 0), self.score_step)
         found = found.pick(found.scores >= threshold)
@@ -93,24 +90,30 @@ class GridHead(Head):
     is_yolox: bool  # which takes its photos in a way of its own
     levels: tuple[tuple[int, int], ...] = ()  # for CELL_OFFSETS: the height and width of each grid, in cells
 
-    needs_suppression = True
-
-    def decode(self, outputs: Outputs, image: ImageShape, threshold: float) -> Boxes:
-        rows = outputs[0].T if self.anchors_last else outputs[0]
+    def decode(self, outputs: Sequence[StoredOutput], image: ImageShape, threshold: float) -> ScoredBoxes:
+        output = outputs[0]
+        stored = output.values.T if self.anchors_last else output.values
         if not self.certain:
-            _check_class_scores(rows[:, BOX_VALUES:])
+            _check_class_scores(output.real(stored[:, BOX_VALUES:]))
+        # Few anchors see anything, so those are found among the stored values, and only their rows are dequantised.
+        if self.objectness:
+            ceilings = output.real(stored[:, BOX_VALUES]) * (_LARGEST_SCORE + self.score_step)
+        else:
+            ceilings = output.real(stored[:, BOX_VALUES:].max(axis=1))
+        anchors = np.flatnonzero(ceilings >= threshold)
+        rows = output.real(stored[anchors])
         class_scores = rows[:, BOX_VALUES + self.objectness :]
         scores = class_scores.max(axis=1) * (rows[:, BOX_VALUES] if self.objectness else 1)
-        kept = np.flatnonzero(scores >= threshold)
+        kept = scores >= threshold
         boxes = rows[kept, :BOX_VALUES]
         if self.box_format is BoxFormat.CELL_OFFSETS:
-            cells, strides = _locate_cells(kept, self.levels, image)
+            cells, strides = _locate_cells(anchors[kept], self.levels, image)
             corners = _corners((cells + boxes[:, :2]) * strides, np.exp(boxes[:, 2:]) * strides)
         elif self.box_format is BoxFormat.CENTRE_AND_SIZE:
             corners = _in_pixels(_corners(boxes[:, :2], boxes[:, 2:]), image)
         else:
             corners = _in_pixels(boxes, image)
-        return Boxes(corners, scores[kept], class_scores[kept].argmax(axis=1))
+        return ScoredBoxes(corners, scores[kept], class_scores[kept].argmax(axis=1))
 
 
 def _locate_cells(
@@ -147,7 +150,7 @@ def _in_pixels(corners: NDArray[Any], image: ImageShape) -> NDArray[Any]:
 
 
 def _from_fractions(corners: NDArray[Any], image: ImageShape) -> NDArray[Any]:
-    pixels: NDArray[Any] = corners * np.tile([image.width, image.height], 2)
+    pixels: NDArray[Any] = corners * (image.width, image.height, image.width, image.height)
     return pixels
 
 
@@ -162,7 +165,7 @@ def _check_class_scores(scores: NDArray[Any]) -> None:
         raise UnknownHeadError(f"one box would be of {likely} classes at once, so those values may be keypoints")
 
 
-def _check_final_boxes(boxes: Boxes, step: float) -> None:
+def _check_final_boxes(boxes: ScoredBoxes, step: float) -> None:
     if (np.abs(boxes.scores) > _LARGEST_SCORE).any():
         raise UnknownHeadError("where the scores belong, it has values that are not from 0 to 1")
     if (np.abs(boxes.classes - np.rint(boxes.classes)) > step / 2 + _ROUNDING).any():

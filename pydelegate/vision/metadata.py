@@ -1,4 +1,4 @@
-"""What a model's file says about its use: TFLite's metadata, and the record that Ultralytics appends."""
+"""Reads what a model's file says about its use: TFLite's metadata, and the record that Ultralytics appends."""
 
 import ast
 import json
@@ -47,7 +47,7 @@ class Metadata:
 
     @classmethod
     def read(cls, path: str | os.PathLike[str]) -> "Metadata":
-        """A damaged part counts as absent, since the model runs without it."""
+        """Read a model's metadata. A damaged part counts as absent, since the model runs without it."""
         content, texts = read_model(path), _packed_texts(path)
         records = (parse_literal(text.decode(errors="replace")) for text in texts.values())
         record = next((each for each in records if isinstance(each, dict) and {"names", "stride"} <= each.keys()), {})

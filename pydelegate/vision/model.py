@@ -1,17 +1,17 @@
-"""A model that takes one image: what its file says, and running it."""
+"""Inspects a model that takes one image: its input, its head, and how its photos were prepared in training."""
 
 import os
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from pydelegate.errors import InputError
-from pydelegate.host.model import check_model, invoke, open_model, read_model
+from pydelegate.host.model import check_model, invoke, read_model
 from pydelegate.vision.heads import GridHead, Head, RankedHead, UnknownHeadError
 from pydelegate.vision.metadata import Metadata
+from pydelegate.vision.outputs import StoredOutput
 from pydelegate.vision.preprocessing import ImageInput, ImageShape, Preprocessing, Training
 from pydelegate.vision.recognition import has_a_row_for_each_anchor, recognise
 from pydelegate.vision.scaling import Normalization
@@ -42,7 +42,7 @@ class ImageModel:
 
         def run_on_zeros() -> NDArray[np.float64]:
             invoke(path, interpreter, {inputs[0]["index"]: np.zeros(shape.whole, inputs[0]["dtype"])})
-            return _real_values(interpreter, outputs[0], shape.whole[0])
+            return StoredOutput.of(interpreter, outputs[0], shape.whole[0]).real()
 
         head: Head | UnknownHeadError
         try:
@@ -60,31 +60,7 @@ def _training(metadata: Metadata, head: Head | UnknownHeadError, is_yolo: bool) 
     if metadata.ultralytics.get("task") == "classify":
         return Training(stated or _ULTRALYTICS, crop=1.0)
     if isinstance(head, GridHead) and head.is_yolox:
-        return Training(stated or _YOLOX, letterbox=True, bgr=True)
+        return Training(stated or _YOLOX, letterbox=True, is_yolox=True)
     if metadata.ultralytics or is_yolo:
         return Training(stated or _ULTRALYTICS, letterbox=True)
     return Training(stated)
-
-
-class Runner:
-    """The model on a delegate, or with None on the CPU."""
-
-    def __init__(self, model: ImageModel, delegate: Any = None, threads: int | None = None) -> None:
-        self._model = model
-        self._interpreter = open_model(model.path, [delegate] if delegate else [], num_threads=threads)
-        self._outputs = self._interpreter.get_output_details()
-
-    def run(self, tensor: NDArray[Any]) -> tuple[list[NDArray[np.float64]], float]:
-        """Each output's real values for the batch's first photo, and the milliseconds of the invoke alone."""
-        time_ms = invoke(self._model.path, self._interpreter, {self._model.input.index: tensor})
-        return [_real_values(self._interpreter, output, len(tensor)) for output in self._outputs], time_ms
-
-
-def _real_values(interpreter: Any, output: dict[str, Any], batch: int) -> NDArray[np.float64]:
-    """Return an output's dequantised values for the batch's first photo."""
-    stored = interpreter.get_tensor(output["index"])
-    with np.errstate(invalid="ignore"):  # the rows that detection post-processing does not fill hold any bits
-        values = (stored[0] if stored.shape[:1] == (batch,) else stored.reshape(batch, -1)[0]).astype(np.float64)
-    scale, zero_point = output["quantization"]
-    real: NDArray[np.float64] = (values - zero_point) * scale if scale else values
-    return real

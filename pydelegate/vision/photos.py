@@ -1,9 +1,12 @@
 """Finds photos, and reads them as they look in a viewer."""
 
+import io
+import math
 import os
+import threading
 import warnings
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from functools import cache
 from pathlib import Path
 
@@ -15,6 +18,11 @@ from pydelegate.errors import InputError
 
 MAX_PIXELS = 160_000_000  # above any camera's everyday output
 MAX_NAMED = 10  # files in one line
+_FEWEST_TO_REDUCE = 2_000_000  # pixels. A smaller photo is quick to decode whole, and so gives label_image's scores.
+_SIGNATURE_BYTES = 16  # by which Pillow knows a format
+_HUGE = 30_000_000  # pixels. Threads decode such photos one at a time, since each takes hundreds of megabytes.
+_DECODING_A_HUGE_PHOTO = threading.Lock()
+_VIDEO_SUFFIXES = {".avi", ".h264", ".h265", ".m4v", ".mjpeg", ".mjpg", ".mkv", ".mov", ".mp4", ".mpg", ".ts", ".webm"}
 
 # Pillow only recognises these, and it would hand EPS to Ghostscript, which runs it as a program.
 _NOT_DECODED = {"BUFR", "EPS", "GRIB", "HDF5", "MPEG", "WMF"}
@@ -28,6 +36,10 @@ _UPRIGHT = {
     7: Image.Transpose.TRANSVERSE,
     8: Image.Transpose.ROTATE_90,
 }
+_SIDEWAYS = [_UPRIGHT[tag] for tag in (5, 6, 7, 8)]
+
+# Pillow remarks on large photos and on odd EXIF tags. `catch_warnings` would not be safe among threads.
+warnings.filterwarnings("ignore", module=r"PIL\.")
 
 
 @cache
@@ -43,7 +55,7 @@ def find_images(
     deep: bool = False,
     besides: Iterable[Path | None] = (),
 ) -> list[Path]:
-    """The files, with each folder replaced by the images in it, in order of name. `say` is told what is left out.
+    """List the files, with each folder replaced by the images in it, in order of name. `say` is told what is left out.
 
     A folder without images gives its files that have one of the suffixes in `otherwise`. `deep` searches subfolders
     too. `besides` are files that the command was given for other uses, which need no mention.
@@ -57,7 +69,8 @@ def find_images(
         taken = list(filter(_is_image, entries)) or [entry for entry in entries if entry.suffix.lower() in otherwise]
         others = _left_out(sorted(set(entries) - set(taken)))
         if not taken:
-            raise InputError(f"the folder {path} holds no images" + f"; it has {'; and '.join(others)}" * bool(others))
+            instead = f"; it has {'; and '.join(others)}" if others else ""
+            raise InputError(f"the folder {path} holds no images{instead}")
         for other in others:
             say(f"left out of {path}: {other}")
         found += taken
@@ -75,7 +88,7 @@ def _entries(folder: Path, deep: bool, above: tuple[Path, ...] = ()) -> Iterator
 
 
 def _is_image(path: Path) -> bool:
-    """By its suffix, so that a damaged photo gets its error; or else by its content."""
+    """Tell a photo by its suffix, so that a damaged one gets its error, or else by its content."""
     if Image.registered_extensions().get(path.suffix.lower()) in _formats():
         return not path.exists() or path.is_file()
     if not path.is_file():
@@ -87,9 +100,24 @@ def _is_image(path: Path) -> bool:
         return False
 
 
+def may_be_a_photo(path: Path) -> bool:
+    """Tell whether a file is a photo, or else should get the error that says why it cannot be read as one."""
+    return _is_image(path) or path.suffix.lower() in _NO_DECODER or not path.stat().st_size
+
+
+def starts_as_a_photo(head: bytes) -> bool:
+    """Tell whether a pipe that starts with these bytes brings a photo."""
+    recognisers = (Image.OPEN[name][1] for name in _formats())
+    return len(head) < _SIGNATURE_BYTES or any(accepts and accepts(head[:_SIGNATURE_BYTES]) for accepts in recognisers)
+
+
+def has_a_video_suffix(path: Path) -> bool:
+    return path.suffix.lower() in _VIDEO_SUFFIXES
+
+
 def some_names(names: Sequence[object]) -> str:
     more = len(names) - MAX_NAMED
-    return ", ".join(map(str, names[:MAX_NAMED])) + f" and {more} more" * (more > 0)
+    return ", ".join(map(str, names[:MAX_NAMED])) + (f" and {more} more" if more > 0 else "")
 
 
 def _left_out(entries: Sequence[Path]) -> list[str]:
@@ -97,6 +125,8 @@ def _left_out(entries: Sequence[Path]) -> list[str]:
     for entry in entries:
         if entry.is_dir():
             reason = "folders are not searched"
+        elif has_a_video_suffix(entry):
+            reason = "a video is only read if -i names it"
         elif kind := _NO_DECODER.get(entry.suffix.lower()):
             reason = f"this Pillow cannot read {kind}; save as JPEG"
         else:
@@ -106,16 +136,14 @@ def _left_out(entries: Sequence[Path]) -> list[str]:
 
 
 @contextmanager
-def _opened(path: str | os.PathLike[str]) -> Iterator[Image.Image]:
+def _opened(path: str | os.PathLike[str], content: bytes | None = None) -> Iterator[Image.Image]:
     try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # Pillow remarks on large photos and on odd EXIF tags
-            with Image.open(path, formats=_formats()) as image:
-                yield image
+        with Image.open(path if content is None else io.BytesIO(content), formats=_formats()) as image:
+            yield image
     except Image.DecompressionBombError:
         raise InputError(f"the image {path} has over {MAX_PIXELS:,} pixels; scale it down") from None
     except UnidentifiedImageError:
-        if Path(path).stat().st_size == 0:
+        if not content and Path(path).stat().st_size == 0:
             raise InputError(f"the image {path} is empty") from None
         if kind := _NO_DECODER.get(Path(path).suffix.lower()):
             raise InputError(f"the image {path} is {kind} that this Pillow cannot read; save it as JPEG") from None
@@ -126,29 +154,53 @@ def _opened(path: str | os.PathLike[str]) -> Iterator[Image.Image]:
         raise InputError(f"cannot read the image {path}: {getattr(error, 'strerror', None) or error}") from None
 
 
-def read_photo(path: str | os.PathLike[str]) -> Image.Image:
-    """Upright, opaque and in RGB."""
-    with _opened(path) as image:
+def read_photo(path: str | os.PathLike[str], content: bytes | None = None) -> Image.Image:
+    """Read a photo upright, opaque and in RGB. `content` is the file's, if that has been read already."""
+    return read_reduced(path, content, lambda width, height: 1)[0]
+
+
+def read_reduced(
+    path: str | os.PathLike[str], content: bytes | None, most_reduction: Callable[[int, int], float]
+) -> tuple[Image.Image, tuple[int, int]]:
+    """Read a photo as `read_photo` does, but a large JPEG at a fraction of its size, which is several times as quick.
+
+    `most_reduction` says how many times smaller a photo of a width and height may be. Returns its full size too.
+    """
+    with _opened(path, content) as image:
         if image.width * image.height > MAX_PIXELS:
             raise Image.DecompressionBombError
-        image.load()  # which turns a TIFF upright, and drops its tag
-        turn, photo = _turn_upright(image), _opaque_8_bit(image).convert("RGB")
-    return photo if turn is None else photo.transpose(turn)
+        full_size = None
+        if image.format in ("JPEG", "MPO") and image.width * image.height >= _FEWEST_TO_REDUCE:
+            full_size = (image.height, image.width) if _turn_upright(image) in _SIDEWAYS else image.size
+            reduction = max(most_reduction(*full_size), 1)
+            image.draft(None, (math.ceil(image.width / reduction), math.ceil(image.height / reduction)))
+        with _DECODING_A_HUGE_PHOTO if image.width * image.height > _HUGE else nullcontext():
+            image.load()  # which turns a TIFF upright, and drops its tag
+            turn, photo = _turn_upright(image), _opaque_8_bit(image)
+            photo = photo if photo.mode == "RGB" else photo.convert("RGB")
+            photo = photo if turn is None else photo.transpose(turn)
+    return photo, full_size or photo.size
 
 
 def read_image(path: str | os.PathLike[str], height: int, width: int, channels: int) -> NDArray[np.uint8]:
-    """The whole photo as [height, width, channels]."""
+    """Read a whole photo, resized to [height, width, channels]."""
     return resized_pixels(read_photo(path), height, width, channels)
 
 
-def resized_pixels(photo: Image.Image, height: int, width: int, channels: int) -> NDArray[np.uint8]:
-    """In RGB or grey, resized as label_image does."""
-    resized = (photo.convert("L") if channels == 1 else photo).resize((width, height))
+def resized_pixels(
+    photo: Image.Image, height: int, width: int, channels: int, as_opencv: bool = False
+) -> NDArray[np.uint8]:
+    """Resize to RGB or grey: bicubically as label_image does, or else bilinearly and without antialiasing."""
+    photo, size = photo.convert("L") if channels == 1 else photo, (width, height)
+    if as_opencv and photo.size != size:
+        resized = photo.transform(size, Image.Transform.EXTENT, (0, 0, *photo.size), Image.Resampling.BILINEAR)
+    else:
+        resized = photo.resize(size)
     return np.asarray(resized).reshape(height, width, channels)
 
 
 def _turn_upright(image: Image.Image) -> Image.Transpose | None:
-    """Reads the one tag. Pillow's `exif_transpose` writes all the others back, and fails on a mistyped one."""
+    """Read EXIF's orientation alone. Pillow's `exif_transpose` writes all tags back, and fails on a mistyped one."""
     with suppress(Exception):  # a viewer shows a photo with damaged EXIF as it is stored
         value = image.getexif()[ExifTags.Base.Orientation]
         return _UPRIGHT[int(value[0] if isinstance(value, bytes | tuple) else value)]

@@ -11,6 +11,7 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from pydelegate.vision.heads import (
     BOX_VALUES,
@@ -25,7 +26,7 @@ from pydelegate.vision.heads import (
 )
 from pydelegate.vision.metadata import Metadata, PostProcess
 from pydelegate.vision.preprocessing import ImageShape
-from pydelegate.vision.tracing import Array, Form, Tracer
+from pydelegate.vision.tracing import Derivation, Tracer
 
 Levels = tuple[tuple[int, int], ...]  # the height and width of each grid, in cells
 
@@ -35,12 +36,12 @@ _MOST_RANKED = 300  # Ultralytics' default `max_det`
 _PYRAMIDS = ((8, 16, 32), (8, 16, 32, 64), (4, 8, 16, 32), (16, 32))  # strides: the usual, P6, P2 and tiny models
 _V5_ANCHORS = 3  # in each cell
 _COCO_CLASSES = 80
-_SCORE_FORMS = (Form.SIGMOID, Form.SIGMOID_PRODUCT)
+_SCORE_DERIVATIONS = (Derivation.SIGMOID, Derivation.SIGMOID_PRODUCT)
 _KNOWN = "it knows TFLite's detection post-processing, YOLOX, and YOLOv5 to YOLO26"
 
 
 def recognise(
-    tracer: Tracer, outputs: Sequence[int], image: ImageShape, metadata: Metadata, run: Callable[[], Array]
+    tracer: Tracer, outputs: Sequence[int], image: ImageShape, metadata: Metadata, run: Callable[[], NDArray[Any]]
 ) -> Head:
     """Return the head that gives the tensors `outputs`, or raise UnknownHeadError with the cause.
 
@@ -68,7 +69,7 @@ def has_a_row_for_each_anchor(shapes: Sequence[Sequence[int]], image: ImageShape
 
 def _post_process_head(tracer: Tracer, outputs: Sequence[int], node: PostProcess | None) -> PostProcessHead:
     firsts = np.concatenate([tracer.trace(output, np.zeros(1, int)) for output in outputs])
-    sources = np.where(firsts["form"] == Form.ARITHMETIC, -1, firsts["source"]).tolist()
+    sources = np.where(firsts["derivation"] == Derivation.ARITHMETIC, -1, firsts["source"]).tolist()
     if node and set(node.outputs) <= set(sources):
         order = tuple(map(sources.index, node.outputs))
         return PostProcessHead(order=order, classes=node.classes, score_step=firsts["step"][order[2]], certain=True)
@@ -85,7 +86,7 @@ def _post_process_head(tracer: Tracer, outputs: Sequence[int], node: PostProcess
 
 
 def _yolo_head(
-    tracer: Tracer, output: int, image: ImageShape, record: Mapping[str, Any], run: Callable[[], Array]
+    tracer: Tracer, output: int, image: ImageShape, record: Mapping[str, Any], run: Callable[[], NDArray[Any]]
 ) -> Head:
     names = record.get("names")
     named = len(names) if isinstance(names, dict | list) and names else None
@@ -108,7 +109,7 @@ class _Table:
     tensor: int
     transposed: bool  # the rows are its last axis
     image: ImageShape
-    run: Callable[[], Array]
+    run: Callable[[], NDArray[Any]]
 
     @property
     def rows(self) -> int:
@@ -127,23 +128,23 @@ class _Table:
         return classes is not None and self.columns - BOX_VALUES - classes in (0, 1)
 
     @cached_property
-    def first_row(self) -> Array:
+    def first_row(self) -> NDArray[Any]:
         return self._trace(1, self.columns).ravel()
 
     @cached_property
-    def boxes(self) -> Array:
+    def boxes(self) -> NDArray[Any]:
         """The traces of every row's box."""
         return self._trace(self.rows, BOX_VALUES)
 
     @cached_property
-    def values(self) -> Array:
+    def values(self) -> NDArray[Any]:
         """The table for a blank photo."""
         return self.run().T if self.transposed else self.run()
 
     def comes_from_a_convolution(self, column: int) -> bool:
         return self.tracer.operation(self.first_row["source"][column]) == "CONV_2D"
 
-    def _trace(self, rows: int, columns: int) -> Array:
+    def _trace(self, rows: int, columns: int) -> NDArray[Any]:
         row, column = np.indices((rows, columns))
         positions = column * self.rows + row if self.transposed else row * self.columns + column
         return self.tracer.trace(self.tensor, positions)
@@ -165,10 +166,10 @@ def _anchors_per_cell(rows: int, image: ImageShape) -> int:
 
 def _is_ranked(table: _Table, record: Mapping[str, Any]) -> bool:
     """Tell six columns that end in a class's number from six that end in a class's score."""
-    form, arguments = table.first_row["form"][_CLASS], record.get("args")
-    if form == Form.INDEX:
+    derivation, arguments = table.first_row["derivation"][_CLASS], record.get("args")
+    if derivation == Derivation.INDEX:
         return True
-    if form in _SCORE_FORMS or table.comes_from_a_convolution(_CLASS):
+    if derivation in _SCORE_DERIVATIONS or table.comes_from_a_convolution(_CLASS):
         return False
     if record.get("end2end") or (isinstance(arguments, dict) and arguments.get("nms")):
         return True
@@ -178,10 +179,10 @@ def _is_ranked(table: _Table, record: Mapping[str, Any]) -> bool:
 
 
 def _ranked_head(table: _Table, classes: int | None, certain: bool) -> RankedHead:
-    forms = table.first_row["form"]
-    if (forms[:_CLASS] == Form.INDEX).any():
+    derivations = table.first_row["derivation"]
+    if (derivations[:_CLASS] == Derivation.INDEX).any():
         raise UnknownHeadError("its columns are not a box, a score and a class, in that order")
-    if (forms[:BOX_VALUES] == Form.SIGMOID).all():
+    if (derivations[:BOX_VALUES] == Derivation.SIGMOID).all():
         raise UnknownHeadError("its boxes come straight from a sigmoid, as a DETR's do")
     step = table.first_row["step"][_SCORE]
     return RankedHead(boxes_last=table.transposed, classes=classes, score_step=step, certain=certain)
@@ -210,20 +211,20 @@ def _grid_head(table: _Table, named: int | None) -> GridHead:
     )
 
 
-def _is_always_one(trace: Array) -> bool:
-    return bool(trace["form"] == Form.CONSTANT and math.isclose(trace["at_zero"], 1, rel_tol=0.05))
+def _is_always_one(trace: NDArray[Any]) -> bool:
+    return bool(trace["derivation"] == Derivation.CONSTANT and math.isclose(trace["at_zero"], 1, rel_tol=0.05))
 
 
 def _scores_are_sigmoids(table: _Table) -> bool:
     """Tell whether sigmoids give all that follows a box. A row that mixes them with other results is refused."""
-    forms = table.first_row["form"]
-    computed = BOX_VALUES + np.flatnonzero(forms[BOX_VALUES:] != Form.CONSTANT)
-    if not np.isin(forms[computed], _SCORE_FORMS).any():
+    derivations = table.first_row["derivation"]
+    computed = BOX_VALUES + np.flatnonzero(derivations[BOX_VALUES:] != Derivation.CONSTANT)
+    if not np.isin(derivations[computed], _SCORE_DERIVATIONS).any():
         return False
-    others = computed[forms[computed] != forms[computed[0]]]
+    others = computed[derivations[computed] != derivations[computed[0]]]
     if not others.size:
-        return bool((forms[_SCORE + 1 :] != Form.CONSTANT).all())  # only an objectness is ever constant
-    if np.isin(forms[others], _SCORE_FORMS).all():
+        return bool((derivations[_SCORE + 1 :] != Derivation.CONSTANT).all())  # only an objectness is ever constant
+    if np.isin(derivations[others], _SCORE_DERIVATIONS).all():
         raise UnknownHeadError("what follows each box is not a plain score for each class")
     if others[0] == table.columns - 1:
         raise UnknownHeadError("the last value of each box is no score, and may be the angle of a rotated box")
@@ -252,20 +253,20 @@ def _has_one_row_a_cell(table: _Table) -> bool:
 def _has_objectness(table: _Table) -> bool:
     """Tell whether the first value after a box is an objectness, or the first class's score."""
     traces = table.first_row
-    if table.columns == BOX_VALUES + 1 or traces["form"][_SCORE] == Form.SIGMOID_PRODUCT:
+    if table.columns == BOX_VALUES + 1 or traces["derivation"][_SCORE] == Derivation.SIGMOID_PRODUCT:
         return False
     box, width, first = traces[0], traces[2], traces[_SCORE]
     if table.anchors_per_cell == _V5_ANCHORS or _is_always_one(first) or width["exponential"]:
         return True
     other_sources = set(traces["source"][_SCORE + 1 :])
     if len(other_sources) == 1 and first["source"] not in other_sources:  # as in YOLOX, it has a layer of its own
-        return not table.transposed or bool(box["form"] == Form.COPY)
+        return not table.transposed or bool(box["derivation"] == Derivation.COPY)
     if table.comes_from_a_convolution(_SCORE):
         if first["source"] != box["source"]:
             return False
         # One layer gives the whole row, as in YOLOv5 with any anchors, or in a YOLOX whose layers were merged.
-        return not _has_one_row_a_cell(table) or (box["form"] == Form.COPY and not table.transposed)
-    if table.transposed or (first["form"] == Form.SIGMOID and box["source"] != first["source"]):
+        return not _has_one_row_a_cell(table) or (box["derivation"] == Derivation.COPY and not table.transposed)
+    if table.transposed or (first["derivation"] == Derivation.SIGMOID and box["source"] != first["source"]):
         return False  # YOLOv8's order, or its separate branches
     # An objectness is never high alone: some class is high with it.
     high = table.values[:, _SCORE:] >= LIKELY_SCORE
@@ -278,15 +279,15 @@ def _has_objectness(table: _Table) -> bool:
 
 def _box_format(table: _Table, is_yolox: bool, has_record: bool) -> BoxFormat:
     """Work out what the first four values of a row mean, from where the graph puts a box when its layers give 0."""
-    boxes, forms = table.boxes["at_zero"], table.first_row["form"][:BOX_VALUES]
-    are_constant = bool((forms == Form.CONSTANT).all())
+    boxes, derivations = table.boxes["at_zero"], table.first_row["derivation"][:BOX_VALUES]
+    are_constant = bool((derivations == Derivation.CONSTANT).all())
     adds_anchors = _vary_in_place(boxes) and not are_constant
     if not (adds_anchors or are_constant):
         if table.comes_from_a_convolution(0) and not has_record:
-            if is_yolox and (forms == Form.COPY).all():
+            if is_yolox and (derivations == Derivation.COPY).all():
                 return BoxFormat.CELL_OFFSETS
             raise UnknownHeadError("its boxes are not placed on their anchors; export it with its decoding")
-        if (forms == Form.SIGMOID).all() and not has_record:
+        if (derivations == Derivation.SIGMOID).all() and not has_record:
             raise UnknownHeadError("its first four values come straight from a sigmoid, as a DETR's boxes do")
         boxes = table.values[:, :BOX_VALUES]
     is_corners = _vary_in_place(boxes) and np.mean(boxes[:, 2:] >= boxes[:, :2]) > 0.99
@@ -300,13 +301,13 @@ def _box_format(table: _Table, is_yolox: bool, has_record: bool) -> BoxFormat:
     return BoxFormat.CORNERS if is_corners else BoxFormat.CENTRE_AND_SIZE
 
 
-def _vary_in_place(boxes: Array) -> bool:
+def _vary_in_place(boxes: NDArray[Any]) -> bool:
     """Tell whether the boxes lie at many places, in both directions."""
     low, high = np.quantile(boxes[:, :2], (0.1, 0.9), axis=0)
     return bool((low < high).all())
 
 
-def _check_grid(centres: Array, image: ImageShape) -> None:
+def _check_grid(centres: NDArray[Any], image: ImageShape) -> None:
     """Refuse boxes that do not cover the input row by row, x first, in its pixels or in fractions of it."""
     across, down = np.abs(np.diff(centres, axis=0)).sum(axis=0)
     if across < down:

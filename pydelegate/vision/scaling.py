@@ -10,6 +10,7 @@ from pydelegate.errors import InputError
 from pydelegate.vision.metadata import Numbers
 
 PIXELS = np.arange(256)
+_ROWS_AT_ONCE = 32
 # Calibration trims a few levels at either end, and a loosely calibrated YOLO still tells 55 levels apart. A mean and
 # std that were meant for another model lose half of the levels, or nearly all.
 _MOST_CLIPPED, _FEWEST_LEVELS = 0.25, 16
@@ -45,9 +46,20 @@ class Scaling:
     description: str
     guessed: bool  # neither the user nor the model gave a mean and std
 
+    def apply(self, pixels: NDArray[np.uint8]) -> NDArray[Any]:
+        """Look up the input's value for each of [height, width, channels] pixels."""
+        height, width, channels = pixels.shape
+        result, rows = np.empty((height, width * channels), self.table.dtype), pixels.reshape(height, -1)
+        starts = np.tile(np.arange(channels, dtype=np.uint16) * len(PIXELS), width)  # of each channel's table
+        # `take` widens its indices to 64 bits, which stay in the cache for a few rows.
+        for top in range(0, height, _ROWS_AT_ONCE):
+            band = slice(top, top + _ROWS_AT_ONCE)
+            self.table.take(rows[band] + starts, out=result[band], mode="wrap")  # the quickest; no index is outside
+        return result.reshape(pixels.shape)
+
 
 def choose_scaling(kind: InputType, mean: Numbers | None, std: Numbers | None, own: Normalization | None) -> Scaling:
-    """`mean` and `std` are the user's, and each wins over the model's `own`.
+    """Choose the input's value for each pixel value. The user's `mean` and `std` each win over the model's `own`.
 
     An 8-bit input was calibrated on whole images, so 0 to 255 spans its range however the model was trained. That is
     what it gets when nothing else is known.
@@ -59,7 +71,7 @@ def choose_scaling(kind: InputType, mean: Numbers | None, std: Numbers | None, o
         own = None
     asked = None if mean is None and std is None else _asked(kind, mean, std, own or LABEL_IMAGE)
     if dtype.itemsize == 1 and not kind.scale:
-        return _spread(kind, "; it has no scale, so a mean and std do not apply" * bool(asked), guessed=False)
+        return _spread(kind, "; it has no scale, so a mean and std do not apply" if asked else "", guessed=False)
     if dtype.itemsize == 1 and not asked:
         return _for_8_bits(kind, own)
     chosen = asked or own or LABEL_IMAGE
@@ -86,7 +98,10 @@ def _asked(kind: InputType, mean: Numbers | None, std: Numbers | None, otherwise
 
 
 def _in_fractions(mean: Numbers, std: Numbers) -> bool:
-    """As torchvision and timm write them. No model takes the values past 255 that these would give to whole pixels."""
+    """Tell whether a mean and std are for pixels of 0 to 1, as torchvision and timm write them.
+
+    No model takes the values past 255 that these would give to whole pixels.
+    """
     return all(0 <= number <= 1 for number in mean) and all(0 < number < 1 for number in std)
 
 
@@ -107,7 +122,7 @@ def _spread(kind: InputType, remark: str, guessed: bool) -> Scaling:
 
 
 def _table(kind: InputType, normalization: Normalization) -> tuple[NDArray[Any], bool]:
-    """With whether the input can hold what the normalization gives."""
+    """Return the input's value for each pixel value, and whether the input can hold what the normalization gives."""
     mean, std = (np.resize(numbers, (kind.channels, 1)) for numbers in (normalization.mean, normalization.std))
     with np.errstate(over="ignore"):
         real = (PIXELS - mean) / std

@@ -12,7 +12,7 @@ from pathlib import Path
 from pydelegate.errors import InputError
 
 MAX_BYTES = 16 << 20  # ImageNet-21k's names take 0.5 MB, and the truth for ImageNet's 50,000 photos 2 MB
-Column = tuple[str, ...]
+TableColumn = tuple[str, ...]
 
 
 @contextmanager
@@ -47,7 +47,7 @@ def splittings(text: str, spaced: str) -> Iterator[dict[int, list[str]]]:
     yield {n: list(match.groups()) if (match := re.fullmatch(spaced, line)) else [line] for n, line in lines if line}
 
 
-def columns_of(rows: Iterable[list[str]], most: int = 64) -> list[Column]:
+def columns_of(rows: Iterable[list[str]], most: int = 64) -> list[TableColumn]:
     return list(islice(zip_longest(*rows, fillvalue=""), most))
 
 

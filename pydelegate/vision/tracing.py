@@ -14,10 +14,8 @@ import tflite
 from flatbuffers import number_types
 from numpy.typing import NDArray
 
-Array = NDArray[Any]
 
-
-class Form(enum.IntEnum):
+class Derivation(enum.IntEnum):
     """What becomes of a value on the way from its source."""
 
     CONSTANT = 0  # it has no source
@@ -30,7 +28,7 @@ class Form(enum.IntEnum):
 
 TRACE = np.dtype(
     [
-        ("form", np.uint8),
+        ("derivation", np.uint8),
         ("source", np.int32),  # a tensor's index, or -1 for a constant
         ("at_zero", np.float64),  # the value when every source is 0; for a box, that leaves its anchor
         ("exponential", np.bool_),  # it has passed through EXP
@@ -42,13 +40,13 @@ _MOST_NODES = 250  # in one trace. A head takes under 100, but a graph's paths c
 _PADDING = -1
 _BUILTIN_CODE = 10  # the field's place in its FlatBuffer vtable
 _COPIES = ("CAST", "DEQUANTIZE", "EXPAND_DIMS", "QUANTIZE", "RESHAPE", "SQUEEZE")
-_CLAMPS: dict[str, Callable[..., Array]] = {
+_CLAMPS: dict[str, Callable[..., NDArray[Any]]] = {
     "MAXIMUM": np.maximum,
     "MINIMUM": np.minimum,
     "RELU": lambda x: np.maximum(x, 0),
     "RELU_0_TO_1": lambda x: np.clip(x, 0, 1),
 }
-_ARITHMETIC: dict[str, Callable[..., Array]] = {
+_ARITHMETIC: dict[str, Callable[..., NDArray[Any]]] = {
     "ADD": np.add,
     "DIV": np.divide,
     "EXP": np.exp,
@@ -85,13 +83,13 @@ class Tracer:
         code = max(entry.DeprecatedBuiltinCode(), entry._tab.GetSlot(_BUILTIN_CODE, 0, number_types.Int32Flags))
         return str(tflite.BUILTIN_OPCODE2NAME.get(code, "CUSTOM"))
 
-    def trace(self, tensor: int, positions: Array) -> Array:
+    def trace(self, tensor: int, positions: NDArray[Any]) -> NDArray[Any]:
         """Return a `TRACE` for each of these positions in the flattened tensor."""
         self._nodes_left = _MOST_NODES
         with np.errstate(all="ignore"):
             return self._trace(tensor, positions.ravel()).reshape(positions.shape)
 
-    def _trace(self, tensor: int, positions: Array) -> Array:
+    def _trace(self, tensor: int, positions: NDArray[Any]) -> NDArray[Any]:
         stored = self._graph.Tensors(tensor)
         quantization = stored.Quantization()
         is_quantised = quantization and quantization.ScaleLength() and quantization.ZeroPointLength()
@@ -104,13 +102,13 @@ class Tracer:
                 traces = _constants((values - zero_point) * (scale or 1))
         except (LookupError, ValueError):  # an operation that is not followed, or shapes that only a run would give
             traces = np.zeros(len(positions), TRACE)
-            traces["form"], traces["source"] = Form.COPY, tensor
+            traces["derivation"], traces["source"] = Derivation.COPY, tensor
         if stored.Type() in (tflite.TensorType.INT32, tflite.TensorType.INT64):
-            traces["form"][traces["form"] != Form.CONSTANT] = Form.INDEX
+            traces["derivation"][traces["derivation"] != Derivation.CONSTANT] = Derivation.INDEX
         traces["step"] = np.maximum(traces["step"], scale)
         return traces
 
-    def _through_producer(self, tensor: int, positions: Array) -> Array:
+    def _through_producer(self, tensor: int, positions: NDArray[Any]) -> NDArray[Any]:
         self._nodes_left -= 1
         if self._nodes_left < 0:
             raise LookupError("the trace is too long")
@@ -133,12 +131,12 @@ class Tracer:
                 traces[taken] = self._trace(each, origins[taken] - start)
         return traces
 
-    def _move(self, tensor: int, numbers: Callable[[int], Array], inputs: list[int]) -> Any:
+    def _move(self, tensor: int, numbers: Callable[[int], NDArray[Any]], inputs: list[int]) -> Any:
         """Apply the node that gives `tensor` to `numbers(n)`, which stands in for its input n."""
         node, shape = self._producers[tensor], self.shape(tensor)
         which = node.OutputsAsNumpy().tolist().index(tensor)
 
-        def integers(n: int) -> Array:
+        def integers(n: int) -> NDArray[Any]:
             traces = self._trace(inputs[n], _numbered(self.shape(inputs[n])).ravel())
             return traces["at_zero"].astype(np.int64).reshape(self.shape(inputs[n]))
 
@@ -187,20 +185,20 @@ class Tracer:
         raise LookupError("the operation is not followed")
 
 
-def _numbered(shape: tuple[int, ...], start: int = 0) -> Array:
+def _numbered(shape: tuple[int, ...], start: int = 0) -> NDArray[Any]:
     return np.arange(start, start + math.prod(shape), dtype=np.int32).reshape(shape)
 
 
-def _constants(values: Array) -> Array:
+def _constants(values: NDArray[Any]) -> NDArray[Any]:
     traces = np.zeros(len(values), TRACE)
     traces["source"], traces["at_zero"] = -1, values
     return traces
 
 
-def _computed(name: str, operands: list[Array]) -> Array:
+def _computed(name: str, operands: list[NDArray[Any]]) -> NDArray[Any]:
     """Return the traces of an arithmetic operation's results. Each keeps the source of its first variable operand."""
     first, last = operands[0], operands[-1]
-    first_is_constant = first["form"] == Form.CONSTANT
+    first_is_constant = first["derivation"] == Derivation.CONSTANT
     traces, other = np.where(first_is_constant, last, first), np.where(first_is_constant, first, last)
     traces["at_zero"] = _ARITHMETIC[name](*(operand["at_zero"] for operand in operands))
     traces["exponential"] |= other["exponential"] | (name == "EXP")
@@ -208,12 +206,16 @@ def _computed(name: str, operands: list[Array]) -> Array:
         return traces
 
     # A mask multiplies by 0 or 1, and its result adds 0. That computes nothing.
-    constant = np.where(other["form"] == Form.CONSTANT, other["at_zero"], np.nan)
-    changed = (traces["form"] != Form.CONSTANT) & (constant != {"ADD": 0, "MUL": 1, "DIV": 1}.get(name, np.nan))
-    traces["form"][changed] = Form.SIGMOID if name == "LOGISTIC" else Form.ARITHMETIC
+    constant = np.where(other["derivation"] == Derivation.CONSTANT, other["at_zero"], np.nan)
+    changed = (traces["derivation"] != Derivation.CONSTANT) & (
+        constant != {"ADD": 0, "MUL": 1, "DIV": 1}.get(name, np.nan)
+    )
+    traces["derivation"][changed] = Derivation.SIGMOID if name == "LOGISTIC" else Derivation.ARITHMETIC
     traces["step"][changed] = 0
     if name == "MUL":
-        traces["form"][(first["form"] == Form.SIGMOID) & (last["form"] == Form.SIGMOID)] = Form.SIGMOID_PRODUCT
+        traces["derivation"][
+            (first["derivation"] == Derivation.SIGMOID) & (last["derivation"] == Derivation.SIGMOID)
+        ] = Derivation.SIGMOID_PRODUCT
         traces[constant == 0] = _constants(np.zeros(1))
     return traces
 
@@ -226,11 +228,11 @@ def _options(node: Any, kind: Any) -> Any:
     return options
 
 
-def _window(starts: Array, sizes: tuple[int, ...]) -> tuple[slice, ...]:
+def _window(starts: NDArray[Any], sizes: tuple[int, ...]) -> tuple[slice, ...]:
     return tuple(slice(start, start + size) for start, size in zip(starts, sizes, strict=True))
 
 
-def _strided_window(starts: Array, ends: Array, strides: Array, options: Any) -> tuple[Any, ...]:
+def _strided_window(starts: NDArray[Any], ends: NDArray[Any], strides: NDArray[Any], options: Any) -> tuple[Any, ...]:
     """Return the NumPy index that does what a STRIDED_SLICE does."""
     index: list[Any] = []
     for axis, (start, end, stride) in enumerate(zip(starts, ends, strides, strict=True)):

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from pydelegate.cli import camera, main
+from pydelegate.cli import main, pictures, rates
 from tests.support.opencl import needs_opencl
 from tests.support.shared import ROOT
 
@@ -66,7 +66,7 @@ def test_a_real_pipe_works_without_pyopencl(photo_labels):
     command = [sys.executable, "-c", code, "classify", *MODEL, "-i", "-", "--frames", "yuyv:640x480"]
     result = subprocess.run(command, input=film("yuyv", 640, 480), cwd=ROOT, capture_output=True, check=True)
     assert labels(result.stdout.decode()) == photo_labels
-    assert b"converting frames with NumPy" in result.stderr
+    assert b"converting frames with the CPU" in result.stderr
 
 
 def test_a_short_last_frame_is_an_error_after_the_earlier_results(classify, tmp_path):
@@ -85,32 +85,32 @@ class Camera:
         self.now, self.frames = 5.0, 0
 
     def clock(self):
-        self.now += 0.001
         return self.now
 
     def read(self, size):
+        if self.frames == 3:
+            raise KeyboardInterrupt
         self.now += 0.1 if self.frames else 5.0
         self.frames += 1
-        if self.frames > 3:
-            raise KeyboardInterrupt
         return bytes(size)
 
 
 def test_the_rate_is_split_and_survives_ctrl_c(classify, monkeypatch):
     slow = Camera()
-    monkeypatch.setattr(camera, "perf_counter", slow.clock)
+    for module in (pictures, rates):
+        monkeypatch.setattr(module, "perf_counter", slow.clock)
     status, out, err = classify("-i", "-", *TINY, "--json", "--top", "2", stdin=slow)
     assert status == 130
-    assert "3 frames, 9.7 a second; each took 101.00 ms waiting for the camera, 1.00 ms converting and 1.00 ms" in err
+    assert "3 frames, 10.0 a second; each took 100.00 ms waiting for the source" in err
     report = json.loads(out)
     assert [len(frame["top"]) for frame in report["frames"]] == [2, 2, 2]
-    assert (report["version"], report["waiting_ms"]) == (1, pytest.approx(101))
+    assert (report["version"], report["waiting_ms"]) == (1, pytest.approx(100))
 
 
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [
-        (["-i", "-"], "needs their format"),
+        (["-i", "-"], "need their format"),
         (["-i", "-", "--frames", "mjpeg:4x4"], "unknown frame format"),
         (["-i", "-", *TINY], "standard input holds no frames"),
         (["-i", "absent.raw", *TINY], "absent.raw: No such file"),

@@ -51,8 +51,11 @@ def found(ran):
 )
 def test_a_grid_head_is_letterboxed_and_suppressed(detect, content, named):
     red, blue = NAMES if named else "01"
-    ran = detect(content, "--json", packed=ultralytics_record() if named else None)
-    assert found(ran) in [sorted([(red, box), (blue, BLUE)]) for box in (RED_LEFT, RED_RIGHT)]
+    packed = ultralytics_record() if named else None
+    ran = detect(content, "--json", packed=packed)  # the two red boxes overlap by 0.5
+    assert found(ran) == sorted([(red, RED_LEFT), (red, RED_RIGHT), (blue, BLUE)])
+    stricter = found(detect(content, "--json", "--iou", 0.45, packed=packed))
+    assert stricter in [sorted([(red, box), (blue, BLUE)]) for box in (RED_LEFT, RED_RIGHT)]
     assert "96x64 RGB" in ran.err and "letterboxed; mean 0 and std 255" in ran.err
 
 
@@ -67,7 +70,7 @@ def test_yolo26_is_not_suppressed(detect, litert, named):
 
 def test_metadata_tells_two_classes_for_each_anchor_from_yolo26s_six_columns(detect):
     ran = detect(models.yolov8(anchors_last=False), "--json", packed=ultralytics_record(end2end=False))
-    assert [label for label, _ in found(ran)] == ["blue", "red"]
+    assert [label for label, _ in found(ran)] == ["blue", "red", "red"]
 
 
 def test_yolov5s_score_includes_its_objectness(detect):
@@ -91,15 +94,14 @@ def test_boxes_of_a_crop_are_in_the_whole_photos_pixels(detect, photo):
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("bits", [0x7F800001, 0x7F800000], ids=["signalling NaN", "infinity"])
 def test_what_tflite_leaves_in_unfilled_rows_is_not_read(detect, monkeypatch, bits):
-    expected, get_tensor = found(detect(models.ssd(TENSORFLOW_1), "--json")), runtime.Interpreter.get_tensor
+    expected, invoke = found(detect(models.ssd(TENSORFLOW_1), "--json")), runtime.Interpreter.invoke
 
-    def with_leftovers(interpreter, index):
-        values = get_tensor(interpreter, index)
-        if values.shape[:2] == (1, 3):  # two anchors cannot fill the third row
-            values.view(np.uint32)[0, 2] = bits
-        return values
+    def with_leftovers(interpreter):
+        invoke(interpreter)
+        for output in interpreter.get_output_details()[:3]:  # two anchors cannot fill the third row
+            interpreter.tensor(output["index"])().view(np.uint32)[0, 2] = bits
 
-    monkeypatch.setattr(runtime.Interpreter, "get_tensor", with_leftovers)
+    monkeypatch.setattr(runtime.Interpreter, "invoke", with_leftovers)
     assert found(detect(models.ssd(TENSORFLOW_1), "--json")) == expected
 
 
@@ -118,7 +120,9 @@ def test_a_float_model_is_put_on_the_device_that_is_named(detect):
 def test_threshold_and_top(detect):
     assert [label for label, _ in found(detect(models.yolo26(), "--json", "--threshold", 0.8))] == ["0", "0"]
     assert [label for label, _ in found(detect(models.yolov8(), "--json", "--top", 1))] == ["0"]
-    assert detect(models.yolov8(), "--threshold", 1).out.startswith("nothing found\ntime: ")
+    assert detect(models.yolov5(), "--threshold", 1).out.startswith("nothing found\ntime: ")
+    assert len(found(detect(models.yolo26(), "--json", "--iou", 0.45))) == 2
+    assert detect(models.yolov8(), "--iou", 70).is_mistake("--iou is an intersection over union from 0 to 1")
     assert detect(models.yolov8(), "--threshold", 50).is_mistake("--threshold is a score from 0 to 1")
 
 
@@ -138,7 +142,7 @@ def test_drawings(detect, photo, tmp_path):
 @pytest.mark.parametrize("name", ["\x00\x1b[2J", "\ud800", "猫\nsecond line", "x" * 5000], ids=range(4))
 def test_any_name_can_be_drawn_and_printed(detect, tmp_path, name):
     ran = detect(models.yolov8(), "--draw", tmp_path / "drawn", packed=ultralytics_record(names=[name, "blue"]))
-    assert (ran.status, len(ran.out.splitlines())) == (0, 3) and ran.out.replace("\n", "").isprintable()
+    assert (ran.status, len(ran.out.splitlines())) == (0, 4) and ran.out.replace("\n", "").isprintable()
 
 
 def test_drawings_never_replace_the_photos(detect, photo, tmp_path):

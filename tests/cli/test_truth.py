@@ -49,8 +49,8 @@ def test_the_delegate_and_the_cpu_side_by_side(score):
 
 def test_each_column_has_its_own_answers(score, monkeypatch):
     class Backwards(accuracy.Runner):
-        def run(self, tensor):
-            return super().run(255 - tensor)
+        def run(self, tensor, read):
+            return super().run(255 - tensor, read)
 
     monkeypatch.setattr(accuracy, "Runner", Backwards)
     report = score("a.png,0\nb.png,4\nc.png,7\n", "--delegate", "sim", "--json", "--top", 1).json
@@ -108,6 +108,60 @@ def test_a_subfolder_for_each_class(score, photos):
     ran = score("D:\\val\\dogs\\1.png,4\nD:\\val\\cats\\1.png,0\n", "--json", "--delegate", "cpu")
     assert ran.json["accuracy"]["cpu"]["top1"] == 2
     assert score("1.png,0\n").is_mistake("1.png in line 1, which may be any of")
+
+
+LABELS = ["n01440764 tench, Tinca tinca", "sea lion", "crane", "crane", "Cardigan", "cardigan", "7", "crème"]
+
+
+@pytest.fixture
+def labelled(tmp_path):
+    (tmp_path / "labels.txt").write_text("\n".join(LABELS), "utf-8")
+    return "-l", tmp_path / "labels.txt", "--json", "--delegate", "cpu"
+
+
+@pytest.mark.parametrize(
+    ("name", "number"),
+    [("tench", 0), ("n01440764", 0), ("Tinca tinca", 0), ("Sea_Lion", 1), ("Cardigan", 4), ("7", 6), ("3", 3)],
+)
+def test_class_names(score, labelled, name, number):
+    report = score(f"id,file,animal\n,a.png,{name}\n,b.png,cardigan\n", *labelled).json
+    assert [image["truth"] for image in report["images"]] == [number, 5]
+
+
+def test_a_name_that_is_not_one_class(score, labelled):
+    assert score("a.png,tench\nb.png,crane\n", *labelled).is_mistake("line 2, which is the name of classes 2 and 3")
+    assert score("a.png,tench\nb.png,hen\n", *labelled).is_mistake("'hen' for b.png in line 2, which is no class's")
+    assert score("a.png,tench\n").is_mistake("names need the labels, from -l")
+
+
+@pytest.fixture
+def score_folders(capsys, tmp_path, photos):
+    def score(folders, *flags):
+        for name, folder in zip(RANKINGS, folders, strict=False):
+            (photos / folder).mkdir(parents=True)
+            (photos / name).rename(photos / folder / "1.png")
+        model = save(tmp_path / "model.tflite", echo_model((1, 1, CLASSES, 1), "uint8", 1.0))
+        return command(capsys, "classify", "-m", model, "--truth", photos, *flags)
+
+    return score
+
+
+@pytest.mark.parametrize("folders", [["tench", "Cardigan/puppies"], ["0", "4"]], ids=["names", "numbers"])
+def test_the_truth_is_a_folder_for_each_class(score_folders, labelled, folders):
+    ran = score_folders(folders, *labelled)
+    assert (ran.json["accuracy"]["photos"], ran.json["accuracy"]["cpu"]["top1"]) == (2, 2)
+    assert "in no class's folder" in ran.err and "c.png" in ran.err
+
+
+def test_a_folder_for_every_class_counts_in_order_where_no_label_fits(score_folders, photos):
+    for letter in "cdfgh":
+        (photos / letter).mkdir()
+    ran = score_folders(["a", "e", "b"], "-i", photos, "--json", "--delegate", "cpu")
+    assert ran.json["accuracy"]["cpu"]["top1"] == 3 and "in the order of their names" in ran.err
+
+
+def test_a_folder_that_names_no_class(score_folders, labelled):
+    assert score_folders(["tench", "hen"], *labelled).is_mistake("has the subfolder 'hen', which is no class's")
 
 
 def test_mistakes(score):

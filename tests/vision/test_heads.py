@@ -42,7 +42,7 @@ def is_the_scene(boxes):
 @pytest.mark.parametrize("decoded", [False, True], ids=["raw", "decoded"])
 def test_yolox(detect, decoded, anchors_last, strides):
     ran = detect(heads.yolox(decoded, anchors_last, strides))
-    assert is_the_scene(found(ran))
+    assert is_the_scene(found(ran)) and len(found(ran)) == 2  # as YOLOX does, it keeps one of the red boxes
     assert ran.json["images"][0]["detections"][0]["score"] == pytest.approx(0.98, abs=0.02)
     assert "96x64 BGR, letterboxed; mean 0 and std 1 (YOLOX's own)" in ran.err
 

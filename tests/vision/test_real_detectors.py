@@ -5,9 +5,9 @@ import pytest
 
 from pydelegate.delegate import state_of
 from pydelegate.vision.detector import Detector, overlaps
-from pydelegate.vision.model import ImageModel, Runner
-from pydelegate.vision.photos import read_photo
+from pydelegate.vision.model import ImageModel
 from pydelegate.vision.preprocessing import Preprocessing
+from pydelegate.vision.runners import Runner
 from tests.support.running import simulator
 from tests.support.shared import ROOT, SHARED, needs_shared
 
@@ -32,7 +32,7 @@ def detections(name, photos):
     runners = Runner(model, delegate), Runner(model)
     assert len(state_of(delegate).plans[0].partitions) == 1
     for photo in photos:
-        prepared = model.input.prepare(read_photo(photo))
+        prepared = model.input.prepare_photo(photo)
         yield [detector(runner, *prepared).detections for runner in runners]
 
 

@@ -4,6 +4,7 @@ from pathlib import Path
 import pytest
 
 from pydelegate import InputError
+from pydelegate.vision.class_names import ClassNames
 from pydelegate.vision.truth import read_truth
 
 TRUTH = {"1.jpg": 7, "café 2.jpg": 0, "c.png": 1000}
@@ -13,7 +14,7 @@ TRUTH = {"1.jpg": 7, "café 2.jpg": 0, "c.png": 1000}
 def read(tmp_path):
     def read(content):
         (tmp_path / "truth.csv").write_bytes(content if isinstance(content, bytes) else content.encode())
-        return read_truth(tmp_path / "truth.csv", [Path("photos", name) for name in TRUTH], 1001)
+        return read_truth(tmp_path / "truth.csv", [Path("photos", name) for name in TRUTH], ClassNames(None, 1001))
 
     return read
 
@@ -49,7 +50,7 @@ def test_files_as_people_save_them(read, content):
         ("1.jpg,7\nc.png,\n", "has '' for c.png in line 2"),
         ("1.jpg,7\nc.png,-1\n", "has '-1' for c.png"),
         ("1.jpg,7\nc.png,2.5\n", "has '2.5' for c.png"),
-        ("file,label\n1.jpg,cat\n", "has 'cat' for 1.jpg in line 2, where a class number belongs"),
+        ("file,label\n1.jpg,cat\n", "has 'cat' for 1.jpg in line 2, which is no class's number"),
         ("1.jpg,7,640\nc.png,3,480\n", "has 2 columns that may hold the classes"),
         ("1.jpg,7\nc.png,3\n1.jpg,8\n", "has two classes for 1.jpg, in lines 1 and 3"),
         ("1.jpg,7\n".encode("utf-16"), "is not UTF-8"),
@@ -67,7 +68,7 @@ def test_work_grows_with_the_photos_when_class_folders_repeat_their_names(tmp_pa
         truth = {Path(f"val/class_{number}/{name}.jpg"): number for number in range(classes) for name in range(2)}
         (tmp_path / "truth.csv").write_text("".join(f"/data/{photo},{number}\n" for photo, number in truth.items()))
         with cProfile.Profile() as profile:
-            found = read_truth(tmp_path / "truth.csv", list(truth), classes)
+            found = read_truth(tmp_path / "truth.csv", list(truth), ClassNames(None, classes))
         assert found.numbers == truth
         return sum(entry.callcount for entry in profile.getstats())
 
