@@ -19,3 +19,7 @@ class DeviceRunError(DeviceError):
 
 class StreamError(PydelegateError):
     """A register stream uses a mode that is not modelled, leaves its buffers, or trips a hazard."""
+
+
+class HazardError(StreamError):
+    """A register stream has a setting that one of the numbered hazards reports."""

@@ -1,4 +1,4 @@
-"""What TFLite calls: reads its graph, claims nodes, and owns the loaded programs."""
+"""The code that TFLite calls. It reads the graph, claims nodes, and owns the loaded programs."""
 
 from pydelegate.delegate.state import DelegateState, state_of
 

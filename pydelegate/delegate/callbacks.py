@@ -1,4 +1,4 @@
-"""The functions that the shim calls. It keeps the host's signal handlers out of them."""
+"""The functions that the shim calls, which keeps the host's signal handlers out of them."""
 
 import functools
 import os

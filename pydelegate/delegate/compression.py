@@ -8,14 +8,14 @@ from numpy.typing import NDArray
 
 
 class CompressedLevel(NamedTuple):
-    """As in compressed sparse rows: entry `i` of the level above has the children `segments[i]` to `segments[i+1]`."""
+    """A level of a sparse tensor. Entry `i` of the level above has the children `segments[i]` to `segments[i+1]`."""
 
     segments: Sequence[int]
     indices: Sequence[int]
 
 
 def unpack_int4(stored: NDArray[Any]) -> NDArray[np.int8]:
-    """Of two values in a byte, the low nibble comes first."""
+    """Give each 4-bit value a byte. Of the two in a stored byte, the low nibble comes first."""
     pairs = stored.view(np.int8)
     return np.stack([pairs << 4, pairs], axis=-1).reshape(-1) >> 4
 
@@ -27,7 +27,7 @@ def densify(
     order: Sequence[int],
     blocked: Sequence[int],
 ) -> NDArray[Any] | None:
-    """A sparse tensor's values in full, or None if its description contradicts itself.
+    """Return a sparse tensor's values in full, or None if its description contradicts itself.
 
     The values are the leaves of a tree. Each level is dense, and then given by its size, or compressed. `order` names
     the axis of each level: one of `shape`, or past those the inside of a block along one of the `blocked` axes.
@@ -47,7 +47,7 @@ def densify(
 
 
 def _coordinates(levels: Sequence[int | CompressedLevel]) -> list[NDArray[np.intp]]:
-    """For each level, where every leaf lies on it."""
+    """Return, for each level, where every leaf lies on it."""
     found: list[NDArray[np.intp]] = []
     for level in levels:
         parents = found[-1].size if found else 1

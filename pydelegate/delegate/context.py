@@ -1,4 +1,4 @@
-"""Access to the nodes and tensors of a TfLiteContext."""
+"""Reads and writes the nodes and tensors of a TfLiteContext."""
 
 import re
 from collections.abc import Sequence
@@ -13,7 +13,7 @@ from pydelegate.errors import PydelegateError
 
 Pointer = Any  # a cffi pointer to one of the structs in delegate_shim/tflite.h
 Values = dict[int, NDArray[Any]]  # flat, by tensor index
-Form = tuple[int, list[int]]  # a tensor's TfLiteType and shape
+TensorForm = tuple[int, list[int]]  # a tensor's TfLiteType and shape
 
 OMITTED = -1  # the index of an optional input that a node does without
 BUILTIN_NAMES: dict[int, str] = {code: name for name, code in vars(BuiltinOperator).items() if name.isupper()}
@@ -33,7 +33,7 @@ def integers(array: Pointer) -> list[int]:
 
 
 def new_integers(values: Sequence[int]) -> Pointer:
-    """A TfLiteIntArray from malloc, since TFLite frees those that it is given."""
+    """Make a TfLiteIntArray with malloc, since TFLite frees those that it is given."""
     array = ffi.cast("TfLiteIntArray *", lib.malloc(ffi.sizeof("int") * (len(values) + 1)))
     array.size = len(values)
     array.data[0 : len(values)] = values
@@ -45,16 +45,16 @@ def text(pointer: Pointer) -> str:
 
 
 def view(tensor: Pointer) -> NDArray[Any]:
-    """The tensor's memory, flat. It is valid until TFLite next allocates."""
+    """Return the tensor's memory as a flat array, which is valid until TFLite next allocates."""
     return np.frombuffer(ffi.buffer(tensor.data, tensor.bytes), NUMPY_TYPES.get(tensor.type, "uint8"))
 
 
-def form_of(tensor: Pointer) -> Form:
+def form_of(tensor: Pointer) -> TensorForm:
     return tensor.type, integers(tensor.dims)
 
 
-def set_form(context: Pointer, index: int, form: Form) -> None:
-    """As a kernel does for its outputs when it is prepared."""
+def set_form(context: Pointer, index: int, form: TensorForm) -> None:
+    """Give a tensor its type and shape, as a kernel does for its outputs when it is prepared."""
     tensor = context.tensors + index
     if form_of(tensor) != form or not tensor.data:
         tensor.type = form[0]
@@ -66,7 +66,7 @@ def check(status: int, what: str) -> None:
         raise PydelegateError(f"TFLite could not {what}")
 
 
-class Node:
+class TfLiteNode:
     """A copy of one of TFLite's nodes. What it points to lives as long as the interpreter."""
 
     def __init__(self, context: Pointer, index: int) -> None:
@@ -91,20 +91,20 @@ def _operator_name(registration: Pointer) -> str:
     return f"CUSTOM_{name}" if name in BUILTIN_NAMES.values() else name
 
 
-def read_nodes(context: Pointer) -> list[Node]:
+def read_nodes(context: Pointer) -> list[TfLiteNode]:
     plan = ffi.new("TfLiteIntArray **")
     check(context.GetExecutionPlan(context, plan), "list the nodes")
-    return [Node(context, index) for index in integers(plan[0])]
+    return [TfLiteNode(context, index) for index in integers(plan[0])]
 
 
-def inputs_of(nodes: Sequence[Node]) -> set[int]:
-    """The tensors that the nodes read and do not make."""
+def inputs_of(nodes: Sequence[TfLiteNode]) -> set[int]:
+    """List the tensors that the nodes read and do not make."""
     made = {index for node in nodes for index in node.outputs}
     return {index for node in nodes for index in node.inputs} - made - {OMITTED}
 
 
-def subgraph_outputs(context: Pointer, nodes: Sequence[Node]) -> list[int]:
-    """A delegate is not told the outputs, but they are all that would leave a partition of every node."""
+def subgraph_outputs(context: Pointer, nodes: Sequence[TfLiteNode]) -> list[int]:
+    """Find the subgraph's outputs, which a delegate is not told: all that would leave a partition of every node."""
     everything = ffi.gc(new_integers([node.index for node in nodes]), lib.free)
     partitions, count = ffi.new("TfLiteDelegateParams **"), ffi.new("int *")
     check(context.PreviewDelegatePartitioning(context, everything, partitions, count), "partition the graph")
@@ -125,7 +125,7 @@ def allows_half_precision(context: Pointer) -> bool:
 
 
 def is_constant(tensor: Pointer) -> bool:
-    """Stored in the model, or worked out from shapes and constants while the model is prepared."""
+    """Whether the tensor is stored in the model, or worked out from shapes and constants while that is prepared."""
     return tensor.allocation_type in (lib.kTfLiteMmapRo, lib.kTfLitePersistentRo) and bool(tensor.data)
 
 

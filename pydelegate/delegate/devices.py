@@ -16,7 +16,7 @@ from pydelegate.streams.capture import CaptureFolder
 
 
 def open_device(options: Options) -> Device:
-    """A newly opened file: on a board, each keeps one of the three cores busy."""
+    """Open a new file of the NPU or the simulator. On a board, each file keeps one of the three cores busy."""
     if options.device == "sim":
         return open_simulator(options)
     try:

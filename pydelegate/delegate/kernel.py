@@ -6,12 +6,12 @@ from time import perf_counter
 
 from pydelegate.compiler.plan import Partition, Plan
 from pydelegate.compiler.refusals import Rule
-from pydelegate.delegate.context import OMITTED, Form, Pointer, Values, form_of, set_form, view
+from pydelegate.delegate.context import OMITTED, Pointer, TensorForm, Values, form_of, set_form, view
 from pydelegate.delegate.cpu.shapes import Shapes, prepare_shapes
 from pydelegate.delegate.notices import notify
+from pydelegate.delegate.segments import NpuSegment, Segment, SegmentChain
 from pydelegate.delegate.session import LoadError
 from pydelegate.delegate.signals import Interrupted, interruptibly
-from pydelegate.delegate.steps import NpuStep, Schedule, Step
 from pydelegate.delegate.subgraph import NodeGroup, Subgraph
 from pydelegate.graph import Graph
 from pydelegate.program import Program
@@ -20,10 +20,10 @@ _NO_ROOM = Rule("A partition must fit the NPU's memory.", "Use smaller inputs or
 
 
 class _InPlace:
-    """Runs a step on TFLite's own memory."""
+    """Runs a segment on TFLite's own memory."""
 
-    def __init__(self, step: Step) -> None:
-        self.step, self._indices = step, step.reads + step.writes
+    def __init__(self, segment: Segment) -> None:
+        self.segment, self._indices = segment, segment.reads + segment.writes
         self._addresses: list[Pointer] = []
         self._memory: Values = {}
 
@@ -32,17 +32,17 @@ class _InPlace:
         addresses = [tensors[index].data for index in self._indices]
         if addresses != self._addresses:  # they move when TFLite allocates, and inside loops
             self._memory, self._addresses = {index: view(tensors[index]) for index in self._indices}, addresses
-        return self.step.run(self._memory)
+        return self.segment.run(self._memory)
 
 
 class Kernel:
-    """At first one program. After a resize, whatever mix of programs and CPU nodes the new shapes allow."""
+    """Runs one partition: at first as one program, and after a resize as any mix of programs and CPU nodes."""
 
     def __init__(self, subgraph: Subgraph, group: NodeGroup) -> None:
         self._subgraph, self._group = subgraph, group
         self._made = [i for node in group.nodes if node.index in group.own for i in node.outputs if i != OMITTED]
         # All that can change under a compiled program is the form of what it is given.
-        self._planned_for: list[Form] | None = None
+        self._planned_for: list[TensorForm] | None = None
         if not subgraph.provisional:
             self._planned_for = [subgraph.forms[index] for index in group.given]
         self._results = {index: subgraph.forms[index] for index in self._made}
@@ -79,9 +79,9 @@ class Kernel:
             self._reference.run(context)
         self._subgraph.state.invoke_seconds += perf_counter() - start
 
-    def on_cpu(self, context: Pointer) -> Schedule:
-        """All the nodes on TFLite's own kernels, for any memory. It serves until the next resize."""
-        return Schedule(self._new_shapes(context).sandbox, self._group.nodes, self._group.outputs)
+    def on_cpu(self, context: Pointer) -> SegmentChain:
+        """Put all the nodes on TFLite's own kernels, for any memory. The result serves until the next resize."""
+        return SegmentChain(self._new_shapes(context).sandbox, self._group.nodes, self._group.outputs)
 
     def close(self) -> None:
         self._work = self._reference = None
@@ -96,7 +96,7 @@ class Kernel:
         return shapes
 
     def _load(self, context: Pointer, shapes: Shapes | None, patient: bool) -> _InPlace:
-        """Compile if need be. Unless `patient`, raises Interrupted when a signal handler of the host's raises."""
+        """Load the programs, compiling if need be. Unless `patient`, a host's signal handler may raise Interrupted."""
         group, planner = self._group, self._subgraph.planner
         try:
             if self._as_claimed and group.partition:
@@ -114,21 +114,21 @@ class Kernel:
             return self._adopt(shapes, Plan(graph, planner.settings, (), refusals))
 
     def _graph(self, shapes: Shapes) -> Graph:
-        """Another kernel's node is left out if its results are known, and else is there for the compiler to fold."""
+        """Build the graph to compile. It has another kernel's node only where the compiler must still fold that."""
         group = self._group
         nodes = [n for n in group.nodes if n.index in group.own or not all(map(shapes.is_constant, n.outputs))]
         return shapes.graph(nodes, [index for index in group.outputs if not shapes.is_constant(index)])
 
     def _adopt(self, shapes: Shapes, plan: Plan) -> _InPlace:
-        """Run by any plan for this kernel's graph: its programs, and TFLite's kernels for the rest."""
+        """Switch to a new plan for this kernel's graph: its programs, and TFLite's kernels for the rest."""
         programs = [self._load_partition(partition) for partition in plan.partitions]
         self._subgraph.amend(self._group, plan)
-        return _InPlace(Schedule(shapes.sandbox, self._group.nodes, self._group.outputs, programs))
+        return _InPlace(SegmentChain(shapes.sandbox, self._group.nodes, self._group.outputs, programs))
 
-    def _load_partition(self, partition: Partition) -> NpuStep:
+    def _load_partition(self, partition: Partition) -> NpuSegment:
         self._subgraph.session.load(partition.program)
         self._programs.append(partition.program)
-        return NpuStep(self._subgraph.state, self._subgraph.session, partition)
+        return NpuSegment(self._subgraph.state, self._subgraph.session, partition)
 
     def _unload(self) -> None:
         while self._programs:

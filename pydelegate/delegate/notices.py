@@ -1,4 +1,4 @@
-"""What the delegate says on the host's stderr."""
+"""Writes the delegate's notices and its log to the host's stderr."""
 
 import sys
 from collections.abc import Mapping

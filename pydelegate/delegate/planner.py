@@ -19,7 +19,7 @@ NOT_KEPT = Rule("The option keep_on_cpu does not name the node.", "Take it out o
 
 
 def kept_by_option(state: DelegateState, graph: Graph, is_main: bool) -> dict[int, Refusal]:
-    """Numbers count the main subgraph's nodes."""
+    """Return the nodes that the option keep_on_cpu names. Its numbers count the main subgraph's nodes."""
     asked, kept = state.options.keep_on_cpu, {}
     numbers = asked.numbers if is_main else ()
     for op in graph.operations:
@@ -33,7 +33,7 @@ def kept_by_option(state: DelegateState, graph: Graph, is_main: bool) -> dict[in
     return kept
 
 
-class Planner:
+class SubgraphPlanner:
     def __init__(self, state: DelegateState, session: Session, kept: Mapping[int, Refusal], allows_half: bool) -> None:
         """`allows_half` says whether the host or the model asks for half precision, which decides `fp16:auto`."""
         self._state, self._session, self._kept = state, session, kept
@@ -41,7 +41,7 @@ class Planner:
         self.settings = self._options.settings(state.target)
 
     def claim_all(self, graph: Graph) -> Plan:
-        """For sizes that are mere placeholders. Its programs are not checked, and must never run."""
+        """Plan for sizes that are mere placeholders. The programs are not checked, and must never run."""
         return self._compile(graph, "all", PlanRequest(self._state.options.cores))
 
     def plan(self, graph: Graph, policy: str | None = None) -> Plan:

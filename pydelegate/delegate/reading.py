@@ -14,8 +14,8 @@ from pydelegate.delegate.context import (
     NUMPY_TYPES,
     OMITTED,
     TYPE_NAMES,
-    Node,
     Pointer,
+    TfLiteNode,
     address,
     has_plain_quantization,
     integers,
@@ -29,7 +29,7 @@ from pydelegate.graph import BlockScales, Graph, Operation, Tensor
 def read_graph(
     host: Pointer,
     structs: Mapping[int, Pointer],
-    nodes: Sequence[Node],
+    nodes: Sequence[TfLiteNode],
     outputs: Iterable[int],
     unknown: Collection[int],
     folded: Mapping[int, NDArray[np.uint8]],
@@ -87,7 +87,7 @@ def _densify(values: NDArray[Any], shape: tuple[int, ...], sparsity: Pointer) ->
 
 
 def _read_quantization(host: Pointer, tensor: Pointer) -> dict[str, Any]:
-    """The fields of a Tensor that say what its integers stand for."""
+    """Return the fields of a Tensor that say what its integers stand for."""
     if not has_plain_quantization(tensor):
         blocks = _read_block_scales(host, tensor)
         return {"block_scales": blocks, "unknown_quantization": blocks is None}
@@ -104,7 +104,7 @@ def _read_quantization(host: Pointer, tensor: Pointer) -> dict[str, Any]:
 
 
 def _read_block_scales(host: Pointer, tensor: Pointer) -> BlockScales | None:
-    """The scales of symmetric blocks along the last axis, or None for any other quantisation."""
+    """Return the scales of symmetric blocks along the last axis, or None for any other quantisation."""
     if tensor.quantization_type != lib.kTfLiteBlockwiseQuantization or not (tensor.quantization and tensor.dims.size):
         return None
     params = ffi.cast("TfLiteBlockwiseQuantization *", tensor.quantization)

@@ -1,4 +1,4 @@
-"""Where each node of a subgraph runs now, for the reports."""
+"""Records where each node of a subgraph runs now, for the reports."""
 
 from dataclasses import replace
 
@@ -15,12 +15,12 @@ class PlanRecord:
         self._merged: Plan | None = first
 
     def amend(self, nodes: frozenset[int], part: Plan) -> None:
-        """`part` may hold other nodes too, which compute constants for these."""
+        """Record a new plan for some nodes. `part` may hold other nodes too, which compute constants for these."""
         self._parts[nodes], self._merged = part, None
 
     @property
     def plan(self) -> Plan:
-        """Merged only on demand, since a resize amends it once for each partition."""
+        """The plan with all its amendments. It is merged on demand, since a resize amends it for each partition."""
         self._merged = self._merged or self._merge()
         return self._merged
 

@@ -15,7 +15,7 @@ class LoadError(DeviceError):
 
 
 class Session:
-    """The device is open for as long as a program is loaded."""
+    """Loads programs on demand, and keeps the device open for as long as one is loaded."""
 
     def __init__(self, options: Options) -> None:
         self._options = options
@@ -26,7 +26,7 @@ class Session:
         self.mid_run = False  # stays set when an exception from outside, such as Ctrl-C, cuts a run short
 
     def load(self, program: Program) -> LoadedProgram:
-        """The program as loaded, which it usually is already."""
+        """Return the loaded program. It loads it only the first time, and after a fork or a run that was cut short."""
         if self._device is not None and (self.mid_run or self._device.inherited):
             self.close()  # its state is unknown, or it is the parent process's
         if program not in self._loaded:

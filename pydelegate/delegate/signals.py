@@ -8,7 +8,7 @@ from typing import TypeVar
 
 from pydelegate._shim import ffi, lib
 
-Result = TypeVar("Result")
+T = TypeVar("T")
 
 _postponed = ContextVar("postponed", default=False)
 
@@ -46,7 +46,7 @@ def uninterrupted() -> Iterator[None]:
             _run_handlers()
 
 
-def interruptibly(work: Callable[[], Result]) -> Result:
+def interruptibly(work: Callable[[], T]) -> T:
     """Run `work`, and raise Interrupted if a handler of the host's raises. `work` must be safe to abandon."""
     # On each arrival the shim trips the Python handler of a spare signal, so the host's own stay as they are.
     if not (bell := lib.find_bell()):

@@ -38,5 +38,5 @@ live_states: dict[int, DelegateState] = {}  # by the address of the TfLiteDelega
 
 
 def state_of(delegate: Any) -> DelegateState:
-    """The state behind what `pydelegate.load` or TFLite's `load_delegate` returned."""
+    """Return the state behind what `pydelegate.load` or TFLite's `load_delegate` returned."""
     return live_states[delegate._get_native_delegate_pointer()]

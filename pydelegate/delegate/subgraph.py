@@ -10,8 +10,8 @@ from pydelegate._shim import ffi, lib
 from pydelegate.compiler.plan import Partition, Plan
 from pydelegate.delegate.context import (
     OMITTED,
-    Node,
     Pointer,
+    TfLiteNode,
     address,
     allows_half_precision,
     form_of,
@@ -23,7 +23,7 @@ from pydelegate.delegate.context import (
 from pydelegate.delegate.cpu.shapes import FREE_SIZE, survey_shapes
 from pydelegate.delegate.idle import awaits_subgraphs, idle_notice
 from pydelegate.delegate.notices import log_decisions
-from pydelegate.delegate.planner import Planner, kept_by_option, notify_once
+from pydelegate.delegate.planner import SubgraphPlanner, kept_by_option, notify_once
 from pydelegate.delegate.record import PlanRecord
 from pydelegate.delegate.session import Session
 from pydelegate.delegate.signals import interruptibly
@@ -45,14 +45,16 @@ class NodeGroup:
     """The nodes that TFLite has put in one kernel, and all that it takes to compute them anew."""
 
     own: frozenset[int]
-    nodes: list[Node]  # in execution order, with those that work out constants and sizes for them, whoever has those
+    nodes: list[
+        TfLiteNode
+    ]  # in execution order, with those that work out constants and sizes for them, whoever has those
     given: list[int]  # the tensors that they read and do not make, but for the model's constants
     outputs: list[int]
     partition: Partition | None  # if the plan grouped them alike
 
 
 class Subgraph:
-    """Raises Interrupted if a signal handler of the host's raises during the compile."""
+    """Plans a subgraph, and serves its kernels. Raises Interrupted if a host's signal handler raises in the compile."""
 
     def __init__(self, state: DelegateState, context: Pointer) -> None:
         self.state = state
@@ -81,7 +83,7 @@ class Subgraph:
         self.provisional = _has_free_sizes(context, nodes)
         records = state.records if interpreter == state.last_interpreter else {}
         is_main = next(iter(records), address(context)) == address(context)  # which TFLite delegates first
-        self.planner = Planner(
+        self.planner = SubgraphPlanner(
             state, self.session, kept_by_option(state, graph, is_main), allows_half_precision(context)
         )
         work = partial(self.planner.claim_all if self.provisional else self.planner.plan, graph)
@@ -133,7 +135,7 @@ class Subgraph:
             log_decisions(plan, self.state.turned_off)
 
 
-def _forget_owners(context: Pointer, nodes: Sequence[Node]) -> bool:
+def _forget_owners(context: Pointer, nodes: Sequence[TfLiteNode]) -> bool:
     """Clear the marks that an earlier delegation left on tensors, and return whether there were any.
 
     After a resize TFLite may delegate afresh, and it then fails on a tensor that passes to another delegate.
@@ -146,6 +148,6 @@ def _forget_owners(context: Pointer, nodes: Sequence[Node]) -> bool:
     return bool(marked)
 
 
-def _has_free_sizes(context: Pointer, nodes: Sequence[Node]) -> bool:
+def _has_free_sizes(context: Pointer, nodes: Sequence[TfLiteNode]) -> bool:
     """Whether an input leaves more than its batch size open."""
     return any(FREE_SIZE in integers(context.tensors[index].dims_signature)[1:] for index in inputs_of(nodes))

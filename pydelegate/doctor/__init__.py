@@ -1,1 +1,1 @@
-"""Checks a machine, and then every lowering on its NPU against the simulator."""
+"""The work of `pydelegate doctor`, which starts in `checkup`: it inspects a machine, and tests and times its NPU."""

@@ -44,7 +44,7 @@ def compile_graph(graph: Graph, target: KernelDriver, cores: int = 1) -> Program
 def known_answers(
     device: Device, budget: HangBudget, cases: Iterable[Case], cores: Sequence[int | None]
 ) -> Iterator[tuple[Answer, VerifierResult]]:
-    """Each case on each of the cores, where None is the device's own choice. Cores share a case for several.
+    """Yield each case's answer from each core. None leaves the core to the kernel, and cores share a case for several.
 
     A core that does not finish a plain copy is left out. After any other hang nothing is run, because a core that hangs
     again and again stays dead until the power is cut.
@@ -70,6 +70,7 @@ def known_answers(
 def ask(
     device: Device, budget: HangBudget, dispatch: Dispatch, name: str, program: Program
 ) -> tuple[Answer, VerifierResult]:
+    """Verify one case, and sum the result up as an answer."""
     try:
         result = Verifier(device, program, dispatch, budget, EngineChoice("reference")).run(
             dispatch.cores or (0,), explore=False

@@ -1,4 +1,4 @@
-"""What the answers say against a core, a strategy or ping-pong, for every model on the board."""
+"""Decides from the answers which cores, strategies and ways to submit every model on the board must do without."""
 
 from collections.abc import Mapping, Sequence
 
@@ -35,7 +35,7 @@ def blame(cores: Sequence[CoreResult], results: Results, target: KernelDriver) -
 
 
 def _failed_cores(cores: Sequence[CoreResult]) -> dict[int, str]:
-    """Those that run no job, or fail a case that another core passes."""
+    """Return the cores that run no job, or that fail a case which another core passes, each with the reason."""
     failed = {}
     for core in cores:
         for index, answer in enumerate(core.answers):
@@ -50,7 +50,7 @@ def _failed_cores(cores: Sequence[CoreResult]) -> dict[int, str]:
 
 
 def _culprits(case: str, failure: Failure, proven: set[str]) -> list[str]:
-    """A strategy that has passed elsewhere, and that only the CPU could replace, is left to each program's check."""
+    """Return the failed case's own strategies, but for any that has passed elsewhere and only the CPU could replace."""
     suspects = [STRATEGIES[name] for name in failure.suspects]
     owners = [strategy for strategy in suspects if any(each.name == case for each in CASES_BY_STRATEGY[strategy.name])]
     return [strategy.name for strategy in owners if strategy.otherwise or strategy.name not in proven]

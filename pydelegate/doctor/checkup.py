@@ -1,4 +1,4 @@
-"""What a machine has, and what to do about each thing that it lacks."""
+"""Finds out what a machine has, and says what to do about each thing that it lacks."""
 
 import importlib
 import platform
@@ -37,7 +37,7 @@ class Finding:
 
 @dataclass(frozen=True)
 class Checkup:
-    """It names no user, host or path of theirs, unless an error does, so that it can be sent to others."""
+    """All that doctor reports. So that it can be shared, it names no user, host or path unless an error does."""
 
     pydelegate: str
     python: str
@@ -56,7 +56,7 @@ class Checkup:
 
 
 def check_machine(options: Options, system: System) -> tuple[Checkup, Path | None]:
-    """Also the folder of the report on what failed, if anything did."""
+    """Inspect and test the machine. Also returns the folder of the report on what failed, if anything did."""
     compatible, nodes = read_compatible(system), list_nodes(system)
     findings = [_attempt("runtime", _runtime), _attempt("library", _library), _chip(system, compatible)]
     findings += [_node(node) for node in nodes]
@@ -96,7 +96,7 @@ def check_machine(options: Options, system: System) -> tuple[Checkup, Path | Non
 
 
 def _from_error(subject: str, status: str, error: Exception) -> Finding:
-    """Our messages give the cause, a semicolon, and what to do."""
+    """Make a finding of one of our messages, which give the cause, a semicolon, and what to do."""
     found, _, advice = str(error).partition("; ")
     return Finding(subject, status, found, advice)
 

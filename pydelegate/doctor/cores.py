@@ -1,4 +1,4 @@
-"""Which cores to test, and what their answers say about each."""
+"""Chooses the cores to test, and sums up their answers."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -28,12 +28,12 @@ class CoreResult:
 
 
 def cores_to_test(target: KernelDriver, chosen: tuple[int, ...]) -> Sequence[int | None]:
-    """Left to itself, an idle rknpu only ever uses core 0. rocket lets nobody choose."""
+    """Return the cores to ask for by name. rocket takes no names, so there None stands for the kernel's choice."""
     return chosen or (range(abi.RKNPU_CORES) if target == KernelDriver.RKNPU else (None,))
 
 
 def judge_cores(answers: Sequence[Answer]) -> list[CoreResult]:
-    """No call gives the number of cores. A chip that lacks the last one refuses jobs for it, and takes the others."""
+    """Sum up each core's answers. The last core is absent if the kernel refuses its jobs, and takes the others'."""
     results: list[CoreResult] = []
     for core in dict.fromkeys(answer.core for answer in answers):
         own = [answer for answer in answers if answer.core == core]
@@ -43,7 +43,7 @@ def judge_cores(answers: Sequence[Answer]) -> list[CoreResult]:
 
 
 def worst_answers(cores: Sequence[CoreResult]) -> list[Answer]:
-    """One for each case. A core that runs no job says nothing about a case, unless no core does."""
+    """Return each case's worst answer. A core that runs no job says nothing about a case, unless no core does."""
     working = [core for core in cores if core.runs_jobs] or cores
     return [_worst(case) for case in zip(*(core.answers for core in working), strict=True)]
 

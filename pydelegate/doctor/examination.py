@@ -83,7 +83,7 @@ def _run_cases(
 
 
 def _run_measurements(device: Device, options: Options, budget: HangBudget, found: Examination) -> None:
-    """Never after a hang, unless that has only ruled out another core."""
+    """Time the NPU, but never after a hang, unless that has only ruled out another core."""
     everywhere = budget.verdicts.everywhere
     cores = workarounds.usable_cores(device.target, options.cores, everywhere.cores)
     if cores is None or budget.verdicts.hang_count or any(a.result == NOT_RUN for a in worst_answers(found.cores)):

@@ -37,7 +37,7 @@ class Measurement:
 
 
 def measure(device: Device, budget: HangBudget, dispatch: Dispatch, together: tuple[int, ...]) -> Iterator[Measurement]:
-    """`dispatch` is for one core, and `together` names several if they may share a run. Raises DeviceError."""
+    """Yield the times on the core of `dispatch`, and on the cores `together`, if any. Raises DeviceError."""
     timing, timed = stock_timing(device.target), partial(_run_ms, device, budget)
     plain = Dispatch(dispatch.cores, plain=True)
     chain = compile_graph(_chain_of_sums(), device.target)
@@ -79,7 +79,7 @@ def _chain_of_sums() -> Graph:
 
 
 def _chain_of_tables() -> Graph:
-    """Each has an input of its own, at another scale, so that no two tables merge or are alike."""
+    """Build many table layers. Each has an input at a scale of its own, so that no two tables merge or are alike."""
     builder = GraphBuilder()
     inputs = [builder.value(_PIXEL, 0.01 + index / 1000) for index in range(_CHAIN // 2)]
     return builder.graph(*(builder.node("TANH", [each], builder.value(_PIXEL, 1 / 128, 0)) for each in inputs))
@@ -100,7 +100,7 @@ def _words(program: Program) -> list[list[list[int]]]:
 
 
 def _run_ms(device: Device, budget: HangBudget, name: str, program: Program, dispatch: Dispatch) -> float:
-    """From the submit to the end of the wait."""
+    """Return the median time from the submit to the end of the wait."""
     inputs, outputs = (
         [np.zeros(each.shape, each.dtype) for each in bindings] for bindings in (program.inputs, program.outputs)
     )

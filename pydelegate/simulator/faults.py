@@ -11,9 +11,9 @@ import numpy as np
 from pydelegate.errors import InputError, StreamError
 from pydelegate.npu import abi
 from pydelegate.npu.decode import CoreState, TaskRegisters, load_job
-from pydelegate.npu.decode.leniency import Leniency
 from pydelegate.npu.description import Description, output_element
 from pydelegate.npu.fields import FieldOverflowError, Register
+from pydelegate.npu.leniency import Leniency
 from pydelegate.npu.registers import BY_ADDRESS, PC
 from pydelegate.simulator.engines.base import JobRunner, run_in_turn
 from pydelegate.simulator.engines.reference.numbers import Ties, narrow, rounding, widen

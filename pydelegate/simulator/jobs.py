@@ -9,8 +9,8 @@ from functools import cached_property
 from pydelegate.errors import StreamError
 from pydelegate.npu.access import ByteSet, constants_read, cubes_read, cubes_written
 from pydelegate.npu.commands import WORD_BYTES, Stream
-from pydelegate.npu.decode.leniency import Tables
 from pydelegate.npu.description import Cube, Description, DpuTask, PoolTask
+from pydelegate.npu.leniency import Tables
 from pydelegate.simulator.engines.base import JobRunner
 from pydelegate.simulator.limits import MAX_CACHED_JOBS, check_work, multiplications
 from pydelegate.simulator.memory import Buffer, Memory

@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 from pydelegate.npu.access import ByteSet
 from pydelegate.npu.commands import WORD_BYTES, Stream
 from pydelegate.npu.decode import CoreState, decode_job
-from pydelegate.npu.decode.leniency import Leniency, Tables
 from pydelegate.npu.description import Cube, Description, DpuTask, PoolTask
+from pydelegate.npu.leniency import Leniency, Tables
 from pydelegate.simulator.engines import EngineChoice, create_engine
 from pydelegate.simulator.jobs import DecodedJob, JobCache
 from pydelegate.simulator.limits import check_job_size

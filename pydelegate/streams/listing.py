@@ -4,10 +4,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 
-from pydelegate.errors import StreamError
+from pydelegate.errors import HazardError, StreamError
 from pydelegate.npu.commands import MARKER_TARGET, NO_OPS, START_TARGET, Command, Enable, Target, write
 from pydelegate.npu.decode import CoreState, TaskRegisters, decode_task
-from pydelegate.npu.hazards import HazardError, Standing, find_hazards
+from pydelegate.npu.hazards import Standing, find_hazards
 from pydelegate.npu.latency import decoded_workload, uploads_table
 from pydelegate.npu.registers import BY_ADDRESS, PC
 from pydelegate.npu.timing import stock_timing

@@ -27,7 +27,7 @@ from pydelegate.tensor_error import absolute_errors, error_in_steps
 from pydelegate.verify.layers import LayerJob
 from pydelegate.verify.values import (
     NOISE_LEVELS,
-    TaskValues,
+    LaneValues,
     defined_bytes,
     noise_for,
     values_of,
@@ -150,7 +150,7 @@ class ShadowMemory:
         plain = self._difference(run.tasks, expected, expected)
         if plain.steps <= 1:
             return plain
-        # A table or a second scale may turn an earlier stage's tie into several steps, so both ways are allowed.
+        # A table or a second scale may turn an earlier post-op's tie into several steps, so both ways are allowed.
         down, up = (self._rounded(run, ties) for ties in (Ties.DOWN, Ties.UP))
         ranges = list(zip(expected, down, up, strict=True))
         wide = self._difference(run.tasks, [np.min(each, 0) for each in ranges], [np.max(each, 0) for each in ranges])
@@ -181,7 +181,7 @@ class ShadowMemory:
             starts = tuple(start + index * place.surface_stride for index in surfaces)
             yield Cube(starts, place.rows, place.columns, place.columns * ATOM_BYTES)
 
-    def sums_in(self, scratch: NDArray[np.uint8]) -> list[TaskValues]:
+    def sums_in(self, scratch: NDArray[np.uint8]) -> list[LaneValues]:
         """Pick the convolutions' results out of a scratch region: each atom's first, as other lanes may be junk."""
         marks = self._sums.locate(self.buffers[Region.SCRATCH].address, 1)[0].data
         return [scratch.view(each.dtype)[:: each.lanes][marks[::ATOM_BYTES] == each.bytes] for each in (INT8, FLOAT16)]
@@ -212,7 +212,7 @@ class ShadowMemory:
                 self.memory.scatter(cube, noise)
         self.restore(self.snapshot(self.inputs(tasks)))  # tells the machine, in case they serve as weights too
 
-    def _rounded(self, run: ShadowRun, ties: Ties) -> list[TaskValues]:
+    def _rounded(self, run: ShadowRun, ties: Ties) -> list[LaneValues]:
         """Run the layer again with every tie rounded one way, and return each task's results."""
         self.restore(run.before)
         with rounding(ties):
@@ -223,8 +223,8 @@ class ShadowMemory:
     def _difference(
         self,
         tasks: Sequence[Description],
-        lowest: Sequence[TaskValues],
-        highest: Sequence[TaskValues],
+        lowest: Sequence[LaneValues],
+        highest: Sequence[LaneValues],
     ) -> LayerDifference:
         largest, differing, count = [], 0, 0
         for task, low, high in zip(tasks, lowest, highest, strict=True):

@@ -23,7 +23,7 @@ from pydelegate.simulator.engines.reference.numbers import narrow, widen
 from pydelegate.simulator.memory import Memory
 from pydelegate.verify.cases.builder import random_values
 
-TaskValues = NDArray[Any]  # indexed by surface, row, column and lane
+LaneValues = NDArray[Any]  # indexed by surface, row, column and lane
 Tensors = list[NDArray[Any]]
 
 FLOAT_STEPS = 256  # as many as 8 bits have, which is 4 to 8 of a float16's last places
@@ -37,7 +37,7 @@ _SEED = 1
 NOISE_LEVELS = ((255, 1.0), (24, 1 / 32), (3, 32.0))  # for integers, and for floats
 
 
-def values_of(memory: Memory, task: Description) -> TaskValues:
+def values_of(memory: Memory, task: Description) -> LaneValues:
     element = output_element(task)
     return widen(memory.gather(task.output).view(element.dtype), element)
 
@@ -54,8 +54,8 @@ def defined_bytes(task: Description, written: NDArray[np.uint8]) -> NDArray[np.b
 
 
 def within_range(
-    task: Description, found: TaskValues, lowest: TaskValues, highest: TaskValues
-) -> tuple[TaskValues, TaskValues, TaskValues]:
+    task: Description, found: LaneValues, lowest: LaneValues, highest: LaneValues
+) -> tuple[LaneValues, LaneValues, LaneValues]:
     """Return what `error_in_steps` measures: the values found, the nearest that the range allows, and their steps."""
     element = output_element(task)
     if not element.is_float:
@@ -68,7 +68,7 @@ def within_range(
     return found, allowed, scale * _float_steps(highest)
 
 
-def _float_steps(values: TaskValues) -> TaskValues:
+def _float_steps(values: LaneValues) -> LaneValues:
     """Return the size of a step for each float: a share of its own size, or of its lane's median if that is larger.
 
     A sum in another order errs by a share of its terms. Neither a mask of -65504 nor an unused lane raises the median.
@@ -76,7 +76,7 @@ def _float_steps(values: TaskValues) -> TaskValues:
     sizes = np.abs(np.nan_to_num(values))
     usual = [lane[(lane > 0) & (lane < _LARGEST_HALF)] for lane in _sample(sizes).T]
     floors = [np.median(lane) if lane.size else 0 for lane in usual]
-    steps: TaskValues = np.maximum(np.maximum(sizes, floors) / FLOAT_STEPS, _LEAST_STEP)
+    steps: LaneValues = np.maximum(np.maximum(sizes, floors) / FLOAT_STEPS, _LEAST_STEP)
     return steps
 
 
@@ -104,7 +104,7 @@ def _tensors_agree(found: NDArray[Any], expected: NDArray[Any], exactly: bool) -
     return not exactly and errors.max() <= spread * _WHOLE_RUN_MOST and errors.mean() <= spread * _WHOLE_RUN_MEAN
 
 
-def _sample(values: TaskValues) -> TaskValues:
+def _sample(values: LaneValues) -> LaneValues:
     atoms = values.reshape(-1, values.shape[-1])
     return atoms[:: len(atoms) // _SAMPLE_ATOMS | 1]
 
@@ -134,7 +134,7 @@ def noise_for(task: Description, level: int, random: np.random.Generator) -> Ite
     for cube, element in zip(cubes_read(task), elements, strict=False):
         count, (whole, fraction) = cube.atoms * cube.pixel_bytes // element.bytes, NOISE_LEVELS[level]
         if element.is_float:
-            values: TaskValues = random.uniform(-fraction, fraction, count).astype(np.float32)
+            values: LaneValues = random.uniform(-fraction, fraction, count).astype(np.float32)
         else:
             values = random.integers(max(zero - whole, -128), max(min(zero + whole, 127), zero), count, endpoint=True)
         yield cube, narrow(values, element).view(np.uint8)

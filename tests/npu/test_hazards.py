@@ -12,7 +12,7 @@ from pydelegate.npu.commands import Command, Enable, Target
 from pydelegate.npu.decode import decode_job, load_job
 from pydelegate.npu.hazards import Standing, find_hazards
 from pydelegate.npu.hazards.page import with_table
-from pydelegate.npu.hazards.table import REPORTS, Check
+from pydelegate.npu.hazards.table import REPORTS, Treatment
 from pydelegate.npu.registers import CNA, CORE, DPU, DPU_RDMA, PPU
 from pydelegate.streams.capture import load_capture
 from tests.support.boards import (
@@ -297,7 +297,7 @@ def test_hazard_32_a_kernel_that_runs_only_the_first_task_is_noticed():
 def test_the_page_lists_every_hazard_and_claims_only_those_that_are_tested():
     page = (ROOT / "docs/internals/hazards.md").read_text()
     assert page == with_table(page), "run `make docs`"
-    checked = {number for number, report in REPORTS.items() if report.check != Check.NONE}
+    checked = {number for number, report in REPORTS.items() if report.treatment != Treatment.NONE}
     assert checked == {number for number, _, _ in TRIPS + TOLERATED} | TESTED_BELOW
 
 

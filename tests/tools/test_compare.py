@@ -5,7 +5,7 @@ import tracemalloc
 import numpy as np
 import pytest
 
-from pydelegate.delegate.steps import NpuStep
+from pydelegate.delegate.segments import NpuSegment
 from pydelegate.driver.device import LoadedProgram
 from pydelegate.tensor_error import TensorError, error_in_steps
 from pydelegate.tools.compare import compare
@@ -137,12 +137,12 @@ def test_a_layer_that_is_right_alone_and_wrong_in_its_partition_fails(capsys, mo
 
 
 def test_a_fault_of_the_real_program_alone_fails(monkeypatch, tmp_path):
-    def run(self, memory, sound=NpuStep.run):
+    def run(self, memory, sound=NpuSegment.run):
         sound(self, memory)
         memory[self.writes[0]][:] = 0
         return True
 
-    monkeypatch.setattr(NpuStep, "run", run)
+    monkeypatch.setattr(NpuSegment, "run", run)
     assert compare(residual_model(tmp_path), options=OPTIONS).first_beyond_bound == 4
 
 

@@ -10,8 +10,8 @@ from contextlib import closing
 from pydelegate._shim import ffi, lib
 from pydelegate.delegate.context import (
     OMITTED,
-    Node,
     Pointer,
+    TfLiteNode,
     form_of,
     inputs_of,
     is_constant,
@@ -24,8 +24,8 @@ from pydelegate.delegate.cpu.operators import is_pure
 from pydelegate.delegate.cpu.sandbox import KernelError, Sandbox, copied
 
 
-def fold_composite(context: Pointer, outer: Sandbox, node: Node, callers: tuple[int, ...] = ()) -> Folded:
-    """Its results, or nothing. `outer` holds the node, and `callers` are the bodies that it lies in."""
+def fold_composite(context: Pointer, outer: Sandbox, node: TfLiteNode, callers: tuple[int, ...] = ()) -> Folded:
+    """Return the composite's results, or nothing. `outer` holds the node, and `callers` are the bodies around it."""
     if not node.struct.builtin_data:
         return {}
     index = ffi.cast("TfLiteStablehloCompositeParams *", node.struct.builtin_data).subgraph_index
@@ -40,7 +40,7 @@ def fold_composite(context: Pointer, outer: Sandbox, node: Node, callers: tuple[
         context.ReleaseSubgraphContext(context, index)
 
 
-def _run_body(body: Pointer, outer: Sandbox, call: Node, callers: tuple[int, ...]) -> Folded:
+def _run_body(body: Pointer, outer: Sandbox, call: TfLiteNode, callers: tuple[int, ...]) -> Folded:
     nodes = read_nodes(body)
     with closing(Sandbox(body, nodes)) as inner:
         given = [index for index in inputs_of(nodes) if not is_constant(inner.tensors[index])]
@@ -61,7 +61,7 @@ def _run_body(body: Pointer, outer: Sandbox, call: Node, callers: tuple[int, ...
     return {index: made[source] for index, source in results.items()}
 
 
-def _run(body: Pointer, inner: Sandbox, node: Node, callers: tuple[int, ...]) -> Folded:
+def _run(body: Pointer, inner: Sandbox, node: TfLiteNode, callers: tuple[int, ...]) -> Folded:
     if node.op == "STABLEHLO_COMPOSITE":
         return fold_composite(body, inner, node, callers)
     if not is_pure(node):
@@ -73,7 +73,7 @@ def _run(body: Pointer, inner: Sandbox, node: Node, callers: tuple[int, ...]) ->
 def _pair(
     wanted: Iterable[int], tensors: Mapping[int, Pointer], offered: list[int], others: Mapping[int, Pointer]
 ) -> dict[int, int] | None:
-    """A delegate is not told the order of a subgraph's inputs or outputs, so their types and shapes must settle it."""
+    """Match tensors by type and shape, since a delegate is not told the order of a subgraph's inputs or outputs."""
     pairs = {}
     for index in set(wanted) - {OMITTED}:
         alike = {other for other in set(offered) - {OMITTED} if form_of(others[other]) == form_of(tensors[index])}

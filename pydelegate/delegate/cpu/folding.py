@@ -6,10 +6,20 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pydelegate._shim import ffi, lib
-from pydelegate.delegate.context import OMITTED, TYPE_NAMES, Form, Node, Pointer, form_of, integers, is_constant, view
+from pydelegate.delegate.context import (
+    OMITTED,
+    TYPE_NAMES,
+    Pointer,
+    TensorForm,
+    TfLiteNode,
+    form_of,
+    integers,
+    is_constant,
+    view,
+)
 from pydelegate.delegate.cpu.sandbox import KernelError, Sandbox, copied, new_memory
 
-Folded = dict[int, tuple[Form, NDArray[np.uint8]]]  # by tensor index
+Folded = dict[int, tuple[TensorForm, NDArray[np.uint8]]]  # by tensor index
 
 # How many more values than its operands a node may make: 64 MiB of float32. A FILL of a few bytes could otherwise
 # take all memory while the model loads, in a branch that never runs.
@@ -17,8 +27,8 @@ MOST_GROWTH = 1 << 24
 _NOT_PLAIN = ("string", "resource", "variant")
 
 
-def fold(sandbox: Sandbox, node: Node) -> Folded:
-    """The results of a prepared node, or nothing where they are better left to the invoke."""
+def fold(sandbox: Sandbox, node: TfLiteNode) -> Folded:
+    """Return the results of a prepared node, or nothing where they are better left to the invoke."""
     operands = [sandbox.tensors[index] for index in node.inputs if index != OMITTED]
     results = {index: sandbox.tensors[index] for index in node.outputs if index != OMITTED}
     if any(TYPE_NAMES.get(tensor.type) in _NOT_PLAIN for tensor in results.values()):

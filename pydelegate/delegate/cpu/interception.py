@@ -11,8 +11,8 @@ from pydelegate._shim import lib
 from pydelegate.delegate.context import (
     NUMPY_TYPES,
     OMITTED,
-    Node,
     Pointer,
+    TfLiteNode,
     check,
     integers,
     read_nodes,
@@ -46,7 +46,7 @@ def _intercept(choose: Choice, graphs: list[Graph], callbacks: list[Pointer], co
             registration_of(context, node.index).invoke = callbacks[-1]
 
 
-def _invoke(wrapper: Wrapper, node: Node, context: Pointer, struct: Pointer) -> int:
+def _invoke(wrapper: Wrapper, node: TfLiteNode, context: Pointer, struct: Pointer) -> int:
     def array(index: int) -> NDArray[Any]:
         tensor = context.tensors[index]
         values, shape = view(tensor), integers(tensor.dims)

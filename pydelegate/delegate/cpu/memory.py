@@ -1,4 +1,4 @@
-"""Memory for the tensors that pass between the steps of a schedule, reused once its last reader has run."""
+"""Places the tensors that pass between segments. A tensor's memory is reused once its last reader has run."""
 
 import bisect
 
@@ -11,7 +11,7 @@ from pydelegate.delegate.cpu.sandbox import new_memory
 
 
 class TensorPool:
-    """Call `place` and `release` in the order in which the steps will run. It must outlive the tensors' use."""
+    """Owns that memory, so it must outlive its use. Call `place` and `release` in the order of the segments."""
 
     def __init__(self) -> None:
         self._placed: dict[Pointer, NDArray[np.uint8]] = {}
@@ -29,5 +29,5 @@ class TensorPool:
 
 
 def is_persistent(tensor: Pointer) -> bool:
-    """Whether a kernel expects it to keep its contents, as one does that converts its weights only once."""
+    """Whether a kernel expects the tensor to keep its contents, as one does that converts its weights only once."""
     return bool(tensor.allocation_type == lib.kTfLiteArenaRwPersistent)

@@ -1,6 +1,6 @@
-"""Which of TFLite's kernels a sandbox can hold, and which of those may be run ahead of time."""
+"""Says which of TFLite's kernels a sandbox can hold, and which of those may be run ahead of time."""
 
-from pydelegate.delegate.context import Node
+from pydelegate.delegate.context import TfLiteNode
 
 READING_SHAPES = ("SHAPE", "RANK", "ZEROS_LIKE")  # and none of their operand's values
 
@@ -13,7 +13,7 @@ _STATEFUL = ("RANDOM_", "MULTINOMIAL", "HASHTABLE", "READ_VARIABLE", "ASSIGN_VAR
 _STATELESS = "HASHTABLE_LOOKUP"  # its table is an operand
 
 
-def can_prepare(node: Node) -> bool:
+def can_prepare(node: TfLiteNode) -> bool:
     """Whether the node's kernel needs nothing that a sandbox lacks."""
     if not node.has_plain_quantization:
         return False
@@ -21,6 +21,6 @@ def can_prepare(node: Node) -> bool:
     return (node.op in _TFLITES_CUSTOM_OPERATORS if node.is_custom else built_in) and bool(node.registration.prepare)
 
 
-def is_pure(node: Node) -> bool:
+def is_pure(node: TfLiteNode) -> bool:
     """Whether the same operands always give the same results, and running it has no other effect."""
     return can_prepare(node) and not node.is_custom and (node.op == _STATELESS or not node.op.startswith(_STATEFUL))

@@ -1,4 +1,4 @@
-"""Private copies of some nodes and their tensors.
+"""Runs TFLite's kernels on private copies of some nodes and their tensors.
 
 Preparing a node changes its kernel's state and its tensors, and TFLite or another delegate would later trip over
 that. So a kernel is only ever called here, with state of its own, on tensors that the host never sees.
@@ -11,7 +11,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pydelegate._shim import ffi, lib
-from pydelegate.delegate.context import NUMPY_TYPES, OMITTED, Form, Node, Pointer, integers, new_integers, text
+from pydelegate.delegate.context import (
+    NUMPY_TYPES,
+    OMITTED,
+    Pointer,
+    TensorForm,
+    TfLiteNode,
+    integers,
+    new_integers,
+    text,
+)
 from pydelegate.errors import PydelegateError
 
 _TEMPORARIES_PER_NODE = 32  # twice what TFLite keeps in reserve for one kernel
@@ -24,7 +33,7 @@ class KernelError(PydelegateError):
 
 
 def new_memory(size: int) -> NDArray[np.uint8]:
-    """Zeroed, and fit for a kernel to work on."""
+    """Allocate zeroed memory that is fit for a kernel to work on."""
     memory = np.zeros(size + 2 * _ALIGNMENT, np.uint8)
     return memory[-memory.ctypes.data % _ALIGNMENT :][:size]
 
@@ -36,9 +45,9 @@ def copied(values: NDArray[Any]) -> NDArray[np.uint8]:
 
 
 class Sandbox:
-    """It must be closed while the interpreter lives, since kernels share that one's threads and caches."""
+    """Holds those copies. Close it while the interpreter lives, since kernels share that one's threads and caches."""
 
-    def __init__(self, host: Pointer, nodes: Sequence[Node]) -> None:
+    def __init__(self, host: Pointer, nodes: Sequence[TfLiteNode]) -> None:
         used = (index for node in nodes for index in node.inputs + node.outputs + integers(node.struct.intermediates))
         self._places = {index: place for place, index in enumerate(sorted(set(used) - {OMITTED}))}
         self._array = ffi.new("TfLiteTensor[]", len(self._places) + _TEMPORARIES_PER_NODE * len(nodes))
@@ -46,7 +55,7 @@ class Sandbox:
         lib.open_sandbox(self._struct, host, self._array, len(self._array))
         self._context = ffi.addressof(self._struct, "context")
         self._context.tensors_size = len(self._places)
-        self._nodes: dict[Node, Pointer] = {}
+        self._nodes: dict[TfLiteNode, Pointer] = {}
         self._constants: list[NDArray[np.uint8]] = []
         self.tensors: dict[int, Pointer] = {}  # by the host's index
         for index, place in self._places.items():
@@ -79,11 +88,11 @@ class Sandbox:
     def forget_shape(self, index: int) -> None:
         self.tensors[index].dims.size = 0
 
-    def set_constant(self, index: int, form: Form, memory: NDArray[np.uint8]) -> None:
-        """`memory` comes from `new_memory`, and must not change again."""
+    def set_constant(self, index: int, form: TensorForm, memory: NDArray[np.uint8]) -> None:
+        """Make a tensor constant. `memory` comes from `new_memory`, and must not change again."""
         self._hold(self.tensors[index], form, memory)
 
-    def replace_input(self, node: Node, position: int, values: NDArray[Any]) -> None:
+    def replace_input(self, node: TfLiteNode, position: int, values: NDArray[Any]) -> None:
         """Give this node alone other values for a constant, which the model may share between nodes."""
         place = ffi.new("int *")
         self._check(self._context.AddTensors(self._context, 1, place), "prepare", node)
@@ -93,20 +102,20 @@ class Sandbox:
         self._hold(tensor, (tensor.type, list(values.shape)), copied(values))
         self._copy_of(node).inputs.data[position] = place[0]
 
-    def prepare(self, node: Node) -> None:
+    def prepare(self, node: TfLiteNode) -> None:
         struct = self._copy_of(node)
         if node.registration.prepare:
             self._check(node.registration.prepare(self._context, struct), "prepare", node)
 
-    def temporaries(self, node: Node) -> list[Pointer]:
-        """Those that a prepared node expects memory for."""
+    def temporaries(self, node: TfLiteNode) -> list[Pointer]:
+        """List the temporary tensors that a prepared node expects memory for."""
         tensors = (self._array + place for place in integers(self._nodes[node].temporaries) if place != OMITTED)
         return [t for t in tensors if t.allocation_type in (lib.kTfLiteArenaRw, lib.kTfLiteArenaRwPersistent)]
 
-    def invoke(self, node: Node) -> None:
+    def invoke(self, node: TfLiteNode) -> None:
         self._check(node.registration.invoke(self._context, self._nodes[node]), "run", node)
 
-    def _copy_of(self, node: Node) -> Pointer:
+    def _copy_of(self, node: TfLiteNode) -> Pointer:
         if not node.has_plain_quantization:  # its kernel would look for the scales by the host's tensor indices
             raise KernelError(f"node {node.index} ({node.op}) has a kind of quantisation that only TFLite can run")
         if node not in self._nodes:
@@ -121,14 +130,14 @@ class Sandbox:
                 struct.user_data = node.registration.init(self._context, options, size)
         return self._nodes[node]
 
-    def _hold(self, tensor: Pointer, form: Form, memory: NDArray[np.uint8]) -> None:
+    def _hold(self, tensor: Pointer, form: TensorForm, memory: NDArray[np.uint8]) -> None:
         self._constants.append(memory)
         _free_data(tensor)
         lib.free(tensor.dims)
         tensor.type, tensor.dims, tensor.bytes = form[0], new_integers(form[1]), memory.size
         tensor.allocation_type, tensor.data = lib.kTfLiteMmapRo, ffi.from_buffer(memory)
 
-    def _check(self, status: int, action: str, node: Node) -> None:
+    def _check(self, status: int, action: str, node: TfLiteNode) -> None:
         if status != lib.kTfLiteOk:
             reason, self._struct.message[0] = " ".join(text(self._struct.message).split()), b"\0"
             raise KernelError(f"TFLite could not {action} node {node.index} ({node.op}): {reason or 'no reason given'}")

@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pydelegate._shim import lib
-from pydelegate.delegate.context import OMITTED, Node, Pointer, integers, is_constant
+from pydelegate.delegate.context import OMITTED, Pointer, TfLiteNode, integers, is_constant
 from pydelegate.delegate.cpu.composites import fold_composite
 from pydelegate.delegate.cpu.folding import Folded, fold
 from pydelegate.delegate.cpu.operators import READING_SHAPES, can_prepare, is_pure
@@ -27,23 +27,23 @@ FREE_SIZE = -1  # in a shape signature
 
 
 class Shapes:
-    """What preparing some nodes in a sandbox, in their order, has shown. Close it when done."""
+    """The shapes and constants that come of preparing nodes in a sandbox, in their order. Close it when done."""
 
-    def __init__(self, context: Pointer, nodes: Sequence[Node], follow: bool, look_ahead: bool = True) -> None:
+    def __init__(self, context: Pointer, nodes: Sequence[TfLiteNode], follow: bool, look_ahead: bool = True) -> None:
         """`follow` lets stored sizes follow a resize, and `look_ahead` runs arithmetic on shapes early."""
         self._host, self._look_ahead, self._follow = context, look_ahead, follow
         self.sandbox = Sandbox(context, nodes)
         self._folded: dict[int, NDArray[np.uint8]] = {}
-        self.composites: dict[Node, Folded] = {}  # the results of those that have constant operands
+        self.composites: dict[TfLiteNode, Folded] = {}  # the results of those that have constant operands
         self.sizes: set[int] = set()  # the static results that follow from shapes
         self.static: set[int] = set()  # results that follow from constants and shapes alone, computed yet or not
         self.unreached: set[int] = set()  # of nodes that could not be prepared
-        self.doomed: Node | None = None  # the first that is sure to fail when TFLite prepares it
+        self.doomed: TfLiteNode | None = None  # the first that is sure to fail when TFLite prepares it
 
     def close(self) -> None:
         self.sandbox.close()
 
-    def graph(self, nodes: Sequence[Node], outputs: Iterable[int]) -> Graph:
+    def graph(self, nodes: Sequence[TfLiteNode], outputs: Iterable[int]) -> Graph:
         unknown = {index for index in self.sandbox.tensors if self.is_unknown(index)}
         return read_graph(self._host, self.sandbox.tensors, nodes, outputs, unknown, self._folded)
 
@@ -55,8 +55,8 @@ class Shapes:
     def is_constant(self, index: int) -> bool:
         return index != OMITTED and is_constant(self.sandbox.tensors[index])
 
-    def prepare(self, node: Node) -> None:
-        """Raises KernelError if the node's kernel refuses it."""
+    def prepare(self, node: TfLiteNode) -> None:
+        """Let the node's kernel shape its outputs. Raises KernelError if it refuses the node."""
         if node in self.composites:
             self._keep(self.composites[node])
             return
@@ -75,7 +75,7 @@ class Shapes:
         if not any(map(self.is_unknown, node.outputs)):
             self.static.update(node.outputs)
 
-    def trust(self, node: Node) -> None:
+    def trust(self, node: TfLiteNode) -> None:
         """Take the stored shapes of a node that cannot be prepared, unless the model hints that they are not real."""
 
         def is_open(index: int) -> bool:
@@ -86,8 +86,8 @@ class Shapes:
             if unstated or (is_open(index) and not any(map(is_open, node.inputs))):
                 self.unreached.add(index)
 
-    def fold_composite(self, context: Pointer, node: Node) -> bool:
-        """Only while nodes are being claimed, when the body can be reached. So no resize may change the operands."""
+    def fold_composite(self, context: Pointer, node: TfLiteNode) -> bool:
+        """Fold a composite whose operands no resize can change, since its body can be reached only while claiming."""
         known = all(map(self.is_constant, node.inputs)) and self.sizes.isdisjoint(node.inputs)
         if known and node.has_plain_quantization and (results := fold_composite(context, self.sandbox, node)):
             self.composites[node] = results
@@ -101,9 +101,11 @@ class Shapes:
         self.static.update(results)
 
 
-def survey_shapes(context: Pointer, nodes: Sequence[Node], follow: bool, look_ahead: bool = True) -> Shapes:
-    """The shapes of a whole subgraph, as far as they can be known. A kernel's refusal is no error here: the user may
-    yet resize an input, and otherwise TFLite reports the failure itself."""
+def survey_shapes(context: Pointer, nodes: Sequence[TfLiteNode], follow: bool, look_ahead: bool = True) -> Shapes:
+    """Work out the shapes of a whole subgraph, as far as they can be known.
+
+    A kernel's refusal is no error here: the user may yet resize an input, and otherwise TFLite reports it itself.
+    """
     shapes, certain = Shapes(context, nodes, follow, look_ahead), True
     for node in nodes:
         if any(map(shapes.is_unknown, node.inputs)):
@@ -129,9 +131,13 @@ def survey_shapes(context: Pointer, nodes: Sequence[Node], follow: bool, look_ah
 
 
 def prepare_shapes(
-    context: Pointer, nodes: Sequence[Node], given: Iterable[int], follow: bool, composites: dict[Node, Folded]
+    context: Pointer,
+    nodes: Sequence[TfLiteNode],
+    given: Iterable[int],
+    follow: bool,
+    composites: dict[TfLiteNode, Folded],
 ) -> Shapes:
-    """The shapes of claimed nodes, once the host has shaped the `given` tensors. Raises KernelError."""
+    """Work out the shapes of claimed nodes, once the host has shaped the `given` tensors. Raises KernelError."""
     shapes = Shapes(context, nodes, follow)
     shapes.composites = composites
     for index in given:

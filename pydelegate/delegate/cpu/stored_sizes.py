@@ -7,18 +7,18 @@ XNNPACK, so it has to behave alike.
 import numpy as np
 
 from pydelegate.delegate.attributes import read_attributes
-from pydelegate.delegate.context import Node, address, integers, is_constant, view
+from pydelegate.delegate.context import TfLiteNode, address, integers, is_constant, view
 from pydelegate.delegate.cpu.sandbox import Sandbox
 
 
-def follow_input(sandbox: Sandbox, node: Node) -> None:
-    """Call this before the node is prepared."""
+def follow_input(sandbox: Sandbox, node: TfLiteNode) -> None:
+    """Make the node's stored sizes follow its input's. Call this before the node is prepared."""
     if node.op in _FOLLOWERS and len(node.inputs) >= 3 and sandbox.tensors.keys() >= {*node.inputs[:3], *node.outputs}:
         _FOLLOWERS[node.op](sandbox, node)
 
 
-def _slice(sandbox: Sandbox, node: Node) -> None:
-    """The kernel keeps any shape that its output has. XNNPACK also ends a slice where the input ends."""
+def _slice(sandbox: Sandbox, node: TfLiteNode) -> None:
+    """Make a slice end where its input ends, as XNNPACK does. The kernel would keep any shape that its output has."""
     source, begin, size = (sandbox.tensors[index] for index in node.inputs[:3])
     if is_constant(begin) and is_constant(size) and view(begin).size == view(size).size == source.dims.size:
         room = np.array(integers(source.dims)) - view(begin)
@@ -27,8 +27,8 @@ def _slice(sandbox: Sandbox, node: Node) -> None:
         sandbox.forget_shape(node.outputs[0])
 
 
-def _transpose_conv(sandbox: Sandbox, node: Node) -> None:
-    """The output's shape is an operand. XNNPACK adds a stride to it for each row or column that the input gains."""
+def _transpose_conv(sandbox: Sandbox, node: TfLiteNode) -> None:
+    """Rewrite the operand with the output's shape, adding a stride for each row or column that the input gains."""
     shape, weights, source = (sandbox.tensors[index] for index in node.inputs[:3])
     params = read_attributes(node.op, address(node.struct.builtin_data))
     if not (params and is_constant(shape) and view(shape).size == weights.dims.size == source.dims.size == 4):

@@ -1,12 +1,12 @@
-"""Command words to task descriptions. Whatever is not modelled is an error, never a guess."""
+"""Decodes command words into descriptions of tasks. Whatever is not modelled is an error, never a guess."""
 
 from collections.abc import Sequence
 
 from pydelegate.errors import StreamError
 from pydelegate.npu.commands import Enable
+from pydelegate.npu.core_state import CoreState, TaskRegisters, load_job
 from pydelegate.npu.decode.dpu import decode_dpu
 from pydelegate.npu.decode.pooling import decode_pool
-from pydelegate.npu.decode.state import CoreState, TaskRegisters, load_job
 from pydelegate.npu.description import Description
 from pydelegate.npu.hazards import find_hazards
 
@@ -14,7 +14,7 @@ __all__ = ["CoreState", "TaskRegisters", "decode_job", "decode_task", "load_job"
 
 
 def decode_task(task: TaskRegisters) -> Description:
-    """Describe one task. Hazards are not looked for."""
+    """Describe one task, without looking for hazards."""
     task.check_modelled()
     return decode_pool(task) if task.enable == Enable.POOLING else decode_dpu(task)
 

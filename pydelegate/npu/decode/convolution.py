@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from pydelegate.npu.decode.state import TaskRegisters
+from pydelegate.npu.core_state import TaskRegisters
 from pydelegate.npu.description import Convolution, Cube, InputConverter, Operand, Types
 from pydelegate.npu.elements import ATOM_BYTES, FLOAT16, INT8, INT16, Element
 from pydelegate.npu.fields import signed
@@ -18,14 +18,14 @@ _PACKED_CHANNELS = {INT8: (1, 3, 4), FLOAT16: (1, 2, 3, 4)}
 
 
 def decode_convolution(task: TaskRegisters, types: Types, weight_offset: Operand) -> Convolution:
-    mode, steps, core, element = task[CNA.CONV_CON1], task[CNA.CONV_CON3], task[CORE.MISC_CFG], types.input
+    mode, strides, core, element = task[CNA.CONV_CON1], task[CNA.CONV_CON3], task[CORE.MISC_CFG], types.input
     task.require(mode.conv_mode in tuple(ConvMode), CNA.CONV_CON1, "this CONV_MODE is not modelled")
     depthwise = mode.conv_mode == ConvMode.DEPTHWISE
     task.require(not depthwise or element in _DEPTHWISE, CNA.CONV_CON1, f"depthwise {element} is not modelled")
     task.require(core.dw_en == depthwise, CORE.MISC_CFG, "DW_EN disagrees with CNA's CONV_MODE")
     task.require(core.qd_en or types.output is not INT8, CORE.MISC_CFG, "8-bit output without QD_EN is not modelled")
-    upsampling = (steps.deconv_y_stride + 1, steps.deconv_x_stride + 1) if mode.deconv else (1, 1)
-    stride = (steps.conv_y_stride, steps.conv_x_stride)
+    upsampling = (strides.deconv_y_stride + 1, strides.deconv_x_stride + 1) if mode.deconv else (1, 1)
+    stride = (strides.conv_y_stride, strides.conv_x_stride)
     task.require(not mode.deconv or stride == (1, 1), CNA.CONV_CON3, "a strided DECONV is not modelled")
     truncate = task[CORE.CLIP_TRUNCATE].clip_truncate
     task.require(not (element.is_float and truncate), CORE.CLIP_TRUNCATE, "truncating float sums is not modelled")
@@ -44,7 +44,7 @@ def decode_convolution(task: TaskRegisters, types: Types, weight_offset: Operand
         kernels=weights.weight_kernels,
         kernel=(weights.weight_height, weights.weight_width),
         stride=stride,
-        dilation=(steps.atrous_y_dilation + 1, steps.atrous_x_dilation + 1),
+        dilation=(strides.atrous_y_dilation + 1, strides.atrous_x_dilation + 1),
         upsampling=upsampling,
         padding=(pads.pad_top, pads.pad_left),
         pad_values=_pad_values(task, element, depthwise),
@@ -65,11 +65,11 @@ def output_size(task: TaskRegisters) -> tuple[int, int]:
     return height, width
 
 
-def _reach(task: TaskRegisters) -> tuple[int, int]:
-    """The rows and columns that the windows cover, padding included."""
-    size, kernel, steps = output_size(task), task[CNA.WEIGHT_SIZE2], task[CNA.CONV_CON3]
-    rows = (size[0] - 1) * steps.conv_y_stride + (kernel.weight_height - 1) * (steps.atrous_y_dilation + 1) + 1
-    columns = (size[1] - 1) * steps.conv_x_stride + (kernel.weight_width - 1) * (steps.atrous_x_dilation + 1) + 1
+def _receptive_field(task: TaskRegisters) -> tuple[int, int]:
+    """Return the rows and columns that the windows cover, padding included."""
+    size, kernel, strides = output_size(task), task[CNA.WEIGHT_SIZE2], task[CNA.CONV_CON3]
+    rows = (size[0] - 1) * strides.conv_y_stride + (kernel.weight_height - 1) * (strides.atrous_y_dilation + 1) + 1
+    columns = (size[1] - 1) * strides.conv_x_stride + (kernel.weight_width - 1) * (strides.atrous_x_dilation + 1) + 1
     return rows, columns
 
 
@@ -79,7 +79,7 @@ def _features(task: TaskRegisters, element: Element, depthwise: bool) -> Cube:
     channels, lanes = task[CNA.DATA_SIZE1].datain_channel, element.lanes
     task.require(height and width, CNA.DATA_SIZE0, "the input is empty")
     task.require(channels and channels % lanes == 0, CNA.DATA_SIZE1, "channels must fill whole atoms")
-    if 0 < fetched.dma_width < width and _reach(task)[1] - task[CNA.PAD_CON0].pad_left <= fetched.dma_width:
+    if 0 < fetched.dma_width < width and _receptive_field(task)[1] - task[CNA.PAD_CON0].pad_left <= fetched.dma_width:
         width = fetched.dma_width  # Mesa declares some narrow inputs 16 wide, which is moot if no window goes there
     same_size = (fetched.dma_height, fetched.dma_width) == (height, width)
     task.require(same_size, CNA.FC_DATA_SIZE0, "fetching another size than DATA_SIZE0's is not modelled")
@@ -116,16 +116,16 @@ def _lands_on_a_row(distance: int, row_atoms: int, height: int, width: int) -> b
 
 
 def _broadcast(task: TaskRegisters, features: Cube) -> Cube:
-    """A stride of zero repeats the input's only row or column."""
-    steps, shape, pads = task[CNA.CONV_CON3], task[CNA.WEIGHT_SIZE2], task[CNA.PAD_CON0]
+    """Decode a stride of zero, which repeats the input's only row or column."""
+    strides, shape, pads = task[CNA.CONV_CON3], task[CNA.WEIGHT_SIZE2], task[CNA.PAD_CON0]
     pointwise = (shape.weight_height, shape.weight_width, pads.pad_top, pads.pad_left) == (1, 1, 0, 0)
     known = pointwise and task[CNA.CONV_CON1].conv_mode == ConvMode.DEPTHWISE
-    known = known and max(steps.conv_y_stride, steps.conv_x_stride) <= 1
+    known = known and max(strides.conv_y_stride, strides.conv_x_stride) <= 1
     task.require(known, CNA.CONV_CON3, "a stride of zero is modelled only in a depthwise broadcast")
     height, width = output_size(task)
-    if not steps.conv_y_stride:
+    if not strides.conv_y_stride:
         features = replace(features, height=height, line_stride=0)
-    if not steps.conv_x_stride:
+    if not strides.conv_x_stride:
         features = replace(features, width=width, pixel_stride=0)
     return features
 
@@ -164,7 +164,7 @@ def _converter(task: TaskRegisters, element: Element, features: Cube) -> InputCo
     # Mesa converts unsigned packed images, and the vendor signed atoms.
     in_atoms = features.pixel_bytes == ATOM_BYTES
     task.require_fields(CNA.CVT_CON0, data_sign=in_atoms, cvt_type=in_atoms, round_type=0)
-    pads, (rows, columns) = task[CNA.PAD_CON0], _reach(task)
+    pads, (rows, columns) = task[CNA.PAD_CON0], _receptive_field(task)
     padded = pads.pad_top or pads.pad_left or rows > features.height or columns > features.width
     padded = padded or task[CNA.CONV_CON1].deconv
     task.require(not padded, CNA.CVT_CON0, "how the input converter treats padding is unknown")

@@ -2,14 +2,14 @@
 
 from typing import NamedTuple
 
-from pydelegate.npu.decode.state import TaskRegisters
+from pydelegate.npu.core_state import TaskRegisters
 from pydelegate.npu.description import Cube
 from pydelegate.npu.elements import ATOM_BYTES
 from pydelegate.npu.registers import DPU
 
 
 class Destination(NamedTuple):
-    """Blocks of rows and columns, each with a group of surfaces.
+    """Where the DPU writes: blocks of rows and columns, each with a group of surfaces.
 
     The atom of block i, surface j, row r and column c goes to
     address + i·block_stride + j·surface_stride + r·line_stride + 16·c.
@@ -24,12 +24,12 @@ class Destination(NamedTuple):
     line_stride: int
 
     def surfaces(self, count: int) -> tuple[int, ...]:
-        """Where the surfaces start, if each fills a block."""
+        """Return where the surfaces start, if each fills a block."""
         starts = (divmod(index, self.group) for index in range(count))
         return tuple(self.address + i * self.block_stride + j * self.surface_stride for i, j in starts)
 
     def in_stream_order(self, blocks: int) -> Cube:
-        """The places of atoms that go to each surface of the group in turn."""
+        """Return the places of atoms that go to each surface of the group in turn."""
         if self.group == 1:
             return Cube(self.surfaces(blocks), self.rows, self.columns, self.line_stride)
         starts = (divmod(index, self.rows) for index in range(blocks * self.rows))
@@ -52,5 +52,5 @@ def decode_destination(task: TaskRegisters) -> Destination:
 
 
 def writes_rows_as_columns(task: TaskRegisters, to: Destination, width: int, surfaces: int) -> bool:
-    """Each row is a block of one column, with a notch after each pixel. That lets tasks interleave their pixels."""
+    """Whether each row is a block of one column, with a gap after each pixel, so that tasks can interleave pixels."""
     return (to.rows, to.columns) == (width, 1) and surfaces <= to.group and not task[DPU.WDMA_SIZE_0].size_c_wdma

@@ -1,16 +1,16 @@
-"""Decodes a task that ends in the DPU, by putting its source, its stages and its destination together."""
+"""Decodes a task that ends in the DPU, by putting its source, its post-ops and its destination together."""
 
 from dataclasses import replace
 
 from pydelegate.npu.alignment import ceil_div
 from pydelegate.npu.chip import RK3588
 from pydelegate.npu.commands import Enable
-from pydelegate.npu.decode import stages
+from pydelegate.npu.core_state import TaskRegisters
+from pydelegate.npu.decode import post_ops
 from pydelegate.npu.decode.convolution import decode_convolution, output_size
 from pydelegate.npu.decode.destination import Destination, decode_destination, writes_rows_as_columns
 from pydelegate.npu.decode.fetch import decode_fetch
 from pydelegate.npu.decode.moves import decode_channel_max, decode_move, find_move
-from pydelegate.npu.decode.state import TaskRegisters
 from pydelegate.npu.decode.types import decode_types, unpools
 from pydelegate.npu.description import Convolution, Cube, Description, DpuTask, Fetch, LaneFill, Types
 from pydelegate.npu.elements import FLOAT32, INT8, INT16
@@ -27,7 +27,7 @@ def decode_dpu(task: TaskRegisters) -> Description:
     reduces = alone and bool(task[DPU.DATA_CUBE_HEIGHT].minmax_ctl)
     task.require_fields(DPU.OUT_CVT_SHIFT, cvt_round=reduces)
     # These three leave 16-bit floats as they are, where every other task widens them and narrows its result.
-    converts = not (reduces or unpools(task) or stages.divides(task))
+    converts = not (reduces or unpools(task) or post_ops.divides(task))
     if types.output is not FLOAT32:
         task.require_fields(
             DPU.OUT_CVT_SCALE, fp32tofp16_en=converts and (types.working.is_float or types.output.is_float)
@@ -39,18 +39,18 @@ def _alone(task: TaskRegisters, types: Types, converts: bool, reduces: bool) -> 
     source, to = decode_fetch(task, types, converts), decode_destination(task)
     features = source.features
     if reduces:
-        stages.require_idle(task, types, "the maximum over channels")
+        post_ops.require_idle(task, types, "the maximum over channels")
         return decode_channel_max(task, types, features, to)
     if not unpools(task) and (move := find_move(task, features, to)):
-        stages.require_idle(task, types, f"a {move.value}")
+        post_ops.require_idle(task, types, f"a {move.value}")
         return decode_move(task, move, types, features, to)
     if unpools(task) and types.working.is_float:
-        stages.require_idle(task, types, "float unpooling")
+        post_ops.require_idle(task, types, "float unpooling")
     if types.output.bits > types.input.bits:
         task.require_fields(DPU.BS_OW_CFG, size_e_0=1, size_e_1=1, size_e_2=1)  # each surface becomes two
     count = len(features.surfaces) * types.output.bits // types.input.bits
     output = _cube(task, types, to, features.height, features.width * source.repeat, count)
-    described = _with_stages(task, types, source, output)
+    described = _with_post_ops(task, types, source, output)
     stable = types.output is not FLOAT32 or described.table
     task.require(stable, DPU.DATA_FORMAT, "a lone DPU's float32 output is modelled only after a table")
     if unpools(task):
@@ -65,7 +65,7 @@ def _alone(task: TaskRegisters, types: Types, converts: bool, reduces: bool) -> 
 
 def _after_convolution(task: TaskRegisters, types: Types) -> DpuTask:
     task.require_fields(DPU.OFFSET_PEND, offset_pend=0)
-    source = decode_convolution(task, types, stages.decode_weight_offset(task, types))
+    source = decode_convolution(task, types, post_ops.decode_weight_offset(task, types))
     height, width = output_size(task)
     made = len(source.features.surfaces) * types.input.lanes if source.depthwise else source.kernels
     channels, lanes = task[DPU.DATA_CUBE_CHANNEL], types.output.lanes
@@ -73,7 +73,7 @@ def _after_convolution(task: TaskRegisters, types: Types) -> DpuTask:
     _check_agreement(task, types, source, height, width)
     task.require(real <= programmed, DPU.DATA_CUBE_CHANNEL, "the convolution makes more channels")
     written = _cube(task, types, decode_destination(task), height, width, programmed)
-    described = _with_stages(task, types, source, replace(written, surfaces=written.surfaces[:real]))
+    described = _with_post_ops(task, types, source, replace(written, surfaces=written.surfaces[:real]))
     has_spare = programmed > real and not _is_half_group(task, source)
     return replace(
         described,
@@ -82,16 +82,16 @@ def _after_convolution(task: TaskRegisters, types: Types) -> DpuTask:
     )
 
 
-def _with_stages(task: TaskRegisters, types: Types, source: Convolution | Fetch, output: Cube) -> DpuTask:
-    table, elementwise = stages.decode_table(task), task[DPU.EW_CFG]
-    scale, shift, offset, minus_exp = stages.decode_output_converter(task, types, table is not None)
+def _with_post_ops(task: TaskRegisters, types: Types, source: Convolution | Fetch, output: Cube) -> DpuTask:
+    table, elementwise = post_ops.decode_table(task), task[DPU.EW_CFG]
+    scale, shift, offset, minus_exp = post_ops.decode_output_converter(task, types, table is not None)
     return DpuTask(
         types=types,
         source=source,
-        bs=stages.decode_stage(task, stages.BS, types),
-        bn=stages.decode_stage(task, stages.BN, types),
+        bs=post_ops.decode_affine_op(task, post_ops.BS, types),
+        bn=post_ops.decode_affine_op(task, post_ops.BN, types),
         table=table,
-        elementwise=stages.decode_elementwise(task, types, output),
+        elementwise=post_ops.decode_elementwise(task, types, output),
         relu=not (elementwise.ew_bypass or elementwise.ew_relu_bypass),
         out_scale=scale,
         out_shift=shift,
@@ -102,14 +102,14 @@ def _with_stages(task: TaskRegisters, types: Types, source: Convolution | Fetch,
 
 
 def _is_half_group(task: TaskRegisters, source: Convolution) -> bool:
-    """Kernels so deep that only 16 fit the banks. The vendor puts live data right after such a task's one surface."""
+    """Whether only 16 kernels fit the banks, so that the task writes one surface, as the vendor's streams assume."""
     if source.kernels != kernel_group(INT8) // 2:
         return False
     return 2 * source.weight_bytes > task[CNA.CBUF_CON0].weight_bank * RK3588.bank_bytes
 
 
 def _check_agreement(task: TaskRegisters, types: Types, source: Convolution, height: int, width: int) -> None:
-    """Every block of the pipeline is told the same shape and mode."""
+    """Require that every block of the pipeline is told the same shape and mode."""
     conv_mode = ConvMode.DEPTHWISE if source.depthwise else ConvMode.DENSE
     channel = task[DPU.DATA_CUBE_CHANNEL].channel
     task.require_fields(CORE.DATAOUT_SIZE_1, dataout_channel=channel)
@@ -122,12 +122,12 @@ def _check_agreement(task: TaskRegisters, types: Types, source: Convolution, hei
     task.require_fields(DPU_RDMA.DATA_CUBE_WIDTH, width=width - 1)
     task.require_fields(DPU_RDMA.DATA_CUBE_HEIGHT, height=height - 1)
     task.require_fields(DPU_RDMA.DATA_CUBE_CHANNEL, channel=channel)
-    if stages.fetches_operands(task):
+    if post_ops.fetches_operands(task):
         task.require_fields(DPU_RDMA.FEATURE_MODE_CFG, proc_precision=types.working.precision)
 
 
 def _cube(task: TaskRegisters, types: Types, to: Destination, height: int, width: int, count: int) -> Cube:
-    """Where a task writes that keeps its source's rows and columns."""
+    """Return where a task writes, if it keeps its source's rows and columns."""
     task.require_fields(DPU.FEATURE_MODE_CFG, surf_len=0, nonalign=0, rgp_type=0, tp_en=0)
     task.require_fields(DPU.DATA_CUBE_HEIGHT, minmax_ctl=0)
     task.require_fields(DPU.BS_OW_CFG, tp_org_en=0)

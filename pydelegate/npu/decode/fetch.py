@@ -2,7 +2,7 @@
 
 from pydelegate.npu.alignment import ceil_div
 from pydelegate.npu.commands import Enable
-from pydelegate.npu.decode.state import TaskRegisters
+from pydelegate.npu.core_state import TaskRegisters
 from pydelegate.npu.description import Cube, Fetch, Types
 from pydelegate.npu.elements import ATOM_BYTES, INT16, Element
 from pydelegate.npu.modes import TWO_OPERAND_ENGINES, TWO_SOURCE_ENGINES, WIDTHS
@@ -10,7 +10,7 @@ from pydelegate.npu.registers import DPU, DPU_RDMA
 
 
 def decode_fetch(task: TaskRegisters, types: Types, widens: bool) -> Fetch:
-    """`widens`: whether the task's mode needs floats turned into float32 on their way in."""
+    """Decode the input of a DPU that runs alone. `widens` says that its mode needs floats turned into float32."""
     mode, shape = task[DPU_RDMA.FEATURE_MODE_CFG], task[DPU_RDMA.SRC_DMA_CFG]
     known = mode.flying_mode and not (mode.mrdma_disable or mode.conv_mode)
     task.require(known, DPU_RDMA.FEATURE_MODE_CFG, "a DPU that runs alone needs a plain fetch from memory")
@@ -67,13 +67,13 @@ def _check_second_engine(task: TaskRegisters, element: Element) -> None:
 
 
 def _second_engines_pitches(task: TaskRegisters, height: int, width: int) -> tuple[int, int]:
-    """Of rows and of surfaces, in atoms."""
+    """Return ERDMA's distances between rows and between surfaces, in atoms."""
     row = width + task[DPU_RDMA.DATA_CUBE_HEIGHT].ew_line_notch_addr
     return row, (height - 1) * row + width + task[DPU_RDMA.EW_SURF_NOTCH].ew_surf_notch
 
 
 def _shared_by_two_engines(task: TaskRegisters, count: int, height: int, width: int, surfaces_per_stride: int) -> Cube:
-    """MRDMA fetches the even surfaces and ERDMA the odd ones."""
+    """Decode a cube whose even surfaces MRDMA fetches, and whose odd ones ERDMA does."""
     task.require_fields(DPU_RDMA.ERDMA_CFG, erdma_data_mode=1)
     row, pitch = _second_engines_pitches(task, height, width)
     same_rows = height == 1 or width + task[DPU_RDMA.SRC_DMA_CFG].line_notch_addr == row

@@ -1,8 +1,8 @@
 """Decodes the tasks in which the DPU does no arithmetic, and writes another shape than it reads."""
 
 from pydelegate.npu.alignment import ceil_div
+from pydelegate.npu.core_state import TaskRegisters
 from pydelegate.npu.decode.destination import Destination, writes_rows_as_columns
-from pydelegate.npu.decode.state import TaskRegisters
 from pydelegate.npu.description import ChannelMaxTask, Cube, Move, MoveTask, Types
 from pydelegate.npu.elements import ATOM_BYTES, FLOAT16, INT8, INT16
 from pydelegate.npu.modes import CHANNEL_MAX, CHANNEL_MAX_PIXELS, TRANSPOSE_GROUP, Extract
@@ -12,7 +12,7 @@ _RAW = Types.of(INT16)
 
 
 def find_move(task: TaskRegisters, features: Cube, to: Destination) -> Move | None:
-    """None if the DPU writes each pixel where it belongs in a cube of the source's shape."""
+    """Tell which move the task is. Returns None if it writes each pixel to its place in the source's shape."""
     mode = task[DPU.FEATURE_MODE_CFG]
     if mode.nonalign:
         return Move.EXTRACT
@@ -27,7 +27,7 @@ def find_move(task: TaskRegisters, features: Cube, to: Destination) -> Move | No
 
 
 def decode_move(task: TaskRegisters, move: Move, types: Types, features: Cube, to: Destination) -> MoveTask:
-    """The counts enter no address, but they follow these formulas in every known stream."""
+    """Describe a move. Its counts enter no address, but must follow the formulas that every known stream does."""
     unchanged = types == (Types.of(types.working) if move == Move.RESHAPE else _RAW)
     task.require(unchanged, DPU.DATA_FORMAT, f"a {move.value} is not modelled in these types")
     channel = len(features.surfaces) * types.output.lanes - 1

@@ -1,7 +1,7 @@
 """Decodes a pooling task: PPU and PPU_RDMA."""
 
 from pydelegate.npu.alignment import ceil_div
-from pydelegate.npu.decode.state import TaskRegisters
+from pydelegate.npu.core_state import TaskRegisters
 from pydelegate.npu.description import Cube, LaneFill, Pooling, PoolTask
 from pydelegate.npu.elements import ATOM_BYTES, BY_PRECISION, FLOAT16, INT8, Element
 from pydelegate.npu.modes import WIDTHS

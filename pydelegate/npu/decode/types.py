@@ -1,7 +1,7 @@
 """Decodes which types a task that ends in the DPU reads, works in and writes."""
 
 from pydelegate.npu.commands import Enable
-from pydelegate.npu.decode.state import TaskRegisters
+from pydelegate.npu.core_state import TaskRegisters
 from pydelegate.npu.description import Types
 from pydelegate.npu.elements import BFLOAT16, BY_PRECISION, FLOAT16, FLOAT32, INT4, INT8, INT16, INT32, TFLOAT32
 from pydelegate.npu.registers import CNA, CORE, DPU, DPU_RDMA

@@ -1,22 +1,17 @@
 """Finds the register settings that are reported to hang or corrupt real silicon. `table.py` lists the reports."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from pydelegate.npu.commands import Enable
+from pydelegate.npu.core_state import TaskRegisters
 from pydelegate.npu.fields import Register
 from pydelegate.npu.hazards import convolution, dpu, pooling
-from pydelegate.npu.hazards.table import Finding, HazardError, Standing
+from pydelegate.npu.hazards.table import Match, Standing
 
-if TYPE_CHECKING:
-    from pydelegate.npu.decode.state import TaskRegisters
+__all__ = ["Hazard", "Standing", "find_hazards"]
 
-__all__ = ["Hazard", "HazardError", "Standing", "find_hazards"]
-
-_CHECKS: list[tuple[Enable, Callable[[TaskRegisters], Iterator[Finding]]]] = [
+_CHECKS: list[tuple[Enable, Callable[[TaskRegisters], Iterator[Match]]]] = [
     (Enable(0), convolution.kernel_owned),
     (Enable.CNA, convolution.input_buffer),
     (Enable.CNA, convolution.large_kernels),
@@ -45,7 +40,7 @@ class Hazard:
 
 
 def find_hazards(task: TaskRegisters, down_to: Standing = Standing.REFUSED) -> Iterator[Hazard]:
-    """By default those that the simulator refuses. Our own programs have none down to TOLERATED."""
+    """Yield the task's hazards, by default only those that the simulator refuses. Ours have none down to TOLERATED."""
     for blocks, check in _CHECKS:
         if task.has(blocks):
             for number, register, effect, standing in check(task):

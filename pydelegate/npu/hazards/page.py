@@ -12,7 +12,7 @@ def with_table(page: str) -> str:
     for number, report in REPORTS.items():
         ours = ". ".join(f"{shown.case}, as in `{shown.capture}`" for shown in report.ours)
         lines.append(
-            f"| {number} | {report.reported} | {report.check.value} | {report.tolerated} | {ours} | {report.note} |"
+            f"| {number} | {report.reported} | {report.treatment.value} | {report.tolerated} | {ours} | {report.note} |"
         )
     return re.sub(r"(^\|.*\n)+", lambda _: "\n".join(lines) + "\n", page, count=1, flags=re.MULTILINE)
 

@@ -1,33 +1,28 @@
-"""Every hazard: as it was reported, as we tolerate it in others' streams, and where our own programs may meet it."""
+"""Lists every hazard: its report, what we tolerate in others' streams, and where our own programs may meet it."""
 
 import enum
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from pydelegate.errors import StreamError
 from pydelegate.npu.fields import Register
 
 
 class Standing(enum.IntEnum):
-    """What follows when a task is as a report describes."""
+    """How much it matters that a task matches a hazard's report."""
 
     SHOWN = 0  # a capture holds this very case, so our programs may too
     TOLERATED = 1  # in other compilers' streams only
     REFUSED = 2
 
 
-class Finding(NamedTuple):
+class Match(NamedTuple):
     number: int
     register: Register
     effect: str
     standing: Standing = Standing.REFUSED
 
 
-class HazardError(StreamError):
-    """A refusal that a numbered report explains."""
-
-
-class Check(enum.Enum):
+class Treatment(enum.Enum):  # by the simulator
     REFUSED = "refused"
     MODELLED = "modelled"  # the simulator misbehaves as silicon does
     TOLERATED = "tolerated"  # it runs as if nothing were wrong
@@ -42,7 +37,7 @@ class Shown(NamedTuple):
 @dataclass(frozen=True)
 class Report:
     reported: str
-    check: Check = Check.REFUSED
+    treatment: Treatment = Treatment.REFUSED
     tolerated: str = ""
     note: str = ""
     ours: tuple[Shown, ...] = ()  # otherwise our programs keep to the report as it stands
@@ -111,7 +106,7 @@ REPORTS = {
     16: Report("8-bit depthwise with 32-bit output: wrong"),
     17: Report(
         "A depthwise task's pad bytes differ: wrong border",
-        check=Check.MODELLED,
+        treatment=Treatment.MODELLED,
         note="Odd channels below 32 take the second byte. That reproduces a published board dump bit for bit.",
     ),
     18: Report(
@@ -168,12 +163,12 @@ REPORTS = {
     ),
     29: Report(
         "A pooling task on stock rocket: timeout",
-        check=Check.MODELLED,
+        treatment=Treatment.MODELLED,
         note="The pool's result is written, the job's other tasks are dropped, and the wait succeeds.",
     ),
     30: Report(
         "A float16 table's entry plus its offset can be 0, and MINUS_EXP is not: a spike of 2^(17 − MINUS_EXP)",
-        check=Check.MODELLED,
+        treatment=Treatment.MODELLED,
         tolerated="Always, with the spike reproduced.",
         note="A table that crosses zero counts, and so does a slope that leads there without a clamp.",
     ),
@@ -184,22 +179,24 @@ REPORTS = {
     ),
     32: Report(
         "Linux 7.1 runs only a job's first task",
-        check=Check.NONE,
+        treatment=Treatment.NONE,
         note="It depends on the kernel. The driver notices, since the job's last task never runs.",
     ),
     33: Report(
         "Some float16 channels differ between cores by about 2⁻¹⁶",
-        check=Check.NONE,
+        treatment=Treatment.NONE,
         note="`doctor`'s float16 tolerance covers it.",
     ),
     34: Report(
-        "Many timeouts kill a core until the power is cut", check=Check.NONE, note="`doctor` stops at the first hang."
+        "Many timeouts kill a core until the power is cut",
+        treatment=Treatment.NONE,
+        note="`doctor` stops at the first hang.",
     ),
     35: Report("A transposed stride of 3, 5, 6 or 7: it is ignored, with no error"),
     36: Report("A leading pad of 12 to 15 at a transposed stride of 2: wrong"),
     37: Report(
         "An 8-bit convolution writes float16: wrong, except for small shapes",
-        check=Check.TOLERATED,
+        treatment=Treatment.TOLERATED,
         tolerated="Always, since nobody has found the limit. A lone DPU widens any shape.",
     ),
 }

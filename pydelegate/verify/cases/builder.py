@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from pydelegate.compiler.ir.values import Shape
 from pydelegate.graph import Graph, Operation, Tensor
 
-Shape = tuple[int, ...]
 SCALE, ZERO = 0.04, -7
 IMAGE = (1, 10, 10, 32)
 _WEIGHT_SCALE = 0.004
@@ -50,7 +50,7 @@ class GraphBuilder:
         return outputs[0]
 
     def parameters(self, x: Tensor, shape: Shape, axis: int = 0, spread: float = 1) -> tuple[Tensor, Tensor, float]:
-        """Weights, a bias, and the scale that suits their result. Per-channel scales lie up to `spread` apart."""
+        """Return weights, a bias, and a scale for their result. Per-channel scales lie up to `spread` apart."""
         count = shape[axis]
         scales = _WEIGHT_SCALE * (spread ** -self._random.random(count) if spread > 1 else np.ones(1))
         unit = scale_of(x)

@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from pydelegate.compiler.ir.values import Shape
 from pydelegate.graph import Tensor
-from pydelegate.verify.cases.builder import IMAGE, SCALE, ZERO, GraphBuilder, Shape, scale_of, window
+from pydelegate.verify.cases.builder import IMAGE, SCALE, ZERO, GraphBuilder, scale_of, window
 
 Build = Callable[[GraphBuilder], Tensor]
 
@@ -40,7 +41,7 @@ def unary(
     zero: int = ZERO,
     **attributes: Any,
 ) -> Build:
-    """Of one tensor and some lists of integers."""
+    """Apply an operation to one tensor and some lists of integers."""
     return lambda b: b.node(
         op, [b.value(source), *map(b.integers, parameters)], b.value(output, scale, zero), **attributes
     )
@@ -70,7 +71,7 @@ def concatenation(axis: int, *sizes: int) -> Build:
 
 
 def inside(op: str, output: Shape, *parameters: Any, source: Shape) -> Build:
-    """Between two convolutions. At a partition's edge the host would do the work."""
+    """Put an operation between two convolutions, since at a partition's edge the host would do its work."""
 
     def build(b: GraphBuilder) -> Tensor:
         x = b.convolve(b.value((1, *source[:-1], 16)), source[-1], 1)
@@ -106,7 +107,7 @@ def to_float16_and_back(b: GraphBuilder) -> Tensor:
 
 
 def sum_of_channels(b: GraphBuilder) -> Tensor:
-    """A sum alone fills one lane of eight."""
+    """Add the sum of the channels to its input, since a sum alone fills only one lane of eight."""
     x = b.value()
     return b.node(
         "ADD", [x, b.node("SUM", [x, b.integers([3])], b.value((*x.shape[:3], 1)), keep_dims=True)], b.value()
@@ -160,7 +161,7 @@ def resize(op: str, side: int, **attributes: Any) -> Build:
 
 
 def scales_far_apart(b: GraphBuilder) -> Tensor:
-    """The first kernel is all but a step function, and the others are ordinary."""
+    """Convolve with one kernel whose scale is 2000 times the others'."""
     x = b.value((1, 6, 6, 64))
     weights, bias, scale = b.parameters(x, (32, 3, 3, 64), spread=2)
     weights.scales[0] *= 2000
@@ -176,13 +177,13 @@ def concatenation_in_place(b: GraphBuilder) -> Tensor:
 
 
 def bands_of_rows(b: GraphBuilder) -> Tensor:
-    """Just large enough to repay the cores, each of which loads the table."""
+    """Build layers that are just large enough to repay several cores, each of which loads the table."""
     x = b.value((1, 96, 96, 16))
     return b.convolve(b.node("TANH", [x], b.value(x.shape, 1 / 128, 0)), 16, 5, depthwise=True)
 
 
 def layers_with_a_barrier(b: GraphBuilder) -> Tensor:
-    """After the first layer, each core reads what all have written."""
+    """Build two layers, so that in the second each core reads what all have written."""
     return b.convolve(b.convolve(b.value((1, 2, 2, 384)), 384), 384)
 
 

@@ -1,11 +1,11 @@
-"""Decodes the DPU's arithmetic stages."""
+"""Decodes the post-ops, which are the DPU's arithmetic: BS, BN, EW, the lookup table and the output converter."""
 
 from typing import NamedTuple
 
 from pydelegate.errors import StreamError
 from pydelegate.npu.commands import Enable
+from pydelegate.npu.core_state import TaskRegisters
 from pydelegate.npu.decode.fetch import decode_operand
-from pydelegate.npu.decode.state import TaskRegisters
 from pydelegate.npu.description import (
     OPERAND_BLOCK,
     TABLE_LIMIT,
@@ -36,8 +36,8 @@ _FLOAT32_SIGN = -(1 << 31)  # as a signed register holds it
 _OPERAND_REGISTERS = [register for register in DPU.registers if register.name.startswith("DPU.EW_OP_VALUE_")]
 
 
-class StageRegisters(NamedTuple):
-    """BS and BN have the same registers, with another prefix on each field."""
+class AffineRegisters(NamedTuple):
+    """The registers of BS or BN, which are alike but for a prefix on each field."""
 
     prefix: str
     config: Register
@@ -48,10 +48,10 @@ class StageRegisters(NamedTuple):
     address: Register
 
 
-BS = StageRegisters(
+BS = AffineRegisters(
     "bs", DPU.BS_CFG, DPU.BS_ALU_CFG, DPU.BS_MUL_CFG, DPU.BS_RELUX_CMP_VALUE, DPU_RDMA.BRDMA_CFG, DPU_RDMA.BS_BASE_ADDR
 )
-BN = StageRegisters(
+BN = AffineRegisters(
     "bn", DPU.BN_CFG, DPU.BN_ALU_CFG, DPU.BN_MUL_CFG, DPU.BN_RELUX_CMP_VALUE, DPU_RDMA.NRDMA_CFG, DPU_RDMA.BN_BASE_ADDR
 )
 
@@ -67,7 +67,7 @@ def divides(task: TaskRegisters) -> bool:
 
 
 def require_idle(task: TaskRegisters, types: Types, mode: str) -> None:
-    """For the modes that no known stream combines with arithmetic."""
+    """Require that every post-op is bypassed, in a mode that no known stream combines with arithmetic."""
     why = f"{mode} with arithmetic is not modelled"
     _require_bypassed(task, why)
     task.require(task[DPU.EW_CFG].ew_bypass, DPU.EW_CFG, why)
@@ -79,13 +79,13 @@ def _require_bypassed(task: TaskRegisters, why: str) -> None:
     task.require(task[DPU.BN_CFG].bn_bypass, DPU.BN_CFG, why)
 
 
-def _per_channel(task: TaskRegisters, stage: StageRegisters, wanted: DataUse) -> PerChannel:
-    task.require(task.has(Enable.DPU_RDMA), stage.config, "an operand comes from memory, but DPU_RDMA is off")
-    use = task.only_field(stage.fetch)
-    task.require(use <= sum(DataUse), stage.fetch, "this DATA_USE is not modelled")
-    task.require(use & wanted, stage.fetch, f"the stage reads {wanted.name} that are not fetched")
+def _per_channel(task: TaskRegisters, unit: AffineRegisters, wanted: DataUse) -> PerChannel:
+    task.require(task.has(Enable.DPU_RDMA), unit.config, "an operand comes from memory, but DPU_RDMA is off")
+    use = task.only_field(unit.fetch)
+    task.require(use <= sum(DataUse), unit.fetch, "this DATA_USE is not modelled")
+    task.require(use & wanted, unit.fetch, f"the unit reads {wanted.name} that are not fetched")
     sizes = {kind: size * OPERAND_BLOCK for kind, size in OPERAND_BYTES.items() if use & kind}
-    address = task.atom_address(stage.address)
+    address = task.atom_address(unit.address)
     before = sum(size for kind, size in sizes.items() if kind < wanted)
     return PerChannel(address + before, sum(sizes.values()), OPERAND_BYTES[wanted])
 
@@ -97,37 +97,37 @@ def decode_weight_offset(task: TaskRegisters, types: Types) -> Operand:
     return _per_channel(task, BS, DataUse.WEIGHT_OFFSETS) if config.ow_src else task[DPU.BS_OW_OP].ow_op
 
 
-def decode_stage(task: TaskRegisters, stage: StageRegisters, types: Types) -> AffineOp | None:
+def decode_affine_op(task: TaskRegisters, unit: AffineRegisters, types: Types) -> AffineOp | None:
     def field(register: Register, name: str) -> int:
-        value: int = getattr(task[register], f"{stage.prefix}_{name}")
+        value: int = getattr(task[register], f"{unit.prefix}_{name}")
         return value
 
-    if field(stage.config, "bypass"):
+    if field(unit.config, "bypass"):
         return None
     addend: Operand | None = None
-    if not field(stage.config, "alu_bypass"):
-        from_memory = field(stage.config, "alu_src")
-        addend = _per_channel(task, stage, DataUse.ADDENDS) if from_memory else field(stage.addend, "alu_operand")
-        algorithm = field(stage.config, "alu_algo")
-        if algorithm == Alu.SUBTRACT and stage is BS and types.working.is_float and isinstance(addend, int):
+    if not field(unit.config, "alu_bypass"):
+        from_memory = field(unit.config, "alu_src")
+        addend = _per_channel(task, unit, DataUse.ADDENDS) if from_memory else field(unit.addend, "alu_operand")
+        algorithm = field(unit.config, "alu_algo")
+        if algorithm == Alu.SUBTRACT and unit is BS and types.working.is_float and isinstance(addend, int):
             addend ^= _FLOAT32_SIGN
         else:
-            task.require(algorithm == Alu.ADD, stage.config, "only addition is modelled here")
+            task.require(algorithm == Alu.ADD, unit.config, "only addition is modelled here")
     multiplier: Operand | None = None
     shifts, prelu = (0, 0), False
-    if not field(stage.config, "mul_bypass"):
-        if field(stage.multiplier, "mul_src"):
-            multiplier = _per_channel(task, stage, DataUse.MULTIPLIERS)
+    if not field(unit.config, "mul_bypass"):
+        if field(unit.multiplier, "mul_src"):
+            multiplier = _per_channel(task, unit, DataUse.MULTIPLIERS)
         else:
-            multiplier = field(stage.multiplier, "mul_operand")
-        shifts = field(stage.multiplier, "mul_shift_value"), field(DPU.DATA_FORMAT, "mul_shift_value_neg")
-        prelu = bool(field(stage.config, "mul_prelu"))
-        task.require(shifts[0] <= MAX_SHIFT, stage.multiplier, f"shifts past {MAX_SHIFT} are not modelled")
+            multiplier = field(unit.multiplier, "mul_operand")
+        shifts = field(unit.multiplier, "mul_shift_value"), field(DPU.DATA_FORMAT, "mul_shift_value_neg")
+        prelu = bool(field(unit.config, "mul_prelu"))
+        task.require(shifts[0] <= MAX_SHIFT, unit.multiplier, f"shifts past {MAX_SHIFT} are not modelled")
         task.require(shifts[1] <= MAX_SHIFT, DPU.DATA_FORMAT, f"shifts past {MAX_SHIFT} are not modelled")
-        task.require(not (any(shifts) and types.working.is_float), stage.multiplier, "a float shift is not modelled")
-        task.require(not prelu or addend is None, stage.config, "PReLU with an addend is not modelled")
-    relu = not field(stage.config, "relu_bypass")
-    limit = field(stage.limit, "relux_cmp_dat") if relu and field(stage.config, "relux_en") else None
+        task.require(not (any(shifts) and types.working.is_float), unit.multiplier, "a float shift is not modelled")
+        task.require(not prelu or addend is None, unit.config, "PReLU with an addend is not modelled")
+    relu = not field(unit.config, "relu_bypass")
+    limit = field(unit.limit, "relux_cmp_dat") if relu and field(unit.config, "relux_en") else None
     return AffineOp(addend, multiplier, *shifts, prelu, relu, limit)
 
 
@@ -196,7 +196,7 @@ def decode_elementwise(task: TaskRegisters, types: Types, output: Cube) -> Eleme
 
 
 def decode_output_converter(task: TaskRegisters, types: Types, after_table: bool) -> tuple[int, int, int, int]:
-    """Its scale, shift and offset, and MINUS_EXP."""
+    """Return the output converter's scale, shift, offset and MINUS_EXP."""
     control, offset = task[DPU.OUT_CVT_SHIFT], task[DPU.OUT_CVT_OFFSET].out_cvt_offset
     scale, shift = task[DPU.OUT_CVT_SCALE].out_cvt_scale, control.out_cvt_shift
     task.require(shift <= MAX_SHIFT, DPU.OUT_CVT_SHIFT, f"shifts past {MAX_SHIFT} are not modelled")

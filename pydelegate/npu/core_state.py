@@ -5,13 +5,12 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import NoReturn
 
-from pydelegate.errors import StreamError
+from pydelegate.errors import HazardError, StreamError
 from pydelegate.npu.commands import MARKER_TARGET, NO_OPS, Command, Enable, task_length
-from pydelegate.npu.decode.leniency import Leniency, Tables
 from pydelegate.npu.description import TABLE_ENTRIES
 from pydelegate.npu.elements import ATOM_BYTES
 from pydelegate.npu.fields import Block, Fields, Register, bits
-from pydelegate.npu.hazards import Hazard, HazardError
+from pydelegate.npu.leniency import Leniency, Tables
 from pydelegate.npu.registers import BY_ADDRESS, CNA, CORE, DPU, DPU_RDMA, PC, PPU, PPU_RDMA
 
 _BLOCKS: dict[type[Block], Enable] = {
@@ -94,7 +93,7 @@ class TaskRegisters:
                 raise StreamError(
                     f"{register} is never set in this job's register bank, so it holds whatever an earlier job left"
                 ) from None
-        self.values[register] = self.leniency.assume(self, register)
+        self.values[register] = self.leniency.assume(register, self.__getitem__)
         return self[register]
 
     def has(self, blocks: Enable) -> bool:
@@ -107,15 +106,15 @@ class TaskRegisters:
         raise StreamError(f"{self.show(register)}: {why}")
 
     def refuse_hazard(self, number: int, register: Register, effect: str) -> NoReturn:
-        """For the hazards that only show once addresses are worked out."""
-        raise HazardError(str(Hazard(number, register, self.values[register], effect)))
+        """Refuse a hazard that only shows once addresses are worked out."""
+        raise HazardError(f"{self.show(register)}: hazard {number}: {effect}")
 
     def require(self, condition: object, register: Register, why: str) -> None:
         if not condition:
             self.refuse(register, why)
 
     def require_fields(self, register: Register, **values: int) -> None:
-        """For fields that follow from the rest of the task."""
+        """Require these values in fields that follow from the rest of the task."""
         fields = self[register]
         for name, value in values.items():
             if getattr(fields, name) != value:
@@ -147,7 +146,7 @@ class _Banks:
 
 
 class CoreState:
-    """Everything starts unknown: another process may have used the core since this one's last job."""
+    """A core's registers and tables. All start unknown, since another process may have used the core in between."""
 
     def __init__(self, leniency: Leniency | None = None) -> None:
         self.leniency = leniency
@@ -222,7 +221,7 @@ class CoreState:
 
 
 def load_job(streams: Iterable[Sequence[int]], core: CoreState | None = None) -> Iterator[TaskRegisters]:
-    """The registers of each task in turn, given each task's command words."""
+    """Yield the registers of each task in turn, given each task's command words."""
     core = core or CoreState()
     for index, words in enumerate(streams):
         try:

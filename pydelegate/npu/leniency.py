@@ -1,20 +1,14 @@
-"""What to assume where a stream relies on state that its job has not set.
+"""Says what to assume where a stream relies on state that its job has not set.
 
 Programs that pass on boards give their results under these values. Nobody can tell whether they are reset values,
 leftovers, or fields that do not matter, so by default such a stream is refused.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
 
-from pydelegate.npu.fields import Register
+from pydelegate.npu.fields import Fields, Register
 from pydelegate.npu.registers import DPU
-
-if TYPE_CHECKING:
-    from pydelegate.npu.decode.state import TaskRegisters
 
 Tables = tuple[tuple[int, ...] | None, ...]  # the two lookup tables, where each is known whole
 
@@ -36,12 +30,13 @@ class Leniency:
     loans: int = 0  # how often a task has been given those
     _warned: set[str] = field(default_factory=set)
 
-    def assume(self, task: TaskRegisters, register: Register) -> int:
+    def assume(self, register: Register, read: Callable[[Register], Fields]) -> int:
+        """Return the likely value of a register that is not set. `read` gives the task's other registers."""
         if register is DPU.WDMA_SIZE_0:
-            value = register.pack(channel_wdma=task[DPU.DATA_CUBE_CHANNEL].channel)
+            value = register.pack(channel_wdma=read(DPU.DATA_CUBE_CHANNEL).channel)
         elif register is DPU.WDMA_SIZE_1:
             value = register.pack(
-                height_wdma=task[DPU.DATA_CUBE_HEIGHT].height, width_wdma=task[DPU.DATA_CUBE_WIDTH].width
+                height_wdma=read(DPU.DATA_CUBE_HEIGHT).height, width_wdma=read(DPU.DATA_CUBE_WIDTH).width
             )
         else:
             value = _NOT_ZERO.get(register, 0)
@@ -50,7 +45,7 @@ class Leniency:
         return value
 
     def lend_tables(self, loaded: Tables) -> Tables:
-        """On an idle board a table stays loaded from one job to the next."""
+        """Fill in the tables that this job has not loaded with an earlier job's, which an idle board keeps."""
         tables = self.tables_after(loaded)
         if tables != loaded:
             self.loans += 1
