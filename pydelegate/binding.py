@@ -67,10 +67,11 @@ class Binding:
     """One tensor of TFLite's. An output's pieces cover it exactly once."""
 
     tensor: int
-    dtype: str  # on the host: "uint8", "int8" or "float32"
+    dtype: str  # on the host: "uint8", "int8", "int16" or "float32"
     shape: tuple[int, ...]
     pieces: tuple[Piece, ...]
     features: tuple[Features, ...]  # what the pieces lie in
+    scale: float = 1.0  # of an int16 tensor. The pieces then treat its real values as those of a float32 tensor
 
     @property
     def size(self) -> int:

@@ -31,6 +31,9 @@ class BlockScales:
     block_size: int
     scales: NDArray[np.float32]  # in the tensor's shape, with the last axis counting blocks
 
+    def for_each_value(self) -> NDArray[np.float32]:
+        return np.repeat(self.scales, self.block_size, axis=-1)
+
 
 @dataclass(frozen=True, eq=False)
 class Tensor:
@@ -50,6 +53,7 @@ class Tensor:
     # With either of these, `scales` and `zero_points` are empty.
     block_scales: BlockScales | None = field(default=None, repr=False)
     unknown_quantization: bool = False  # it is quantised in a way that we cannot read
+    stands_for: "Tensor | None" = field(default=None, repr=False)  # the int16 tensor whose real values this float holds
 
     @property
     def size(self) -> int:

@@ -25,8 +25,8 @@ the scales would not allow that, it is not fused. One that is fused with a funct
 to within one step, and the function's bound then holds for that rounded value. Boards disagree on how ties round, so no
 result is promised bit for bit on silicon.
 
-Every operation takes uint8 and int8, and with `fp16:1` float32, which runs in half precision. So do hybrid layers,
-whose weights are int8 or int4. [Accuracy](accuracy.md) says what a step of a float is.
+Every operation takes uint8 and int8, and with `fp16:1` float32 and int16, which run in half precision. So do
+hybrid layers, whose weights are int8 or int4. [Accuracy](accuracy.md) says what a step of a float is.
 """
 
 _CHAINS = """

@@ -51,7 +51,7 @@ def test_the_result_is_the_cpus_and_the_next_layer_can_run_on_the_npu(build, opt
     model = net.build(build(net))
     cpu = interpreter_for(model, kernels=DEFAULT_KERNELS)
     interpreter, plan = delegated(model, DEFAULT_KERNELS, **options)
-    assert sorted(plan.refusals) == ([0] if options else [0, 1])
+    assert sorted(plan.refusals) == ([0, 1] if not options else [0] if build is positions else [])
     assert not any("dynamic" in refusal.value for refusal in plan.refusals.values())
     assert_near(invoke(interpreter, noise(cpu)), invoke(cpu, noise(cpu)))
 
@@ -60,7 +60,7 @@ def test_the_result_is_the_cpus_and_the_next_layer_can_run_on_the_npu(build, opt
 def test_compare_checks_the_next_layer(build, tmp_path):
     net = Net(0, "float32")
     result = compare(saved(tmp_path, net, build(net)), options=OPTIONS | {"fp16": "1"})
-    assert result.passed and result.layers[1].isolated
+    assert result.passed and all(layer.isolated for layer in result.layers[build is positions :])
 
 
 def test_a_resize_reaches_the_next_layer():
@@ -70,7 +70,14 @@ def test_a_resize_reaches_the_next_layer():
     assert_near(resize_and_invoke(delegated(model, DEFAULT_KERNELS, **HALF)[0], rows), expected)
 
 
-def test_the_graph_holds_the_real_weights_and_the_reason_names_the_blocks():
+def test_the_cpu_computes_a_blockwise_layer_again_after_an_overflow():
+    net = Net(0, "float32")
+    model, rows = net.build(dense_pair(net)), net.rng.normal(0, 1e5, (8, 64)).astype(np.float32)
+    expected = invoke(interpreter_for(model, kernels=DEFAULT_KERNELS), [rows])
+    assert_near(invoke(delegated(model, DEFAULT_KERNELS, **HALF)[0], [rows]), expected)
+
+
+def test_the_graph_holds_the_real_weights():
     net = Net(0, "float32")
     operands = [net.model.integers(range(64)), blockwise_weights(net)]
     table = net.model.op("EMBEDDING_LOOKUP", operands, net.tensor((64, 64)))
@@ -79,7 +86,7 @@ def test_the_graph_holds_the_real_weights_and_the_reason_names_the_blocks():
     weights = plan.graph.operations[0].input(1)
     real = weights.data * np.repeat(weights.block_scales.scales, weights.block_scales.block_size, axis=-1)
     np.testing.assert_array_equal(real, invoke(interpreter, noise(interpreter))[0])
-    assert plan.refusals[1] == quantization_is_affine.refusal("tensor 1 is quantised blockwise, in blocks of 32")
+    assert 1 not in plan.refusals
 
 
 @pytest.mark.parametrize(

@@ -61,7 +61,9 @@ def test_an_option_is_named_if_and_only_if_it_moves_the_node(build, options, tmp
 @pytest.mark.parametrize(("dtype", "scale"), [("int32", None), ("int64", None), ("bool", None), ("int16", 0.1)])
 def test_only_real_numbers_are_to_be_quantised_and_never_without_a_warning(dtype, scale, tmp_path):
     net = Net(0)
-    (node,) = partition(saved(tmp_path, net, net.reshape(net.model.input((1, 8), dtype, scale), (8,))), OPTIONS).nodes
+    (node,) = partition(
+        saved(tmp_path, net, net.reshape(net.model.input((1, 8), dtype, scale, 5), (8,))), OPTIONS
+    ).nodes
     assert "can ruin a transformer" in node.advice if scale else node.advice == advice.NOT_QUANTISED
 
 

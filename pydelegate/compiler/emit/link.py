@@ -63,10 +63,22 @@ def _bind(crossings: Sequence[Crossing], memory: MemoryMap) -> tuple[Binding, ..
     found: dict[Tensor, tuple[list[Piece], list[Features]]] = {}
     for value, view, own, box in crossings:
         tensor = value.tensor or Tensor(NO_TENSOR, "alarm", value.shape, "float32")
+        tensor = tensor.stands_for or tensor
         offset, (pieces, features) = memory.address(view).offset, found.setdefault(tensor, ([], []))
         pieces += [piece._replace(offset=offset + piece.offset) for piece in own]
         features.append(box._replace(offset=offset + box.offset))
     return tuple(
-        Binding(tensor.index, tensor.dtype, tensor.shape, tuple(pieces), tuple(dict.fromkeys(features)))
+        Binding(
+            tensor.index,
+            tensor.dtype,
+            tensor.shape,
+            tuple(pieces),
+            tuple(dict.fromkeys(features)),
+            _int16_scale(tensor),
+        )
         for tensor, (pieces, features) in found.items()
     )
+
+
+def _int16_scale(tensor: Tensor) -> float:
+    return float(tensor.scales[0]) if tensor.dtype == "int16" else 1.0

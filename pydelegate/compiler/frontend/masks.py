@@ -74,9 +74,14 @@ def find_masks(graph: Graph) -> Masks:
     """Follow the operand of each float softmax back to the product that made the scores."""
     finder = _MaskFinder(graph)
     for op in graph.operations:
-        if op.op == "SOFTMAX" and not op.precomputed and is_float(op.output) and op.input(0).shape:
+        if op.op == "SOFTMAX" and not op.precomputed and _is_float32(op.output) and op.input(0).shape:
             finder.follow(op)
     return finder.found
+
+
+def _is_float32(tensor: Tensor) -> bool:
+    """An int16 holds no value that half precision cannot."""
+    return is_float(tensor) and not tensor.stands_for
 
 
 class _MaskFinder:
@@ -114,7 +119,7 @@ class _MaskFinder:
         """Yield the nodes that hand the scores on to the softmax alone, the last first, each with its scores."""
         tensor, beta = softmax.input(0), softmax.attributes.get("beta", 0)
         while len(self._graph.consumers[tensor]) == 1 and (op := self._graph.producers.get(tensor)):
-            computed = [each for each in op.inputs if each and each.data is None and is_float(each)]
+            computed = [each for each in op.inputs if each and each.data is None and _is_float32(each)]
             scores = [each for each in computed if each in self._after_products] or computed[:1]
             if op.op == "MUL":
                 factors = [each.data for each in op.inputs if each and each.data is not None and each.size == 1]

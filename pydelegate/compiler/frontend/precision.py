@@ -213,4 +213,5 @@ def _gain(op: Operation, factor: Tensor) -> float:
 def _peak(constant: Tensor) -> float:
     assert constant.data is not None
     largest = max(float(constant.data.max(initial=0)), -float(constant.data.min(initial=0)))
-    return largest * float(constant.scales.max()) if len(constant.scales) else largest
+    scales = constant.block_scales.scales if constant.block_scales else constant.scales
+    return largest * float(np.abs(scales).max()) if scales.size else largest

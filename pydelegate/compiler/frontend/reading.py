@@ -6,11 +6,12 @@ from dataclasses import dataclass
 from pydelegate.compiler.frontend.constants import fold_constants
 from pydelegate.compiler.frontend.groups import find_groups
 from pydelegate.compiler.frontend.idioms import find_idioms
+from pydelegate.compiler.frontend.int16 import int16_as_floats
 from pydelegate.compiler.frontend.masks import MASKS_ON_THE_HOST, Mask, Masks, find_masks
 from pydelegate.compiler.frontend.norms import find_norms
 from pydelegate.compiler.frontend.precision import NOT_MAGNIFIED, find_imprecise
 from pydelegate.compiler.ir.network import Node
-from pydelegate.compiler.ir.values import Value, is_float
+from pydelegate.compiler.ir.values import Value, int16_limit, is_float
 from pydelegate.compiler.ops import BY_OP, common
 from pydelegate.compiler.ops.norm import NORM, Norm
 from pydelegate.compiler.refusals import Refusal, Rule, refusal_for
@@ -24,7 +25,7 @@ _FIRST_RULES = (
     common.shapes_are_static,
     common.tensors_are_dense,
 )
-_LATER_RULES = (common.floats_fit_float16, common.activation_is_a_clamp)
+_LATER_RULES = (common.floats_fit_float16, common.int16_fits_float16, common.activation_is_a_clamp)
 # In the order of checking. Each may rely on those before it, and a family's own rules on all but the last three: the
 # advice to pass an option is given only where nothing else stands in the way.
 COMMON_RULES = (
@@ -34,6 +35,7 @@ COMMON_RULES = (
     *(rule for rule, _ in common.TENSOR_RULES),
     common.PARAMETERS_ARE_CONSTANT,
     *_LATER_RULES,
+    common.ONE_INT16_SCALE,
     common.FLOAT_IS_ALLOWED,
     NOT_MAGNIFIED,
     MASKS_ON_THE_HOST,
@@ -49,7 +51,7 @@ class Reading:
 
 
 def read(graph: Graph, settings: Settings) -> Reading:
-    reader = _Reader(fold_constants(graph, settings.fp16), settings)
+    reader = _Reader(int16_as_floats(fold_constants(graph, settings.fp16)), settings)
     masks = find_masks(reader.graph) if settings.fp16 else Masks()
     nodes: dict[int, Node] = {}
     norms = find_norms(reader.graph) if settings.target.allows(NORM) else ()
@@ -108,10 +110,17 @@ class _Reader:
         if computed := common.computed_parameter(op, support):
             raise common.PARAMETERS_ARE_CONSTANT.error(computed)
         _check_all(op, _LATER_RULES + support.rules, self._settings.target.chip)
+        if (
+            support.bound == 0
+            and len({int16_limit(tensor) for tensor in tensors}) > 1
+            and not op.attributes.get("converts")
+        ):
+            raise common.ONE_INT16_SCALE.error("its int16 tensors have different scales")
         # The host converts floats as it hands them over, with no half precision in between.
         converts = support.converts and not all(map(is_float, tensors))
         if any(map(is_float, tensors)) and not (self._settings.fp16 or converts):
-            raise common.FLOAT_IS_ALLOWED.error("the tensors are float32")
+            dtype = "int16" if any(tensor.stands_for for tensor in tensors) else "float32"
+            raise common.FLOAT_IS_ALLOWED.error(f"the tensors are {dtype}")
 
 
 def _check_all(op: Operation, rules: tuple[Rule, ...], chip: Chip) -> None:

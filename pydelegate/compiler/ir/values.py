@@ -61,6 +61,11 @@ class Value:
     def size(self) -> int:
         return math.prod(self.shape)
 
+    @property
+    def limit(self) -> float:
+        """The magnitude at which a float that stands for an int16 saturates. Infinity for any other value."""
+        return int16_limit(self.tensor) if self.tensor else math.inf
+
     def like(self, shape: Shape) -> "Value":
         return Value(shape, self.element, self.quant)
 
@@ -79,6 +84,10 @@ class Image(NamedTuple):
 
 def is_float(tensor: Tensor) -> bool:
     return tensor.dtype == "float32"
+
+
+def int16_limit(tensor: Tensor) -> float:
+    return 32767 * float(tensor.stands_for.scales[0]) if tensor.stands_for else math.inf
 
 
 def quant_of(tensor: Tensor) -> Quant:

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from pydelegate.compiler.ir.layers import Affine, Elementwise, PostOps
+from pydelegate.compiler.ir.layers import Affine, Elementwise, PostOps, SecondInput
 from pydelegate.compiler.ir.layout import Order
 from pydelegate.compiler.ir.network import Node, Operator
 from pydelegate.compiler.ir.values import INT8_MAX, Floats, Quant, quant_of, signed
-from pydelegate.compiler.ir.views import like
+from pydelegate.compiler.ir.views import constant_view, like
 from pydelegate.compiler.lower.basics import RESCALE, clamped, requantize
 from pydelegate.compiler.lower.builder import Builder
 from pydelegate.compiler.ops.common import QUANTISE, scales_are_close
@@ -18,12 +18,19 @@ from pydelegate.compiler.quantize.scales import MAX_MULTIPLIER, changes_no_byte,
 from pydelegate.compiler.refusals import FIELDS_FIT, rule
 from pydelegate.compiler.strategy import Proof, Strategy
 from pydelegate.graph import Activation, Operation
+from pydelegate.npu.description import Combine
 from pydelegate.npu.elements import FLOAT16, INT8
 
 _FRACTION_BITS = 14  # of a slope, as in the vendor's streams
 _STEEPEST_SLOPE = 64  # leaves the gentle slopes beside it 8 bits
 
 
+SATURATION = Strategy(
+    "saturation",
+    "The DPU alone shifts float16 values, clamps them and shifts them back, where they stand for an int16 tensor.",
+    Proof.COMBINED,
+    "The vendor's float16 ReLU6, and its broadcast additions.",
+)
 SLOPES = Strategy(
     "slopes",
     "The DPU multiplies negative values alone.",
@@ -55,6 +62,23 @@ class Rescale(Operator):
         if not changes_no_byte(before, after):
             requantize(builder, view, view := like(view), before, after)
         builder.assign(node.output, clamped(builder, view, after, self.activation), order)
+
+
+@dataclass(frozen=True)
+class Saturate(Operator):
+    """Clamps floats to ±limit."""
+
+    limit: float
+
+    def lower(self, builder: Builder, node: Node) -> None:
+        order, limit = builder.natural_order(node.source), float(np.float16(self.limit))
+        source = builder.arranged(node.source, order)
+        # The DPU clamps only from zero upward. So the values go up by the limit, and the last post-op brings them back.
+        back = SecondInput(
+            constant_view(np.full((1, 1, source.channels), -limit), FLOAT16), Combine.ADD, broadcast=True
+        )
+        post = PostOps(FLOAT16, Affine(limit), Affine(relu=True, limit=2 * limit), second=back)
+        builder.add(Elementwise(source, builder.result(node.output, order), post), SATURATION)
 
 
 @dataclass(frozen=True, eq=False)
@@ -111,6 +135,7 @@ SUPPORTS = (
         lambda op: Rescale(Activation[op.op]),
         1,
         "A rescale and a clamp in the DPU.",
+        (SATURATION,),
     ),
     Support(
         ("LEAKY_RELU",),

@@ -4,7 +4,15 @@ import math
 
 import numpy as np
 
-from pydelegate.compiler.ir.values import ACTIVATION_RANGES, MAX_FLOAT16, QUANTIZED_TYPES, Image, is_float, quant_of
+from pydelegate.compiler.ir.values import (
+    ACTIVATION_RANGES,
+    MAX_FLOAT16,
+    QUANTIZED_TYPES,
+    Image,
+    int16_limit,
+    is_float,
+    quant_of,
+)
 from pydelegate.compiler.ops.support import Support
 from pydelegate.compiler.refusals import NoChangeNeeded, Rule, rule
 from pydelegate.graph import Operation, Tensor
@@ -15,6 +23,7 @@ MAX_TENSOR_BYTES = 1 << 29  # a layer's input, second input and output must fit 
 MAX_RANK = 6  # the most that TFLite's own kernels transpose or broadcast
 MAX_ROW = 1 << 15  # values that one task sums: two float16 kernels of that depth fit the buffer beside their input
 MAX_SCALE_RATIO = 128  # past it, one step of an input is over half of the output's range
+_LEAST_INT16_RANGE = 1e-3  # in a smaller one, half precision has under 11 bits even for the larger values
 
 QUANTISE = "Convert the model with full 8-bit quantisation, and check its accuracy: that can ruin a transformer."
 
@@ -26,7 +35,7 @@ PARAMETERS_ARE_CONSTANT = Rule(
     "Weights, biases, slopes, axes and bounds are constants.", "Freeze that input when you export the model."
 )
 FLOAT_IS_ALLOWED = Rule(
-    "float32 operations need the option fp16:1.", "Pass the option fp16:1 to run it in half precision."
+    "float32 and int16 operations need the option fp16:1.", "Pass the option fp16:1 to run it in half precision."
 )
 
 
@@ -44,9 +53,10 @@ def computed_parameter(op: Operation, support: Support) -> str | None:
 
 @rule(advice="Quantise the weights with one scale for each output channel.")
 def quantization_is_affine(op: Operation) -> str | None:
-    """A quantised tensor has one scale, or one for each channel."""
+    """A quantised tensor has one scale, or one for each channel. A float FULLY_CONNECTED may have blockwise weights."""
     for tensor in _tensors(op):
-        if tensor.block_scales:
+        is_hybrid = op.op == "FULLY_CONNECTED" and tensor is op.input(1) and op.output.dtype == "float32"
+        if tensor.block_scales and not is_hybrid:
             return f"tensor {tensor.index} is quantised blockwise, in blocks of {tensor.block_scales.block_size}"
         if tensor.unknown_quantization:
             return f"tensor {tensor.index} has an unknown kind of quantisation"
@@ -84,6 +94,21 @@ def floats_fit_float16(op: Operation) -> str | None:
     return None
 
 
+@rule(advice="Calibrate the model again, or scale that tensor nearer to 1.")
+def int16_fits_float16(op: Operation) -> str | None:
+    """The range of an int16 tensor lies between 0.001 and 65504."""
+    for tensor in _tensors(op):
+        if tensor.stands_for and tensor.data is None and not _LEAST_INT16_RANGE <= int16_limit(tensor) <= MAX_FLOAT16:
+            return f"tensor {tensor.index} reaches {int16_limit(tensor):g}"
+    return None
+
+
+ONE_INT16_SCALE = Rule(
+    "A node that only moves or picks int16 values has one scale for all its tensors, since TFLite copies the integers.",
+    "Convert the model again.",
+)
+
+
 @rule(advice="Export the activation as an operation of its own.")
 def activation_is_a_clamp(op: Operation) -> str | None:
     """A fused activation is RELU, RELU6 or RELU_N1_TO_1."""
@@ -119,7 +144,10 @@ def _too_large(tensor: Tensor) -> str | None:
 ONE_TYPE = Rule("Operands and results have one type, except in QUANTIZE and DEQUANTIZE.", QUANTISE)
 # In the order of checking. Each holds for every operand and result.
 TENSOR_RULES = (
-    (Rule("Operands and results are uint8, int8 or float32.", QUANTISE), _unknown_type),
+    (
+        Rule("Operands and results are uint8, int8, float32, or int16 with one scale and no zero point.", QUANTISE),
+        _unknown_type,
+    ),
     (
         Rule(
             "Each 8-bit operand and result has one positive scale, and a zero point inside its type's range.", QUANTISE

@@ -30,6 +30,12 @@ NORM = Strategy(
     "The vendor's layer norm.",
     otherwise="A lowering for each node",
 )
+L2_NORM = Strategy(
+    "l2-norm",
+    "An L2 norm is an RMS norm with a constant gain.",
+    Proof.VENDOR,
+    "The vendor's layer norm, whose tasks it has but for the mean.",
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -78,10 +84,16 @@ class Norm(Operator):
         return float16.refine_inverse_root(builder, root, float16.mapped(builder, guess, PostOps(BFLOAT16)), first=True)
 
 
+class L2Norm(Norm):
+    def lower(self, builder: Builder, node: Node) -> None:
+        with builder.using(L2_NORM):
+            super().lower(builder, node)
+
+
 def _read_l2_norm(op: Operation) -> Norm:
     """TFLite's epsilon matters only for rows so small that their inverse overflows, which the CPU then computes."""
     depth = op.output.shape[-1]
-    return Norm(False, 0, np.full(depth, depth**-0.5), np.zeros(depth))
+    return L2Norm(False, 0, np.full(depth, depth**-0.5), np.zeros(depth))
 
 
 @rule(advice="Normalise shorter rows.")
@@ -91,7 +103,7 @@ def rows_fit(op: Operation) -> str | None:
 
 
 SUPPORTS = (
-    Support(("L2_NORMALIZATION",), _read_l2_norm, 3, "An RMS norm, by the strategy `norm`.", rules=(rows_fit,)),
+    Support(("L2_NORMALIZATION",), _read_l2_norm, 3, "The tasks of an RMS norm.", (L2_NORM,), (rows_fit,)),
     Support(
         (NAME,),
         lambda op: Norm(**op.attributes),

@@ -64,7 +64,10 @@ class Filter:
         if not is_float(op.output):
             scales = scales[:1] if scales.min() == scales.max() else scales
             return cls(np.ascontiguousarray(values), quant_of(weights).zero, scales, biases)
-        if hybrid := not is_float(weights):
+        hybrid = not is_float(weights)
+        if blocks := weights.block_scales:
+            values = values * arrange(blocks.for_each_value())
+        elif hybrid:
             values = values * weights.scales[:, None, None, None]
         return cls(np.ascontiguousarray(values, np.float16), 0, np.ones(1), biases, hybrid)
 
@@ -210,7 +213,7 @@ def weight_rules(bias_position: int = 2, kernel_axis: int = 0) -> tuple[Rule, ..
     def weight_scales_fit(op: Operation) -> str | None:
         """uint8 weights have one scale. Signed ones have one, or one for each output channel, and zero points of 0."""
         weights = op.input(1)
-        if is_float(weights):
+        if is_float(weights) or weights.block_scales:
             return None
         scales, per_channel = weights.scales, weights.dtype != "uint8" and weights.quantized_axis == kernel_axis
         if len(scales) != 1 and not (per_channel and len(scales) == op.output.shape[-1]):

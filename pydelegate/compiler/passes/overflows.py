@@ -7,7 +7,6 @@ Such a value gets an *alarm*: its sum becomes one more output, which only the ho
 """
 
 import enum
-import math
 from collections.abc import Collection
 from typing import NamedTuple
 
@@ -15,7 +14,7 @@ import numpy as np
 
 from pydelegate.compiler.ir.network import Network, Node
 from pydelegate.compiler.ir.values import MAX_FLOAT16, Value
-from pydelegate.compiler.ops.activations import Rescale
+from pydelegate.compiler.ops.activations import Rescale, Saturate
 from pydelegate.compiler.ops.average import Average
 from pydelegate.compiler.ops.conversion import Convert
 from pydelegate.compiler.ops.convolution import Conv2D
@@ -29,6 +28,7 @@ from pydelegate.compiler.ops.reduce import Maximum
 from pydelegate.compiler.ops.softmax import Softmax
 from pydelegate.compiler.ops.tables import Lookup
 from pydelegate.compiler.ops.weighted import Weighted
+from pydelegate.compiler.rewrites.peaks import own_peak, result_peak
 from pydelegate.graph import Activation
 from pydelegate.npu.description import Combine
 
@@ -60,12 +60,8 @@ def values_to_watch(network: Network, partly_fetched: Collection[Value]) -> set[
     watched: set[Value] = set()
 
     def outlook(value: Value) -> _Outlook:
-        if value in outlooks:
-            return outlooks[value]
-        if not value.element.is_float:
-            return _Outlook(Trace.NONE, 256 * value.quant.scale)
         # The host checks an input as it hands it over.
-        return _Outlook(Trace.NONE, MAX_FLOAT16 if value.data is None else float(np.abs(value.data).max()))
+        return outlooks.get(value) or _Outlook(Trace.NONE, own_peak(value))
 
     for node in network.nodes:
         if not any(value.element.is_float for value in (*node.inputs, *node.outputs)):
@@ -86,6 +82,8 @@ def _may_hide(node: Node, place: int, trace: Trace) -> bool:
         return False
     if isinstance(op, Convert):
         return bool(trace & _WRONG) or 256 * node.output.quant.scale > MAX_FLOAT16
+    if isinstance(op, Saturate):
+        return bool(trace & _WRONG)
     if not node.output.element.is_float:
         return True
     if isinstance(op, Slice | Take):
@@ -145,7 +143,7 @@ def _mixes_signs(op: Weighted, source: Value) -> bool:
 
 def _result(node: Node, inputs: list[_Outlook]) -> _Outlook:
     op, trace = node.op, Trace.NONE
-    peak = _peak(node, [each.peak for each in inputs])
+    peak = result_peak(node, [each.peak for each in inputs])
     for place, each in enumerate(inputs):
         trace |= _passed_on(node, place, each.trace)
     if isinstance(op, Weighted | Binary | Convert) and not (isinstance(op, Binary) and op.combine == Combine.DIVIDE):
@@ -153,6 +151,8 @@ def _result(node: Node, inputs: list[_Outlook]) -> _Outlook:
     elif isinstance(op, Norm) or peak > MAX_FLOAT16:  # these take several tasks, any of which may overflow
         trace |= Trace.WRONG_HIGH | (Trace.TOO_LOW if peak > MAX_FLOAT16 else Trace.NONE)
     activation, adds_later = _own_activation(node), isinstance(op, Weighted) and len(inputs) > 1
+    if isinstance(op, Saturate):
+        return _Outlook(Trace.NONE, peak)
     if activation in _BOUNDED and not adds_later:
         return _Outlook(Trace.NONE, min(peak, 6))
     if isinstance(op, Softmax):
@@ -162,29 +162,3 @@ def _result(node: Node, inputs: list[_Outlook]) -> _Outlook:
         if not _is_maximum(node):
             trace &= ~Trace.TOO_LOW
     return _Outlook(trace, min(peak, MAX_FLOAT16))
-
-
-def _peak(node: Node, peaks: list[float]) -> float:
-    """Return a bound on the result's magnitude, given one for each input."""
-    op = node.op
-    if isinstance(op, Weighted):
-        values, sums = op.filter.values, math.inf
-        if peaks[0] < MAX_FLOAT16:
-            gain = float(np.abs(values, dtype=np.float32).reshape(len(values), -1).sum(axis=1).max())
-            sums = gain * peaks[0] + float(np.abs(op.filter.bias).max())
-        return (min(sums, 6) if op.activation in _BOUNDED else sums) + sum(peaks[1:])
-    if isinstance(op, Binary) and op.combine in (Combine.ADD, Combine.SUBTRACT):
-        return sum(peaks) ** 2 if op.squared else sum(peaks)
-    if isinstance(op, Binary) and op.combine == Combine.MULTIPLY:
-        return math.prod(peaks)
-    if isinstance(op, Norm):
-        return float(np.abs(op.gains).max() * math.sqrt(len(op.gains)) + np.abs(op.offsets).max())
-    if isinstance(op, Softmax):
-        return 1
-    if isinstance(op, Lookup):
-        with np.errstate(all="ignore"):
-            return max(float(np.abs(op.definition.function(np.array([-peaks[0], 0, peaks[0]]))).max()), 1)
-    is_extreme = isinstance(op, Binary) and op.combine in (Combine.MAX, Combine.MIN)
-    if op.moves_only or is_extreme or _is_maximum(node) or isinstance(op, Rescale | Convert):
-        return max(peaks)
-    return math.inf

@@ -95,7 +95,7 @@ def _network(reading: Reading, group: Group) -> Network:
 
 
 def _tensors(values: Iterable[Value]) -> tuple[Tensor, ...]:
-    return tuple(value.tensor for value in values if value.tensor)
+    return tuple(value.tensor.stands_for or value.tensor for value in values if value.tensor)
 
 
 class _Planner:

@@ -56,6 +56,7 @@ class Sandbox:
         self._context = ffi.addressof(self._struct, "context")
         self._context.tensors_size = len(self._places)
         self._nodes: dict[TfLiteNode, Pointer] = {}
+        self._with_real_weights: set[TfLiteNode] = set()
         self._constants: list[NDArray[np.uint8]] = []
         self.tensors: dict[int, Pointer] = {}  # by the host's index
         for index, place in self._places.items():
@@ -94,13 +95,23 @@ class Sandbox:
 
     def replace_input(self, node: TfLiteNode, position: int, values: NDArray[Any]) -> None:
         """Give this node alone other values for a constant, which the model may share between nodes."""
+        self._put_input(node, position, self.tensors[node.inputs[position]].type, values)
+
+    def replace_weights(self, node: TfLiteNode, values: NDArray[np.float32]) -> None:
+        """Give a float layer real weights in place of blockwise ones, whose scales its kernel could not find here."""
+        self._with_real_weights.add(node)
+        tensor = self._put_input(node, 1, self.tensors[node.outputs[0]].type, values)
+        tensor.quantization_type, tensor.quantization = 0, ffi.NULL
+
+    def _put_input(self, node: TfLiteNode, position: int, element_type: int, values: NDArray[Any]) -> Pointer:
         place = ffi.new("int *")
         self._check(self._context.AddTensors(self._context, 1, place), "prepare", node)
         self._array[place[0]] = self.tensors[node.inputs[position]][0]
         tensor = self._array + place[0]
         tensor.dims, tensor.allocation_type = ffi.NULL, lib.kTfLiteMmapRo
-        self._hold(tensor, (tensor.type, list(values.shape)), copied(values))
+        self._hold(tensor, (element_type, list(values.shape)), copied(values))
         self._copy_of(node).inputs.data[position] = place[0]
+        return tensor
 
     def prepare(self, node: TfLiteNode) -> None:
         struct = self._copy_of(node)
@@ -116,7 +127,8 @@ class Sandbox:
         self._check(node.registration.invoke(self._context, self._nodes[node]), "run", node)
 
     def _copy_of(self, node: TfLiteNode) -> Pointer:
-        if not node.has_plain_quantization:  # its kernel would look for the scales by the host's tensor indices
+        # Otherwise its kernel would look for the scales by the host's tensor indices.
+        if not (node.has_plain_quantization or node in self._with_real_weights):
             raise KernelError(f"node {node.index} ({node.op}) has a kind of quantisation that only TFLite can run")
         if node not in self._nodes:
             struct = self._nodes[node] = ffi.new("TfLiteNode *", node.struct[0])

@@ -144,6 +144,10 @@ def prepare_shapes(
         shapes.sandbox.settle(index)
     try:
         for node in nodes:
+            if not node.has_plain_quantization:  # of such nodes, only a dense layer with blockwise weights is claimed
+                weights = shapes.graph([node], ()).operations[0].input(1)
+                assert weights.block_scales and weights.data is not None
+                shapes.sandbox.replace_weights(node, weights.data * weights.block_scales.for_each_value())
             shapes.prepare(node)
             if any(map(shapes.is_unknown, node.outputs)):  # its kernel would free the memory that we lend it
                 raise KernelError(f"node {node.index} ({node.op}) is claimed, but its shape depends on values")

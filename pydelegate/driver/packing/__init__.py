@@ -12,6 +12,7 @@ from pydelegate.driver.packing.tiles import cut_into_tiles
 from pydelegate.errors import InputError
 
 _SIGN_BIT = 0x80  # flipping it turns a uint8 into the int8 that is 128 less, and back
+_INT16 = np.iinfo(np.int16)
 _BYTES = np.arange(256, dtype=np.uint8)
 # Those that this processor has, the fastest first.
 INSTRUCTION_SETS = tuple(name for name in ("avx512", "avx2", "neon", "portable") if lib.find_conversions(name.encode()))
@@ -25,6 +26,8 @@ class Port:
     ) -> None:
         self.binding, self._storing = binding, storing
         self._dtype, self._size = np.dtype(binding.dtype), binding.size
+        # The loops take an int16 tensor's real values, as float32.
+        self._reals = np.empty(self._size, np.float32) if self._dtype == np.int16 else None
         self._loop = lib.store if storing else lib.fetch
         self._conversions, self._mapping = lib.find_conversions(instruction_set.encode()), ffi.from_buffer(mapping)
         # The structs only point into these fields' arrays.
@@ -43,11 +46,20 @@ class Port:
             )
         if not (self._storing or host.flags.writeable):
             raise InputError(f"the array for tensor {self.binding.tensor} is read-only")
-        self._host, self._values = host, ffi.from_buffer(host)
+        self._host, self._values = host, ffi.from_buffer(host if self._reals is None else self._reals)
 
     def copy(self) -> bool:
         """True if a float16 was NaN, or at or past the end of its range."""
-        return bool(self._loop(self._conversions, self.transfers, len(self._fields), self._values, self._mapping))
+        reals, host, scale = self._reals, self._host, np.float32(self.binding.scale)
+        assert host is not None, "attach comes first"
+        if reals is not None and self._storing:
+            np.multiply(host.reshape(-1), scale, out=reals)
+        extreme = bool(self._loop(self._conversions, self.transfers, len(self._fields), self._values, self._mapping))
+        if reals is not None and not self._storing:
+            with np.errstate(all="ignore"):  # after an overflow, the CPU computes the values again
+                np.rint(np.divide(reals, scale, out=reals), out=reals)
+                host.reshape(-1)[:] = reals.clip(_INT16.min, _INT16.max, out=reals)
+        return extreme
 
     def _describe(self, piece: Piece, room: int) -> list[dict[str, Any]]:
         item = piece.element.bytes
@@ -56,7 +68,7 @@ class Port:
         if last >= self._size or last_offset + item > room:
             raise InputError(f"a piece of tensor {self.binding.tensor} lies outside the tensor or its buffer")
         common = {
-            "host_is_float": self._dtype.kind == "f",
+            "host_is_float": self._dtype.itemsize > 1,
             "stored_is_half": piece.element.is_float,
             "scale": piece.conversion.scale,
             "zero": piece.conversion.zero,

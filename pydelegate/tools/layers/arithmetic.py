@@ -24,6 +24,8 @@ def real(tensor: Tensor, values: Array, dtype: type) -> Array:
     """Integers without a scale, such as axes, stay as they are."""
     if values.dtype.kind == "f":
         return values.astype(dtype, copy=False)
+    if blocks := tensor.block_scales:
+        return np.asarray(values * blocks.for_each_value(), dtype)
     if not tensor.scales.size:
         return values
     return np.asarray(centred(tensor, values, dtype) * _along_axis(tensor, tensor.scales, dtype))

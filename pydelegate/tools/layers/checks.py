@@ -12,12 +12,13 @@ from pydelegate import compiler
 from pydelegate.compiler.frontend.masks import CLOSED
 from pydelegate.compiler.ir.network import Node
 from pydelegate.compiler.ir.values import MAX_FLOAT16, Value
+from pydelegate.compiler.ops.activations import Saturate
 from pydelegate.compiler.plan import Partition, Settings
 from pydelegate.compiler.refusals import CompileError, NodesError
 from pydelegate.driver.device import Device, LoadedProgram
 from pydelegate.graph import Operation, Tensor
 from pydelegate.program import Program
-from pydelegate.tensor_error import TensorError, error_in_steps
+from pydelegate.tensor_error import HALF_STEP, TensorError, error_in_steps
 from pydelegate.tools.layers.arithmetic import Array
 from pydelegate.tools.layers.expectation import expect
 from pydelegate.tools.layers.fused_tables import nearest_allowed
@@ -93,9 +94,12 @@ class PartitionCheck:
         nodes = {node.origins[0]: node for node in network.nodes}
         for index, node in nodes.items():
             whole = rewritten.producers.get(node.output, node)
+            if isinstance(whole.op, Saturate):  # it belongs to the node before it, with all that is fused there
+                whole = rewritten.producers[whole.source]
             origins = sorted(whole.origins)
             members = [nodes[each] for each in origins if each in nodes]
             alone, is_exact = program(members, node.outputs), any(member.op.is_exact for member in members)
+            is_exact |= by_index[index].output.dtype == "int16"
             self.layers[index] = Layer(
                 operations=[by_index[each] for each in origins],
                 results=list(by_index[index].outputs),
@@ -130,11 +134,24 @@ class PartitionCheck:
                 else:
                     self._isolate(layer, run(expected), expected)
                 if layer.is_written and self._exposed and not fell_back:
-                    alone = run(lambda index: own[index] if index in own else handed(index))
-                    layer.in_place += [self._error(index, own[index], values) for index, values in alone.items()]
+                    self._place(layer, run, own, lambda index: own[index] if index in own else handed(index))
         # What the CPU has computed again is not made of the NPU's results.
         results = real if fell_back else own | real
         return {index: self._error(index, values, reference(index)) for index, values in results.items()}
+
+    def _place(self, layer: Layer, run: _RunnableProgram, own: dict[int, Array], inputs: Source) -> None:
+        """Compare the layer's results inside the partition with those that it gives alone on the same inputs."""
+        alone = run(inputs)
+        # Handing an int16 over rounds it, which it is not inside the partition. So a step is no less than that does.
+        is_rounded = any(binding.dtype == "int16" for binding in run.program.inputs)
+        dithered = run(lambda index: _dithered(inputs(index))) if is_rounded else {}
+        for index, values in alone.items():
+            steps = None
+            if dithered:
+                reals = values.astype(np.float32)
+                steps = np.maximum(np.abs(reals).max() * HALF_STEP, np.abs(dithered[index] - reals).max() / 2)
+                steps = np.maximum(steps, np.finfo(np.float32).tiny if values.dtype.kind == "f" else 1)
+            layer.in_place.append(self._error(index, own[index], values, steps))
 
     def _has_drifted(self, index: int, real: Array, exposed: Array, reference: Array) -> bool:
         """Whether rounding explains how the two programs differ. The host takes over other nodes at their edges."""
@@ -158,6 +175,8 @@ class PartitionCheck:
         if index in self._masks and values.size == expected.size:
             shape = self._masks[index].addends[0].shape
             values, expected = _as_a_softmax_sees(values.reshape(shape), expected.reshape(shape))
+        if steps is None and expected.dtype == np.int16:  # half precision's step, as for a float
+            values, expected = values.astype(np.float32), expected.astype(np.float32)
         return error_in_steps(values, expected, steps)
 
     def _as_handed(self, source: Source, index: int) -> Array:
@@ -170,6 +189,14 @@ def _as_a_softmax_sees(found: Array, expected: Array) -> tuple[Array, Array]:
     is_closed = expected.max(axis=-1, keepdims=True) < CLOSED
     found, expected = (each - is_closed * each.max(axis=-1, keepdims=True) for each in (found, expected))
     return np.maximum(found, np.float32(_SURELY_CLOSED)), np.maximum(expected, np.float32(_SURELY_CLOSED))
+
+
+def _dithered(values: Array) -> Array:
+    """Move each int16 by one at random. Other types stay as they are."""
+    if values.dtype != np.int16:
+        return values
+    moved = values + np.random.default_rng(0).choice((-1, 1), values.shape)
+    return np.asarray(moved.clip(-32768, 32767), np.int16)
 
 
 def _saturated(values: Array) -> Array:

@@ -15,6 +15,7 @@ from pydelegate.tools.layers.arithmetic import BLENDS, FUNCTIONS, PRODUCTS, Arra
 
 Reader = Callable[[Tensor], Array]  # gives the reference's values
 
+IN_HALF_PRECISION = ("float32", "int16")
 _SMALLEST_NORMAL = 2.0**-14  # below it, half precision's last place stays the same
 _LARGEST = float(np.finfo(np.float16).max)
 # A table resolves a fixed share of its function's range, however small the result.
@@ -31,7 +32,9 @@ class Expectation(NamedTuple):
 
 def expect(operations: Sequence[Operation], result: Tensor, read: Reader, exact: bool) -> Expectation:
     """For one result of nodes that run as one. With `exact`, arithmetic on their inputs replaces TFLite's result."""
-    has_floats = any(tensor and tensor.dtype == "float32" for op in operations for tensor in (*op.inputs, *op.outputs))
+    has_floats = any(
+        tensor and tensor.dtype in IN_HALF_PRECISION for op in operations for tensor in (*op.inputs, *op.outputs)
+    )
     if not (exact or has_floats):
         return Expectation(read(result), None)
     dtype = np.float64 if exact else np.float32
@@ -110,8 +113,11 @@ class _Chain:
 
 
 def _in_half_precision(tensor: Tensor, values: Array) -> Array:
-    """Integers are exact on the NPU, but for a hybrid layer's weights."""
-    is_rounded = tensor.dtype == "float32" or (tensor.data is not None and tensor.data.ndim > 1 and tensor.scales.size)
+    """8-bit integers are exact on the NPU, but for a hybrid layer's weights."""
+    is_quantised = tensor.scales.size or tensor.block_scales
+    is_rounded = tensor.dtype in IN_HALF_PRECISION or (
+        tensor.data is not None and tensor.data.ndim > 1 and is_quantised
+    )
     return values.astype(np.float16).astype(values.dtype) if is_rounded else values
 
 

@@ -173,6 +173,7 @@ CASES_BY_STRATEGY: dict[str, tuple[Case, ...]] = {
         Case("subtract", "int8", graphs.binary("SUB")),
     ),
     "multiply": (Case("multiply", "int8", graphs.binary("MUL", scale=0.1)),),
+    "saturation": (Case("int16 sums that saturate", "int16", graphs.saturating_sums),),
     "slopes": (
         Case("leaky ReLU", "int8", graphs.unary("LEAKY_RELU", alpha=0.1)),
         Case("PReLU", "int8", graphs.prelu),
@@ -185,8 +186,8 @@ CASES_BY_STRATEGY: dict[str, tuple[Case, ...]] = {
     "norm": (
         Case("layer norm", "int8", graphs.layer_norm),
         Case("float16 layer norm", "float32", graphs.layer_norm),
-        Case("L2 norm", "int8", graphs.unary("L2_NORMALIZATION", scale=1 / 128, zero=0)),
     ),
+    "l2-norm": (Case("L2 norm", "int8", graphs.unary("L2_NORMALIZATION", scale=1 / 128, zero=0)),),
     "chained-pools": (Case("max pool 9x9", "int8", graphs.pool("MAX_POOL_2D", 9, 1)),),
     "halving": (
         Case("maximum over rows", "int8", graphs.unary("REDUCE_MAX", (1, 10, 32), [1], source=(1, 3, 10, 32))),

@@ -93,6 +93,8 @@ def scale_of(tensor: Tensor) -> float:
 def random_values(random: np.random.Generator, shape: Shape, dtype: str) -> NDArray[Any]:
     if dtype == "float32":
         return np.asarray(random.uniform(-1, 1, shape), np.float32)
+    if dtype == "int16":
+        return random.integers(-32767, 32768, shape, np.int16)
     return np.asarray(random.integers(-127, 128, shape) + (128 if dtype == "uint8" else 0), dtype)
 
 

@@ -96,6 +96,13 @@ def power(exponent: float) -> Build:
     return lambda b: b.node("POW", [_positive(b), _number(b, exponent)], b.value())
 
 
+def saturating_sums(b: GraphBuilder) -> Tensor:
+    def value() -> Tensor:
+        return b.value(scale=2**-14, zero=0)
+
+    return b.node("SUB", [b.node("ADD", [value(), value()], value()), value()], value())
+
+
 def sum_of_three(b: GraphBuilder) -> Tensor:
     return b.node("ADD_N", [b.value(), b.value(), b.value()], b.value())
 
