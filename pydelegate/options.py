@@ -47,7 +47,7 @@ class Options:
         return EngineChoice(self.engine, self.threads, self.opencl_device)
 
     def settings(self, target: KernelDriver) -> Settings:
-        """What to ask of the compiler. A real device decides the target, whatever the option says."""
+        """Return what to ask of the compiler. A real device decides the kernel driver, whatever the option says."""
         return Settings(Target.of(target), self.policy, bool(self.fp16), cores=len(self.cores) or 1)
 
 

@@ -39,7 +39,7 @@ class _Parser(argparse.ArgumentParser):
 
 
 def _parser(chosen: str | None) -> argparse.ArgumentParser:
-    """Only the chosen command's module is imported, so that each starts quickly."""
+    """Build the parser. Only the chosen command's module is imported, so that each starts quickly."""
     parser = _Parser(prog="pydelegate", description="A TensorFlow Lite delegate for the Rockchip RK3588 NPU.")
     parser.add_argument("--version", action="version", version=f"pydelegate {pydelegate.__version__}")
     commands = parser.add_subparsers(metavar="COMMAND", required=True)
@@ -54,7 +54,7 @@ def _parser(chosen: str | None) -> argparse.ArgumentParser:
 
 
 def path_argument(text: str) -> Path:
-    """To `Path`, an empty name is the current folder. On a command line it is a shell variable that was not set."""
+    """Read a path, and refuse an empty one: that is a shell variable that was not set, and not the current folder."""
     if not text:
         raise argparse.ArgumentTypeError("the path is empty")
     return Path(text)
@@ -74,7 +74,7 @@ def command_of(args: argparse.Namespace, example: str) -> list[str]:
 
 
 def printable(text: str) -> str:
-    """Names come from users' files, so what would steer a terminal, or reorder its line, is spelt out."""
+    """Spell out the characters that would steer a terminal or reorder its line, since names come from users' files."""
 
     def steers(character: str) -> bool:
         return unicodedata.category(character) in ("Cc", "Cs", "Zl", "Zp") or character in _DIRECTION_CONTROLS

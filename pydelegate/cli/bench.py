@@ -9,7 +9,7 @@ from rich.text import Text
 from pydelegate.cli import inputs, path_argument, report
 from pydelegate.host.model import check_model
 from pydelegate.tools import units, wording
-from pydelegate.tools.bench import DEFAULT_RUNS, WARMUP_RUNS, Benchmark, Column, Forecast, bench
+from pydelegate.tools.bench import DEFAULT_RUNS, WARMUP_RUNS, BenchColumn, Benchmark, Forecast, bench
 
 _ESTIMATES = {
     "npu": "NPU",
@@ -105,7 +105,7 @@ def _show(result: Benchmark) -> None:
 
 
 def _rows(result: Benchmark) -> list[list[str | Text]]:
-    def each(label: str, cell: Callable[[Column], str | Text]) -> list[str | Text]:
+    def each(label: str, cell: Callable[[BenchColumn], str | Text]) -> list[str | Text]:
         return [label, *map(cell, result.columns), ""]
 
     def ours(label: str, ms: float, estimate: str = "") -> list[str | Text]:

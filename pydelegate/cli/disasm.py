@@ -11,7 +11,7 @@ from pydelegate.cli import path_argument, report
 from pydelegate.errors import InputError
 from pydelegate.npu.registers import DPU
 from pydelegate.streams.diff import TaskDifference, diff_tasks
-from pydelegate.streams.listing import ListedCommand, ListedTask
+from pydelegate.streams.listing import UNKNOWN, ListedCommand, ListedTask
 from pydelegate.tools import units
 from pydelegate.tools.disasm import Disassembly, disassemble_all
 
@@ -100,7 +100,7 @@ def _number(value: int | None) -> str:
 
 
 def _command_lines(commands: Iterable[ListedCommand]) -> Iterator[str]:
-    """Fields that are zero are left out, and a lookup table's entries are run together."""
+    """List a task's commands. Fields that are zero are left out, and a lookup table's entries are run together."""
     for name, run_of_commands in groupby(commands, key=lambda command: command.name):
         same = list(run_of_commands)
         if name == DPU.LUT_ACCESS_DATA.name and len(same) > 1:
@@ -110,7 +110,7 @@ def _command_lines(commands: Iterable[ListedCommand]) -> Iterator[str]:
             continue
         for command in same:
             fields = [f"{field}={_number(value)}" for field, value in command.fields.items() if value]
-            if name == "UNKNOWN":
+            if name == UNKNOWN:
                 fields = [f"target={command.target:#06x}"]
             yield f"    {command.address:04x} {name:32} {command.value:08x}  {' '.join(fields)}".rstrip()
 

@@ -46,7 +46,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _check_page(page: Path, model: Path) -> None:
-    """Before the work is done, and without touching a page that is there."""
+    """Refuse a page that cannot be written, before the work is done and without touching a page that is there."""
     if page.suffix == ".tflite" or (page.exists() and model.exists() and page.samefile(model)):
         raise InputError(f"--html would write over the model {page}; give the page a name of its own")
     try:
@@ -104,16 +104,19 @@ def _show_verdict(result: PartitionReport) -> None:
 
 def _show_reason(rank: int, reason: Reason) -> None:
     costs = [units.counted(len(reason.nodes), "node")]
-    costs += [f"{units.macs(reason.macs)} MACs"] * bool(reason.macs)
-    costs += [f"{units.size(reason.boundary_bytes)} crossing"] * bool(reason.boundary_bytes)
-    costs += [units.counted(reason.cuts, "cut")] * bool(reason.cuts)
+    if reason.macs:
+        costs.append(f"{units.macs(reason.macs)} MACs")
+    if reason.boundary_bytes:
+        costs.append(f"{units.size(reason.boundary_bytes)} crossing")
+    if reason.cuts:
+        costs.append(units.counted(reason.cuts, "cut"))
     report.show(report.text(f"{rank}. {wording.tally(reason.ops)}: {', '.join(costs)}", report.WARNING))
     report.show(report.table(("", ""), ((f"   {label}", line) for label, line in wording.explanation(reason))))
 
 
 def _node_row(node: NodeReport) -> list[str | Text]:
     return [
-        f"{node.subgraph}:{node.index}" if node.subgraph else str(node.index),
+        wording.node_number(node),
         f"{node.op} {node.detail}".strip(),
         ", ".join(units.shape(tensor.shape) for tensor in node.outputs),
         units.macs(node.macs) if node.macs else "",

@@ -8,7 +8,7 @@ import pydelegate
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    """The command has none."""
+    """Add nothing, since the command has no arguments."""
 
 
 def run(args: argparse.Namespace) -> int:

@@ -38,7 +38,7 @@ def delegate_options(args: argparse.Namespace) -> dict[str, str]:
 
 
 def plain(value: Any) -> Any:
-    """Dataclasses as dictionaries. JSON has no infinity, so that becomes null."""
+    """Turn a report into dictionaries and lists. JSON has no infinity, so that becomes null."""
     if isinstance(value, float):
         return value if math.isfinite(value) else None
     if isinstance(value, list | tuple):
@@ -49,7 +49,7 @@ def plain(value: Any) -> Any:
 
 
 def print_json(report: Any) -> None:
-    """A report, or a list of them. Each gets the format's version."""
+    """Print a report, or a list of them, each with the format's version."""
 
     def versioned(item: Any) -> Any:
         return {"version": JSON_VERSION, **plain(item)}
@@ -63,12 +63,12 @@ def print_json_line(report: Any) -> None:
 
 
 def text(content: str, style: str = "") -> Text:
-    """Names come from users' files, so they are neither markup nor allowed to steer the terminal."""
+    """Style a line for the terminal. It may hold users' names, so it is neither markup nor control codes."""
     return Text("".join(c if c.isprintable() else ascii(c)[1:-1] for c in content), style)
 
 
 def table(headings: Sequence[str], rows: Iterable[Sequence[str | Text]], numbers: Container[int] = ()) -> Table:
-    """The columns in `numbers` are set to the right."""
+    """Build a table, with the columns in `numbers` set to the right."""
     result = Table(box=None, pad_edge=False, show_header=any(headings))
     for column, heading in enumerate(headings):
         result.add_column(text(heading), justify="right" if column in numbers else "left", overflow="fold")
@@ -88,7 +88,7 @@ def show(*parts: RenderableType) -> None:
 
 @contextmanager
 def progress_bar(label: str) -> Iterator[Callable[[int, int], None]]:
-    """Drawn only between steps: a thread of its own would disturb what is being timed."""
+    """Show progress on a terminal. It is drawn only when told, since a thread would disturb what is being timed."""
     console = Console(stderr=True)
     with Progress(console=console, transient=True, auto_refresh=False, disable=not sys.stderr.isatty()) as bar:
         task = bar.add_task(label)

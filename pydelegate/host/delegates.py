@@ -20,13 +20,13 @@ def note_failure(error: BaseException) -> None:
 
 
 def take_failure() -> BaseException | None:
-    """Why our delegate last failed on this thread, if it has since the last call."""
+    """Return why our delegate last failed on this thread, if it has failed since the last call."""
     failure: BaseException | None = vars(_failures).pop("last", None)
     return failure
 
 
 class ExternalDelegate:
-    """For the `experimental_delegates` of any Interpreter.
+    """A delegate from a shared library, for the `experimental_delegates` of any Interpreter.
 
     A runtime's own `load_delegate` would import that runtime beside the host's, and takes only UTF-8 for a folder.
     """
@@ -57,5 +57,5 @@ class ExternalDelegate:
             self._destroy(pointer)
 
     def _get_native_delegate_pointer(self) -> int | None:
-        """What an Interpreter calls."""
+        """Return the TfLiteDelegate's address. An Interpreter calls this."""
         return self._pointer

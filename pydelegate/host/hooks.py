@@ -21,7 +21,7 @@ class Hook:
         self._struct = ffi.new("TfLiteDelegate *", {"Prepare": self._prepare, "flags": flags})
 
     def _get_native_delegate_pointer(self) -> int:
-        """An Interpreter calls this."""
+        """Return the TfLiteDelegate's address. An Interpreter calls this."""
         return int(ffi.cast("uintptr_t", self._struct))
 
 

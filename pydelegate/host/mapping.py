@@ -39,7 +39,7 @@ def last_os_error() -> OSError:
 
 
 def memory_file(name: bytes) -> int:
-    """A new descriptor. A Python built for an old glibc, as conda-forge's is, has no `os.memfd_create`."""
+    """Create a file in memory. A Python built for an old glibc, as conda-forge's is, has no `os.memfd_create`."""
     descriptor: int = _libc.memfd_create(name, _MFD_CLOEXEC | _MFD_ALLOW_SEALING)
     if descriptor < 0:
         raise last_os_error()
@@ -52,7 +52,7 @@ def seal_unless_mapped(descriptor: int) -> bool:
 
 
 def map_descriptor(descriptor: int, offset: int, size: int) -> NDArray[np.uint8]:
-    """The mapping lasts as long as any view of it."""
+    """Map part of a file. The mapping lasts as long as any view of it."""
     address = _libc.mmap(None, size, mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED, descriptor, offset)
     if address == _MAP_FAILED:
         raise last_os_error()
@@ -60,5 +60,5 @@ def map_descriptor(descriptor: int, offset: int, size: int) -> NDArray[np.uint8]
 
 
 def withhold_from_children(mapping: NDArray[np.uint8]) -> None:
-    """Do to a mapping what rknpu does to its own."""
+    """Keep a mapping out of forked children, as rknpu does with its own."""
     _libc.madvise(mapping.ctypes.data, mapping.size, mmap.MADV_DONTFORK)

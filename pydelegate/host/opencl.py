@@ -27,7 +27,7 @@ class OpenClDevice:
 
 
 def list_devices() -> list[OpenClDevice]:
-    """Every device of every platform. Where there is none, the InputError says what to install."""
+    """List every device of every platform. If there is none, the InputError says what to install."""
     try:
         import pyopencl as cl
     except ImportError:
@@ -55,7 +55,7 @@ def _first_process() -> int:
 
 
 def find_device(choice: str = "") -> OpenClDevice:
-    """The device with this number, or with this text in its name or its platform's. A GPU comes first."""
+    """Find the device with this number, or with this text in its name or its platform's. A GPU is preferred."""
     devices = list_devices()
     if choice.replace(".", "", 1).isdigit() and "." in choice:
         matches = [device for device in devices if device.number == choice]
@@ -68,7 +68,7 @@ def find_device(choice: str = "") -> OpenClDevice:
 
 @contextmanager
 def device_errors() -> Iterator[None]:
-    """Turns pyopencl's errors into ours."""
+    """Turn pyopencl's errors into ours."""
     import pyopencl as cl
 
     try:
@@ -79,7 +79,7 @@ def device_errors() -> Iterator[None]:
 
 @functools.cache
 def context_of(device: OpenClDevice) -> "cl.Context":
-    """One context a process, so that a program is built once."""
+    """Return the device's context. There is one in a process, so that a program is built once."""
     import pyopencl as cl
 
     return cl.Context([device.handle])

@@ -89,7 +89,7 @@ class Capture:
         return self.cores or (0,) * len(self.jobs)
 
     def words(self, stream: Stream) -> list[int]:
-        """A task's commands."""
+        """Return a task's command words."""
         buffer = next(b for b in self.buffers if b.address <= stream.address < b.address + b.data.size)
         start = stream.address - buffer.address
         words: list[int] = buffer.data[start : start + stream.words * WORD_BYTES].view("<u8").tolist()
@@ -97,7 +97,7 @@ class Capture:
 
 
 def recorded_output(name: str, address: int, surface_stride: int, values: NDArray[Any]) -> ExpectedOutput:
-    """What a device wrote, as an expectation: exact in 8 bits, and to a few last places in float16."""
+    """Turn what a device wrote into an expected output: exact in 8 bits, and to a few last places in float16."""
     if values.dtype.kind != "f":
         return ExpectedOutput(name, address, 16, surface_stride, 0, 0, values)
     tolerance = float(np.abs(values[np.isfinite(values)]).max(initial=0)) / 256
@@ -133,7 +133,7 @@ def _placement(output: ExpectedOutput | OutputEntry) -> dict[str, Any]:
 
 
 class CaptureFolder:
-    """Numbered captures in a folder. A file that is there already is never replaced."""
+    """Writes numbered captures into a folder. A file that is there already is never replaced."""
 
     def __init__(self, folder: Path | str, stem: str) -> None:
         self._folder, self._stem = Path(folder).absolute(), stem
@@ -180,7 +180,7 @@ def load_capture(path: Path) -> Capture:
 
 
 class _Arrays:
-    """The members of a .npz, read only after their headers have been checked."""
+    """Reads the members of a .npz, each only after its header has been checked."""
 
     def __init__(self, archive: zipfile.ZipFile) -> None:
         self._archive = archive
@@ -192,7 +192,7 @@ class _Arrays:
             raise InputError(f"it unpacks to more than the limit of {MAX_CAPTURE_BYTES >> 20} MiB")
 
     def read(self, name: str, dtype: str, shape: tuple[int, ...] | None) -> NDArray[Any]:
-        """The shape may be left open only for the manifest."""
+        """Read an array of this type and shape. The shape may be left open only for the manifest."""
         try:
             member = self._archive.getinfo(f"{name}.npy")
         except KeyError:
@@ -212,8 +212,8 @@ class _Arrays:
             return array
 
 
-class _Layout:
-    """The buffers' addresses, before their contents are read."""
+class _AddressMap:
+    """Checks addresses against a capture's buffers, before their contents are read."""
 
     def __init__(self, buffers: list[BufferEntry]) -> None:
         spans = sorted((buffer.address, buffer.size) for buffer in buffers)
@@ -233,15 +233,15 @@ def _read_capture(arrays: _Arrays) -> Capture:
     buffers, outputs = manifest.buffers, manifest.outputs
     if len(buffers) + len(outputs) > MAX_ARRAYS:
         raise InputError(f"it has more than the limit of {MAX_ARRAYS} buffers and outputs")
-    layout = _Layout(buffers)
-    jobs = _read_jobs(manifest.jobs, layout)
+    addresses = _AddressMap(buffers)
+    jobs = _read_jobs(manifest.jobs, addresses)
     arrays.reserve(sum(buffer.size for buffer in buffers))
     for output in outputs:
         height, width, channels = output.shape
         surfaces = ceil_div(channels, output.atom)
         surface = height * width * output.atom * np.dtype(output.dtype).itemsize
         arrays.reserve(surfaces * surface)
-        layout.check("an output", output.address, (surfaces - 1) * output.surface_stride + surface)
+        addresses.check("an output", output.address, (surfaces - 1) * output.surface_stride + surface)
     return Capture(
         manifest.producer,
         manifest.model,
@@ -262,12 +262,12 @@ def _read_cores(entries: list[JobEntry]) -> tuple[int, ...]:
     return cores if any(cores) else ()
 
 
-def _read_jobs(entries: list[JobEntry], layout: _Layout) -> tuple[tuple[Stream, ...], ...]:
+def _read_jobs(entries: list[JobEntry], addresses: _AddressMap) -> tuple[tuple[Stream, ...], ...]:
     jobs = tuple(tuple(Stream(task.address, task.words) for task in job.tasks) for job in entries)
     if not jobs or not all(jobs):
         raise InputError("it has no jobs, or a job has no tasks")
     if sum(stream.words for job in jobs for stream in job) > MAX_CAPTURE_WORDS:
         raise InputError(f"its jobs have more than the limit of {MAX_CAPTURE_WORDS} commands")
     for stream in itertools.chain.from_iterable(jobs):
-        layout.check("a task", stream.address, stream.words * WORD_BYTES)
+        addresses.check("a task", stream.address, stream.words * WORD_BYTES)
     return jobs

@@ -6,7 +6,7 @@ from difflib import SequenceMatcher
 from itertools import zip_longest
 
 from pydelegate.npu.registers import CNA, DPU, DPU_RDMA, PC, PPU, PPU_RDMA
-from pydelegate.streams.listing import ListedTask
+from pydelegate.streams.listing import UNKNOWN, ListedTask
 
 # Where buffers happen to lie: these differ between any two producers.
 _ADDRESSES = {
@@ -46,7 +46,7 @@ class TaskDifference:
 def diff_tasks(
     left: Sequence[ListedTask], right: Sequence[ListedTask], ignore_addresses: bool = False
 ) -> list[TaskDifference]:
-    """The tasks that differ. They are paired by their shapes, so that one extra task does not shift all the rest."""
+    """List the tasks that differ. They are paired by their outlines, so that one extra task does not shift the rest."""
     differences = []
     for one, other in _pairs(left, right):
         fields = _diff_fields(one, other) if one and other else []
@@ -67,7 +67,7 @@ def diff_tasks(
 def _pairs(
     left: Sequence[ListedTask], right: Sequence[ListedTask]
 ) -> Iterator[tuple[ListedTask | None, ListedTask | None]]:
-    ones, others = ([task.summary.partition(",")[0] for task in side] for side in (left, right))
+    ones, others = ([task.outline for task in side] for side in (left, right))
     for _, start, stop, other_start, other_stop in SequenceMatcher(None, ones, others, autojunk=False).get_opcodes():
         yield from zip_longest(left[start:stop], right[other_start:other_stop])
 
@@ -82,7 +82,7 @@ def _diff_fields(left: ListedTask, right: ListedTask) -> list[FieldDifference]:
 
 
 def _settings(task: ListedTask) -> dict[tuple[str, str], int]:
-    """Every field that the task starts with. Each lookup-table entry that it uploads counts as one."""
+    """Collect every field that the task starts with. Each lookup-table entry that it uploads counts as one."""
     settings = {}
     entries = 0
     for command in task.inherited + task.commands:
@@ -91,6 +91,6 @@ def _settings(task: ListedTask) -> dict[tuple[str, str], int]:
             entries += 1
         elif command.fields:
             settings.update({(command.name, field): value for field, value in command.fields.items()})
-        elif command.name == "UNKNOWN":
+        elif command.name == UNKNOWN:
             settings[f"{command.target:#06x}:{command.address:#06x}", "value"] = command.value
     return settings

@@ -14,6 +14,8 @@ from pydelegate.npu.timing import stock_timing
 from pydelegate.streams.summary import summarize, summarize_registers
 
 RESERVED = "reserved"  # the field that holds a register's unnamed bits, in place
+UNKNOWN = "UNKNOWN"  # the name of a command that is neither a register nor one of the three others
+_UNREADABLE = "unreadable task"
 _REGISTERS = {register.name: register for register in BY_ADDRESS.values()}
 
 
@@ -26,7 +28,7 @@ class ListedCommand:
     fields: Mapping[str, int]
 
     def encode(self) -> int:
-        """The command word. A register's is built from its name and fields alone."""
+        """Return the command word. A register's is built from its name and fields alone."""
         register = _REGISTERS.get(self.name)
         if register is None:
             return Command(self.target, self.address, self.value).encode()
@@ -39,13 +41,14 @@ class ListedCommand:
 class ListedTask:
     index: int  # counts through the whole file
     node: str  # the operations that it belongs to, where the file says
-    summary: str
+    outline: str  # its kind and shapes
+    summary: str  # that, and its post-ops
     hazards: tuple[str, ...]
     undecoded: str | None  # why the simulator would refuse it
     estimated_ms: float | None
     commands: tuple[ListedCommand, ...]
     inherited: tuple[ListedCommand, ...]  # registers that it leaves as an earlier task set them
-    warnings: tuple[str, ...] = ()  # hazards that the simulator tolerates
+    warnings: tuple[str, ...]  # hazards that the simulator tolerates
 
 
 @lru_cache(maxsize=16384)
@@ -61,7 +64,7 @@ def decode_command(word: int) -> ListedCommand:
         blocks = {name: block for name, block in Enable.__members__.items() if block.bit_count() == 1}
         fields = {name.lower(): int(bool(command.value & block)) for name, block in blocks.items()}
     else:
-        name, fields = "MARKER" if command.target == MARKER_TARGET else "NOP" if word in NO_OPS else "UNKNOWN", {}
+        name, fields = "MARKER" if command.target == MARKER_TARGET else "NOP" if word in NO_OPS else UNKNOWN, {}
     return ListedCommand(name, *command, fields)
 
 
@@ -78,14 +81,14 @@ def _list_task(
 ) -> ListedTask:
     commands = tuple(map(decode_command, words))
     if isinstance(state, StreamError):
-        return ListedTask(index, node, "unreadable task", _as_hazard(state), str(state), None, commands, ())
+        return ListedTask(index, node, _UNREADABLE, _UNREADABLE, _as_hazard(state), str(state), None, commands, (), ())
     try:
         task, refusal = decode_task(state), None
-        summary, ms = summarize(task), stock_timing(target).estimate_task(decoded_workload(task, words)).ms
+        phrases, ms = summarize(task), stock_timing(target).estimate_task(decoded_workload(task, words)).ms
     except StreamError as error:
-        summary, ms, refusal = summarize_registers(state), None, error
+        phrases, ms, refusal = [summarize_registers(state)], None, error
     if uploads_table(words):
-        summary += ", with a table upload"
+        phrases.append("with a table upload")
     inherited = tuple(
         decode_command(write(register, value))
         for register, value in state.values.items()
@@ -94,18 +97,19 @@ def _list_task(
     refused = _hazards(state, target, Standing.REFUSED)
     warnings = tuple(hazard for hazard in _hazards(state, target, Standing.TOLERATED) if hazard not in refused)
     hazards = (*refused, *_as_hazard(refusal))
+    undecoded = str(refusal) if refusal else None
     return ListedTask(
-        index, node, summary, hazards, str(refusal) if refusal else None, ms, commands, inherited, warnings
+        index, node, phrases[0], ", ".join(phrases), hazards, undecoded, ms, commands, inherited, warnings
     )
 
 
 def _as_hazard(refusal: StreamError | None) -> tuple[str, ...]:
-    """The decoder itself meets a few hazards, such as a task without its trailer."""
+    """List the decoder's refusal if it is a hazard, as a task without its trailer is."""
     return (str(refusal),) if isinstance(refusal, HazardError) else ()
 
 
 def _states(streams: Sequence[Sequence[int]]) -> Iterator[TaskRegisters | StreamError]:
-    """Each task's registers, or why they cannot be known. After such a task, nothing earlier is assumed."""
+    """Yield each task's registers, or why they cannot be known. After such a task, nothing earlier is assumed."""
     core = CoreState()
     for words in streams:
         try:

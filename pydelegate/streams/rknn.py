@@ -29,20 +29,20 @@ _MAX_USES_OF_A_COMMAND = 64
 
 
 # FlatBuffer field numbers. The format has no published schema, so the names are ours.
-class _Root(enum.IntEnum):
+class _RootField(enum.IntEnum):
     GRAPHS = 2
     COMPILER = 7
     PLATFORM = 8
     BLOBS = 20
 
 
-class _Graph(enum.IntEnum):
+class _GraphField(enum.IntEnum):
     TENSORS = 0
     NODES = 1
     RELOCATIONS = 7
 
 
-class _Tensor(enum.IntEnum):
+class _TensorField(enum.IntEnum):
     KIND = 2
     NAME = 5
     SIZE = 12
@@ -50,18 +50,18 @@ class _Tensor(enum.IntEnum):
     BLOB = 18
 
 
-class _Node(enum.IntEnum):
+class _NodeField(enum.IntEnum):
     OPERATOR = 1
     TASK_COUNTS = 10
     TABLE_UPLOADS = 11
 
 
-class _Relocation(enum.IntEnum):
+class _RelocationField(enum.IntEnum):
     TENSOR_NAME = 0
     ENTRIES = 1
 
 
-class _Kind(enum.IntEnum):
+class _TensorKind(enum.IntEnum):
     INPUT = 1
     OUTPUT = 2
     INTERNAL = 3
@@ -69,7 +69,7 @@ class _Kind(enum.IntEnum):
     TASKS = 10
 
 
-_ACTIVATIONS = (_Kind.INPUT, _Kind.OUTPUT, _Kind.INTERNAL)
+_ACTIVATIONS = (_TensorKind.INPUT, _TensorKind.OUTPUT, _TensorKind.INTERNAL)
 
 
 @dataclass(frozen=True)
@@ -87,7 +87,7 @@ class RknnModel:
     lists: tuple[tuple[RknnTask, ...], ...]  # as in LIST_NAMES
 
 
-class _Fields:
+class _FlatTable:
     """A FlatBuffer table, read by field number. An absent field is zero or empty."""
 
     def __init__(self, data: bytes, position: int) -> None:
@@ -110,14 +110,14 @@ class _Fields:
     def text(self, field: int) -> str:
         return self.array(field, "u1")[:_LONGEST_NAME].tobytes().decode(errors="replace")
 
-    def tables(self, field: int) -> list["_Fields"]:
+    def tables(self, field: int) -> list["_FlatTable"]:
         distances = self.array(field, "<u4").tolist()
         start = self.table.Vector(self._offset(field)) if distances else 0
-        return [_Fields(self.table.Bytes, start + 4 * index + distance) for index, distance in enumerate(distances)]
+        return [_FlatTable(self.table.Bytes, start + 4 * index + distance) for index, distance in enumerate(distances)]
 
 
 def read_rknn(content: bytes) -> RknnModel:
-    """Whatever is wrong with the file is an InputError."""
+    """Read the task lists of a .rknn file. Whatever is wrong with the file raises InputError."""
     if len(content) < _HEADER.size or not content.startswith(MAGIC):
         raise InputError("this is not a .rknn file")
     length = _HEADER.unpack_from(content)[2]
@@ -127,25 +127,25 @@ def read_rknn(content: bytes) -> RknnModel:
     if data[4:8] != MAGIC:
         raise InputError("the .rknn file holds no RK3588 model: it is encrypted, damaged or for an older chip")
     try:
-        return _read_model(_Fields(data, int.from_bytes(data[:4], "little")))
+        return _read_model(_FlatTable(data, int.from_bytes(data[:4], "little")))
     except InputError:
         raise
     except (struct.error, IndexError, TypeError, ValueError) as error:  # how flatbuffers and NumPy meet a bad offset
         raise InputError("the .rknn file is damaged: an offset or index points outside it") from error
 
 
-def _read_model(root: _Fields) -> RknnModel:
-    platform = root.text(_Root.PLATFORM)
+def _read_model(root: _FlatTable) -> RknnModel:
+    platform = root.text(_RootField.PLATFORM)
     if "rk3588" not in platform.lower():
         raise InputError(f"the .rknn file is for {platform[:40]!r}, and only the RK3588's registers are known")
-    graph = root.tables(_Root.GRAPHS)[0]
-    tensors, blobs = graph.tables(_Graph.TENSORS), root.tables(_Root.BLOBS)
-    commands, records = (_blob(tensors, blobs, kind) for kind in (_Kind.COMMANDS, _Kind.TASKS))
+    graph = root.tables(_RootField.GRAPHS)[0]
+    tensors, blobs = graph.tables(_GraphField.TENSORS), root.tables(_RootField.BLOBS)
+    commands, records = (_blob(tensors, blobs, kind) for kind in (_TensorKind.COMMANDS, _TensorKind.TASKS))
     if len(commands) % WORD_BYTES or len(records) % _TASK.size:
         raise InputError("the .rknn file is damaged: its commands or task records end in the middle of one")
     words = _relocate(np.frombuffer(commands, "<u8").tolist(), graph, tensors)
 
-    nodes = graph.tables(_Graph.NODES)
+    nodes = graph.tables(_GraphField.NODES)
     shares = [_task_counts(node) for node in nodes]
     sizes = [sum(share[position] for share in shares) for position in range(len(LIST_NAMES))]
     entries = list(_TASK.iter_unpack(records))
@@ -153,7 +153,7 @@ def _read_model(root: _Fields) -> RknnModel:
         raise InputError(f"the .rknn file is damaged: its nodes claim {sum(sizes)} tasks and it holds {len(entries)}")
     if sum(amount for _, amount, _ in entries) > _MAX_USES_OF_A_COMMAND * len(words):
         raise InputError("the .rknn file is damaged: its tasks claim far more commands than it holds")
-    operators = [node.text(_Node.OPERATOR) for node in nodes]
+    operators = [node.text(_NodeField.OPERATOR) for node in nodes]
     tasks: list[RknnTask] = []
     for node, amount, offset in entries:
         stream = words[offset // WORD_BYTES : offset // WORD_BYTES + amount + TRAILER_WORDS]
@@ -161,41 +161,43 @@ def _read_model(root: _Fields) -> RknnModel:
             raise InputError(f"the .rknn file is damaged: task {len(tasks)} lies outside the commands")
         tasks.append(RknnTask(operators[node], offset, tuple(stream)))
     return RknnModel(
-        compiler=root.text(_Root.COMPILER).partition("(")[0],  # the version, without its build
+        compiler=root.text(_RootField.COMPILER).partition("(")[0],  # the version, without its build
         operators=tuple(operator for operator in operators if operator not in _MARKERS),
         command_blob_bytes=len(commands),
         lists=tuple(tuple(tasks[sum(sizes[:index]) : sum(sizes[: index + 1])]) for index in range(len(sizes))),
     )
 
 
-def _kind(tensor: _Fields) -> int:
-    return tensor.number(_Tensor.KIND, number_types.Uint8Flags)
+def _kind(tensor: _FlatTable) -> int:
+    return tensor.number(_TensorField.KIND, number_types.Uint8Flags)
 
 
-def _blob(tensors: list[_Fields], blobs: list[_Fields], kind: _Kind) -> bytes:
+def _blob(tensors: list[_FlatTable], blobs: list[_FlatTable], kind: _TensorKind) -> bytes:
     for tensor in tensors:
         if _kind(tensor) == kind:
-            return blobs[tensor.number(_Tensor.BLOB)].array(0, "u1").tobytes()
+            return blobs[tensor.number(_TensorField.BLOB)].array(0, "u1").tobytes()
     raise InputError(f"the .rknn file holds no NPU {kind.name.lower()}")
 
 
-def _task_counts(node: _Fields) -> list[int]:
-    """How many tasks the node adds to each list."""
-    counts = node.array(_Node.TASK_COUNTS, "<u4")[: len(LIST_NAMES)].tolist()
+def _task_counts(node: _FlatTable) -> list[int]:
+    """Count the tasks that the node adds to each list."""
+    counts = node.array(_NodeField.TASK_COUNTS, "<u4")[: len(LIST_NAMES)].tolist()
     counts += [0] * (len(LIST_NAMES) - len(counts))
-    return [counts[0] + int(node.array(_Node.TABLE_UPLOADS, "<u4")[:1].sum()), *counts[1:]]
+    return [counts[0] + int(node.array(_NodeField.TABLE_UPLOADS, "<u4")[:1].sum()), *counts[1:]]
 
 
-def _relocate(words: list[int], graph: _Fields, tensors: list[_Fields]) -> list[int]:
+def _relocate(words: list[int], graph: _FlatTable, tensors: list[_FlatTable]) -> list[int]:
     """Lay the commands, the constants and the activations out in turn, and write their addresses in."""
     addresses, free = {}, _FIRST_ADDRESS + len(words) * WORD_BYTES
     for tensor in tensors:
         if _kind(tensor) not in _ACTIVATIONS:
-            free = addresses[tensor.text(_Tensor.NAME)] = round_up(free, TASK_ALIGNMENT)
-            free += tensor.number(_Tensor.SIZE)
+            free = addresses[tensor.text(_TensorField.NAME)] = round_up(free, TASK_ALIGNMENT)
+            free += tensor.number(_TensorField.SIZE)
     for tensor in tensors:
         if _kind(tensor) in _ACTIVATIONS:
-            addresses[tensor.text(_Tensor.NAME)] = round_up(free, TASK_ALIGNMENT) + tensor.number(_Tensor.OFFSET)
+            addresses[tensor.text(_TensorField.NAME)] = round_up(free, TASK_ALIGNMENT) + tensor.number(
+                _TensorField.OFFSET
+            )
 
     def set_value(index: int, value: int) -> None:
         words[index] = Command.decode(words[index])._replace(value=value & _ADDRESS_MASK).encode()
@@ -204,8 +206,11 @@ def _relocate(words: list[int], graph: _Fields, tensors: list[_Fields]) -> list[
         if (command.target, command.address) == (PC.target, PC.BASE_ADDRESS.address):
             set_value(index, command.value + _FIRST_ADDRESS)
     remaining = len(words)
-    for relocation in graph.tables(_Graph.RELOCATIONS):
-        name, entries = relocation.text(_Relocation.TENSOR_NAME), relocation.array(_Relocation.ENTRIES, "<u4,<u4")
+    for relocation in graph.tables(_GraphField.RELOCATIONS):
+        name, entries = (
+            relocation.text(_RelocationField.TENSOR_NAME),
+            relocation.array(_RelocationField.ENTRIES, "<u4,<u4"),
+        )
         remaining -= len(entries)
         if name not in addresses or remaining < 0:
             raise InputError(f"the .rknn file is damaged: the addresses of tensor {name[:40]!r} cannot be filled in")

@@ -21,18 +21,19 @@ from pydelegate.npu.registers import DPU, PPU
 _SHORT_NAMES = {FLOAT16: "fp16", BFLOAT16: "bf16", FLOAT32: "fp32"}
 
 
-def summarize(task: Description) -> str:
+def summarize(task: Description) -> list[str]:
+    """Describe a task in phrases: first its kind and shapes, and then each of its post-ops."""
     if isinstance(task, PoolTask):
         shapes = f"{_shape(task.features, task.element)} -> {_shape(task.output, task.element)}"
         kind = f"{task.method.name.lower()} pool {_window(task.kernel, task.stride)}"
-        return f"{_types(Types.of(task.element))}{kind} {shapes}"
+        return [f"{_types(Types.of(task.element))}{kind} {shapes}"]
     if isinstance(task, ChannelMaxTask):
-        return f"fp16 max over channels {_shape(task.features, FLOAT16)} -> {task.features.width} values"
-    return _move(task) if isinstance(task, MoveTask) else _dpu(task)
+        return [f"fp16 max over channels {_shape(task.features, FLOAT16)} -> {task.features.width} values"]
+    return [_move(task)] if isinstance(task, MoveTask) else _dpu(task)
 
 
 def _move(task: MoveTask) -> str:
-    """Shapes count atoms, since these tasks do not say what the atoms hold."""
+    """Describe a layout change. Its shapes count atoms, since these tasks do not say what the atoms hold."""
     read = "x".join(map(str, (len(task.features.surfaces), task.features.height, task.features.width)))
     output, bits = task.output, task.element.bits
     kind, written = {
@@ -44,8 +45,8 @@ def _move(task: MoveTask) -> str:
     return f"{kind} {read} atoms -> {written}"
 
 
-def _dpu(task: DpuTask) -> str:
-    source, steps = task.source, _steps(task)
+def _dpu(task: DpuTask) -> list[str]:
+    source, post_ops = task.source, _post_ops(task)
     output = _shape(task.output, task.types.output)
     if isinstance(source, Convolution):
         kind = _convolution(source)
@@ -53,17 +54,17 @@ def _dpu(task: DpuTask) -> str:
             output = f"{task.output.height}x{task.output.width}x{source.kernels}"
     elif source.repeat > 1:
         kind = f"upsample x{source.repeat}"
-    elif steps or task.out_scale != 1 << task.out_shift or task.out_offset:
+    elif post_ops or task.out_scale != 1 << task.out_shift or task.out_offset:
         kind = "elementwise"
     else:
         kind = "copy" if task.types.input is task.types.output else "convert"
     if task.fill and task.fill.proven:
-        steps.append(f"fill from channel {task.fill.first}")
-    return ", ".join([f"{_types(task.types)}{kind} {_shape(task.features, task.types.input)} -> {output}", *steps])
+        post_ops.append(f"fill from channel {task.fill.first}")
+    return [f"{_types(task.types)}{kind} {_shape(task.features, task.types.input)} -> {output}", *post_ops]
 
 
 def _types(types: Types) -> str:
-    """Nothing for 8 bits throughout."""
+    """Name the types that a task reads and writes, unless they are 8 bits throughout."""
     read, written = (_SHORT_NAMES.get(element, element.name) for element in (types.input, types.output))
     if read != written:
         return f"{read} to {written} "
@@ -71,7 +72,7 @@ def _types(types: Types) -> str:
 
 
 def summarize_registers(task: TaskRegisters) -> str:
-    """The little that can be said of a task that the decoder refuses: its blocks, and the size that they are told."""
+    """Describe a task that the decoder refuses, by its blocks and the size that they are given."""
     if task.enable == Enable.POOLING:
         kind, sizes = "pool", (PPU.DATA_CUBE_OUT_HEIGHT, PPU.DATA_CUBE_OUT_WIDTH, PPU.DATA_CUBE_OUT_CHANNEL)
     else:
@@ -107,30 +108,32 @@ def _convolution(source: Convolution) -> str:
     return f"{kind} {_window(source.kernel, source.stride)}{spread}"
 
 
-def _steps(task: DpuTask) -> list[str]:
+def _post_ops(task: DpuTask) -> list[str]:
     converts = isinstance(task.source, Convolution) and task.source.converter and task.source.converter.signed
-    steps = (["input converter"] if converts else []) + _stage(task.bs) + _stage(task.bn)
+    post_ops = (["input converter"] if converts else []) + _affine(task.bs) + _affine(task.bn)
     if task.table:
-        steps.append("table")
+        post_ops.append("table")
     if task.elementwise and isinstance(task.elementwise.operand, Cube):
-        steps.append(f"{task.elementwise.combine.value} tensor")
+        post_ops.append(f"{task.elementwise.combine.value} tensor")
     elif task.elementwise:
-        steps.append(f"{task.elementwise.combine.value} {task.elementwise.operand}")
+        post_ops.append(f"{task.elementwise.combine.value} {task.elementwise.operand}")
     if task.relu:
-        steps.append("relu")
-    if isinstance(task.source, Convolution):
-        steps += ["keeps weights"] * task.source.keeps_weights + ["keeps input"] * task.source.keeps_features
-    return steps
+        post_ops.append("relu")
+    if isinstance(task.source, Convolution) and task.source.keeps_weights:
+        post_ops.append("keeps weights")
+    if isinstance(task.source, Convolution) and task.source.keeps_features:
+        post_ops.append("keeps input")
+    return post_ops
 
 
-def _stage(stage: AffineOp | None) -> list[str]:
-    if stage is None:
+def _affine(unit: AffineOp | None) -> list[str]:
+    if unit is None:
         return []
-    steps = [] if stage.addend is None else ["bias"]
-    if stage.prelu:
-        steps.append("prelu")
-    elif stage.multiplier is not None:
-        steps.append("per-channel scale" if isinstance(stage.multiplier, PerChannel) else "scale")
-    if stage.relu:
-        steps.append("relu" if stage.limit is None else "clamp")
-    return steps
+    post_ops = [] if unit.addend is None else ["bias"]
+    if unit.prelu:
+        post_ops.append("prelu")
+    elif unit.multiplier is not None:
+        post_ops.append("per-channel scale" if isinstance(unit.multiplier, PerChannel) else "scale")
+    if unit.relu:
+        post_ops.append("relu" if unit.limit is None else "clamp")
+    return post_ops

@@ -1,4 +1,4 @@
-"""A rule's advice is the same for every node. This replaces it where it would not help the node at hand."""
+"""Fits a rule's advice, which is the same for every node, to the node at hand."""
 
 from dataclasses import replace
 from functools import cache
@@ -17,13 +17,13 @@ NOT_QUANTISED = NoChangeNeeded("Nothing: it works on indices, sizes or flags, wh
 
 
 def with_sound_advice(plan: Plan) -> Plan:
-    """An option is named only after a plan with it has claimed the node."""
+    """Replace the advice that would not help. An option is named only if a plan with it claims the node."""
 
     @cache
     def in_half_precision(policy: str) -> Plan:
         return compiler.plan_graph(plan.graph, replace(plan.settings, fp16=True, policy=policy))
 
-    def mended(op: Operation, refusal: Refusal) -> Refusal:
+    def corrected(op: Operation, refusal: Refusal) -> Refusal:
         if refusal.rule == FLOAT_IS_ALLOWED.text and op.index in in_half_precision(plan.settings.policy).refusals:
             refusal = in_half_precision("all").refusals.get(op.index) or replace(refusal, advice=SLOWER_IN_HALF)
         if refusal.advice == QUANTISE and not any(map(_holds_real_numbers, op.outputs)):
@@ -31,7 +31,7 @@ def with_sound_advice(plan: Plan) -> Plan:
         return refusal
 
     on_cpu = (op for op in plan.graph.operations if op.index in plan.refusals)
-    return replace(plan, refusals={op.index: mended(op, plan.refusals[op.index]) for op in on_cpu})
+    return replace(plan, refusals={op.index: corrected(op, plan.refusals[op.index]) for op in on_cpu})
 
 
 def _holds_real_numbers(tensor: Tensor) -> bool:

@@ -1,4 +1,4 @@
-"""A model's inputs from NumPy's files, for sound, tokens and models with several inputs."""
+"""Reads a model's inputs from NumPy's files, for sound, tokens and models with several inputs."""
 
 import tokenize
 import zipfile
@@ -18,7 +18,7 @@ Details = Mapping[str, Any]  # an item of `get_input_details()`
 
 
 def read_arrays(path: Path, inputs: Sequence[Details]) -> tuple[list[dict[int, NDArray[Any]]], str]:
-    """The feeds that a file holds, and in words which array went to which input."""
+    """Read the feeds that a file holds. Also returns a sentence on which array went to which input."""
     arrays = _load(path)
     stacks, notes = {}, []
     for details, key in zip(inputs, _match(path, arrays, inputs), strict=True):
@@ -46,12 +46,12 @@ def _load(path: Path) -> dict[str, NDArray[Any]]:
 
 
 def _names(details: Details) -> list[str]:
-    """Converters wrap the name that the model's author gave, as in "serving_default_tokens:0"."""
+    """List an input's names. Converters wrap the one that the author gave, as in "serving_default_tokens:0"."""
     return [details["name"], details["name"].removeprefix("serving_default_").removesuffix(":0")]
 
 
 def _match(path: Path, arrays: Mapping[str, NDArray[Any]], inputs: Sequence[Details]) -> list[str]:
-    """By name, or else in order where the arrays have no names. A lone input takes the one array that fits it."""
+    """Choose each input's array: by name, or in order if they have none. A lone input takes the one that fits it."""
     keys = list(arrays)
     named = [next((name for name in _names(details) if name in keys), None) for details in inputs]
     if None not in named and len(set(named)) == len(inputs):
@@ -71,7 +71,7 @@ def _match(path: Path, arrays: Mapping[str, NDArray[Any]], inputs: Sequence[Deta
 
 
 def _samples(values: NDArray[Any], details: Details) -> int:
-    """0 where the shape does not fit. Axes of size 1 may differ, since they change no order."""
+    """Count the samples in an array, or return 0 if its shape does not fit. Axes of size 1 may differ."""
 
     def significant(sizes: Sequence[int]) -> list[int]:
         return [size for size in sizes if size != 1]
@@ -83,7 +83,7 @@ def _samples(values: NDArray[Any], details: Details) -> int:
 
 
 def _stack(values: NDArray[Any], details: Details, what: str) -> NDArray[Any]:
-    """As [samples, *the input's shape]."""
+    """Reshape an array to [samples, *the input's shape]."""
     shape = details["shape"].tolist()
     if samples := _samples(values, details):
         return values.reshape(samples, *shape)
@@ -91,7 +91,7 @@ def _stack(values: NDArray[Any], details: Details, what: str) -> NDArray[Any]:
 
 
 def _convert(values: NDArray[Any], details: Details, what: str) -> tuple[NDArray[Any], str]:
-    """Floats are real values, which a quantised input gets in its steps. Integers are taken as they are."""
+    """Convert an array to the input's type, and say how. Floats are quantised; integers are taken as they are."""
     dtype: np.dtype[Any] = np.dtype(details["dtype"])
     scale, zero_point = details["quantization"]
     if values.dtype == dtype:
@@ -106,7 +106,9 @@ def _convert(values: NDArray[Any], details: Details, what: str) -> tuple[NDArray
             limits, steps = np.iinfo(dtype), np.rint(values.astype(np.float64) / scale) + zero_point
             kept = np.clip(steps, limits.min, limits.max)
             clipped = float((kept != steps).mean())
-            return kept.astype(dtype, order="C"), ", quantised" + f" with {clipped:.1%} clipped" * bool(clipped)
+            return kept.astype(
+                dtype, order="C"
+            ), f", quantised with {clipped:.1%} clipped" if clipped else ", quantised"
         converted = values.astype(dtype, order="C")
     if (np.isfinite(converted) != np.isfinite(values) if dtype.kind in "fc" else converted != values).any():
         raise InputError(f"{refusal}: they run from {values.min():g} to {values.max():g}")

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -29,12 +29,11 @@ from pydelegate.vision.preprocessing import Preprocessing
 DEFAULT_RUNS = 20
 WARMUP_RUNS = 3  # after the first run
 MAX_STREAMS = 64
-CPU, OURS = "cpu", "pydelegate"
 _QUARTILES = (25, 50, 75)
 
 
 @dataclass(frozen=True)
-class Column:
+class BenchColumn:
     """The wall-clock times of one way to run the model."""
 
     name: str  # "cpu", "pydelegate", or another delegate's path
@@ -89,22 +88,25 @@ class Benchmark:
     conclusive: bool  # `compare` had layers to check, and none lay out of its reach
     overflows: int  # runs of a partition that the CPU did again, since half precision could not hold them
     breakdown: Breakdown
-    columns: tuple[Column, ...]
-    turned_off: dict[str, str] = field(default_factory=dict)  # what failed the check on this board, and how
-    estimates: tuple[Forecast, ...] = ()
-    added_options: dict[str, str] = field(default_factory=dict)  # without which the model stays on the CPU
+    columns: tuple[BenchColumn, ...]
+    turned_off: dict[str, str]  # what failed the check on this board, and how
+    estimates: tuple[Forecast, ...]
+    added_options: dict[str, str]  # without which the model stays on the CPU
 
 
 class _Contender:
     """Runs a model with our delegate, with another delegate's library, or with neither, and keeps the times."""
 
-    def __init__(self, model: Path, name: str, options: DelegateOptions | None = None, **arguments: Any) -> None:
-        self.model, self.name, self.options = model, name, options
+    def __init__(
+        self, model: Path, library: str | None = None, options: DelegateOptions | None = None, **arguments: Any
+    ) -> None:
+        self.model, self.library, self.options = model, library, options
+        self.name = "pydelegate" if options is not None else library or "cpu"
         self.state: DelegateState | None = None
         self.times: list[tuple[float, float, float]] = []  # in all, in the delegate, on the device
         started = time.perf_counter()
         if options is None:
-            self.interpreter = open_model(model, [] if name == CPU else [load_external(name, {})], **arguments)
+            self.interpreter = open_model(model, [] if library is None else [load_external(library, {})], **arguments)
         else:
             delegated = open_delegated(model, options, **arguments)
             self.interpreter, self.state = delegated.interpreter, delegated.state
@@ -147,10 +149,10 @@ def bench(
     open_device(resolved).close()
 
     contender = partial(_Contender, model, num_threads=cpu_threads)
-    cpu, ours = contender(CPU), contender(OURS, options)
+    cpu, ours = contender(), contender(options=options)
     assert ours.state is not None
     if added := options_to_add(model, options, ours.state.plans):
-        ours = contender(OURS, {**options, **added})
+        ours = contender(options={**options, **added})
     contenders, state = [cpu, ours, *map(contender, other_delegates)], ours.state
     assert state is not None
     rounds = 1 + WARMUP_RUNS + runs
@@ -196,7 +198,7 @@ def bench(
 
 
 def _forecasts(
-    plan: PartitionReport, parts: Breakdown, columns: Sequence[Column], on_board: bool, cpu_threads: int
+    plan: PartitionReport, parts: Breakdown, columns: Sequence[BenchColumn], on_board: bool, cpu_threads: int
 ) -> tuple[Forecast, ...]:
     def forecast(name: str, estimated: float, measured: float, comparable: bool) -> Forecast:
         if not comparable:
@@ -223,7 +225,7 @@ def _check_counts(runs: int, cpu_threads: int, streams: int | None) -> None:
 
 def _throughput(contender: _Contender, feed: Feed, streams: int, runs: int) -> float:
     """Measure inferences a second. Each stream has its own interpreter, delegate and thread, as cameras would."""
-    workers = [_Contender(contender.model, contender.name, contender.options) for _ in range(streams)]
+    workers = [_Contender(contender.model, contender.library, contender.options) for _ in range(streams)]
 
     def work(worker: _Contender, count: int) -> None:
         for _ in range(count):
@@ -243,7 +245,7 @@ def _check_layers(model: Path, feed: Feed, options: DelegateOptions, plan: Plan)
     return quick if quick.first_beyond_bound is None else compare_on(model, [feed], options, plan)
 
 
-def _column(contender: _Contender, cpu: _Contender, rate: float | None, agrees: bool | None) -> Column:
+def _column(contender: _Contender, cpu: _Contender, rate: float | None, agrees: bool | None) -> BenchColumn:
     low, median, high = np.percentile(contender.steady[:, 0], _QUARTILES).tolist()
     difference = 0.0
     for output in cpu.interpreter.get_output_details():
@@ -253,4 +255,4 @@ def _column(contender: _Contender, cpu: _Contender, rate: float | None, agrees: 
             deviation = float(finite.std(dtype=np.float64)) if finite.size else 0
             difference = max(difference, error_in_steps(found, expected, deviation or 1).mean)
     first_run_ms = contender.times[0][0]
-    return Column(contender.name, contender.setup_ms, first_run_ms, median, high - low, rate, difference, agrees)
+    return BenchColumn(contender.name, contender.setup_ms, first_run_ms, median, high - low, rate, difference, agrees)

@@ -25,8 +25,8 @@ from pydelegate.host.model import Feed, Kernels, invoke, needs_xnnpack, open_mod
 from pydelegate.tensor_error import TensorError, error_in_steps, merged
 from pydelegate.tools.feeds import Feeds
 from pydelegate.tools.jobs import DelegateOptions
-from pydelegate.tools.layers.checks import Layer, PartitionCheck, ProgramRunner
-from pydelegate.tools.layers.reference import MendedKernels
+from pydelegate.tools.layers.checks import CheckedLayer, PartitionCheck, ProgramRunner
+from pydelegate.tools.layers.reference import CorrectedKernels
 from pydelegate.tools.session import Progress, open_delegated, plan_for_npu
 from pydelegate.tools.wording import why_nothing_is_delegated
 from pydelegate.vision.preprocessing import Preprocessing
@@ -45,8 +45,8 @@ class LayerError:
     bound: int | None  # NPU nodes only, as are `isolated` and `in_place`
     isolated: TensorError | None
     accumulated: TensorError | None  # None where fusion leaves no result to look at, as is `in_place`
-    in_place: TensorError | None = None
-    note: str | None = None  # where it is not simply held to TFLite's kernel
+    in_place: TensorError | None
+    note: str | None  # where it is not simply held to TFLite's kernel
 
     def exceeds(self, error: TensorError | None) -> bool:
         return error is not None and self.bound is not None and error.max > self.bound
@@ -82,7 +82,7 @@ class Comparison:
 
     @property
     def unchecked_because(self) -> str:
-        """Why no layer was checked, where none was."""
+        """The reason that no layer was checked, for a comparison in which none was."""
         notes = (f"node {layer.index} is {layer.note}" for layer in self.layers if layer.delegated and layer.note)
         return self.note or next(notes, "the NPU's nodes all lie outside the main subgraph")
 
@@ -136,11 +136,11 @@ def _compare(
     while not (delegated and _host_tensors(plan) <= kept):  # once, unless keeping a mask has moved a node to the CPU
         kept |= _host_tensors(plan)
         # The CPU's share of this run uses the same kernels, so that every difference comes from the NPU.
-        delegated = open_delegated(model, options, [MendedKernels()], kernels=kernels, keep=kept)
+        delegated = open_delegated(model, options, [CorrectedKernels()], kernels=kernels, keep=kept)
         plan, *other_plans = delegated.plans
-    mended = MendedKernels()
-    reference = open_model(model, [mended], kernels=kernels, keep=_all_tensors(plan))
-    tally = _Tally(plan, mended.graphs[0] if mended.graphs else plan.graph, first_plan.graph.outputs)
+    corrected = CorrectedKernels()
+    reference = open_model(model, [corrected], kernels=kernels, keep=_all_tensors(plan))
+    tally = _Tally(plan, corrected.graphs[0] if corrected.graphs else plan.graph, first_plan.graph.outputs)
     is_large = sum(sum(part.program.sizes.values()) for part in plan.partitions) > _LARGE_BYTES
     with closing(open_device(replace(delegated.state.options, dump=None))) as device:
         runner = ProgramRunner(device)
@@ -153,7 +153,7 @@ def _compare(
             if is_large and not delegated.state.options.dump:  # each load would be dumped anew
                 unload_programs(delegated.state)
             tally.add(runner, reference, delegated.interpreter)
-    layers = tally.layers(mended.notes)
+    layers = tally.layers(corrected.notes)
     culprit = next((layer.index for layer in layers if layer.beyond_bound), None)
     checked = sum(bool(layer.isolated or layer.in_place) for layer in layers)
     return Comparison(
@@ -228,7 +228,7 @@ class _Tally:
         checked = {index: layer for check in self._checks for index, layer in check.layers.items()}
         return tuple(self._row(op, checked.get(op.index), notes.get(op.index)) for op in self._plan.graph.operations)
 
-    def _row(self, op: Operation, layer: Layer | None, note: str | None) -> LayerError:
+    def _row(self, op: Operation, layer: CheckedLayer | None, note: str | None) -> LayerError:
         return LayerError(
             index=op.index,
             op=op.op,

@@ -59,14 +59,14 @@ def disassemble(path: Path, options: DelegateOptions | None = None) -> Disassemb
 
 
 def disassemble_all(paths: Sequence[Path], options: DelegateOptions) -> list[Disassembly]:
-    """Every file is checked before any model is compiled."""
+    """List the streams of several files. Every file is checked before any model is compiled."""
     resolve_options(options)
     stored = [_stored_streams(path, options) for path in paths]
     return [listing or _model(path, options) for path, listing in zip(paths, stored, strict=True)]
 
 
 def _stored_streams(path: Path, options: DelegateOptions) -> Disassembly | None:
-    """None for a model, which holds no streams. The file's first bytes say which kind it is."""
+    """List a capture or a .rknn file, whichever its first bytes say it is. Returns None for a model."""
     try:
         with path.open("rb") as file:
             if not file.seekable():
@@ -84,29 +84,30 @@ def _stored_streams(path: Path, options: DelegateOptions) -> Disassembly | None:
     raise InputError(f"{path} is not a TFLite model, a capture or a .rknn file" if head else f"{path} is empty")
 
 
-class _Job(NamedTuple):
+class _JobToList(NamedTuple):
     name: str
     streams: Sequence[Sequence[int]]
     labels: Sequence[str]  # for each task
     core: int | None = None
+    multi_core: bool = False
 
 
-def _jobs(jobs: Iterable[_Job], target: Target) -> tuple[ListedJob, ...]:
+def _jobs(jobs: Iterable[_JobToList], target: Target) -> tuple[ListedJob, ...]:
     listed, count = [], 0
-    for name, streams, labels, core in jobs:
-        listed.append(ListedJob(name, name in rknn.LIST_NAMES[1:], list_job(streams, labels, target, count), core))
+    for name, streams, labels, core, multi_core in jobs:
+        listed.append(ListedJob(name, multi_core, list_job(streams, labels, target, count), core))
         count += len(streams)
     return tuple(listed)
 
 
 def _places(cores: Sequence[int]) -> Iterator[tuple[str, int | None]]:
-    """Each job's name, and its core if it shares a submit."""
+    """Yield each job's name, and its core if it shares a submit."""
     for stage, submit in enumerate(submits(cores)):
         for index in submit:
             if len(submit) > 1:
                 yield f"job {index} (stage {stage}, core {cores[index]} of {len(submit)})", cores[index]
             else:
-                yield f"job {index}" + f" (stage {stage}, one core)" * any(cores), None
+                yield f"job {index} (stage {stage}, one core)" if any(cores) else f"job {index}", None
 
 
 def _model(path: Path, options: DelegateOptions) -> Disassembly:
@@ -120,7 +121,7 @@ def _model(path: Path, options: DelegateOptions) -> Disassembly:
             program.jobs, program_jobs(program), _places(program.job_cores), strict=True
         ):
             nodes = [" + ".join(names[node] for node in task.nodes) or "receipt" for task in job.tasks]
-            jobs.append(_Job(f"partition {number}, {name}", streams, nodes, core))
+            jobs.append(_JobToList(f"partition {number}, {name}", streams, nodes, core))
     note = why_nothing_is_delegated(plans) or ""
     return Disassembly(str(path), "pydelegate", note, target, _jobs(jobs, target))
 
@@ -129,7 +130,7 @@ def _capture(path: Path, options: DelegateOptions) -> Disassembly:
     capture = load_capture(path)
     target = capture_target(capture, options)
     places = zip(capture_jobs(capture), _places(capture.job_cores), strict=True)
-    jobs = [_Job(name, job, [""] * len(job), core) for job, (name, core) in places]
+    jobs = [_JobToList(name, job, [""] * len(job), core) for job, (name, core) in places]
     return Disassembly(str(path), capture.producer, capture.note, target, _jobs(jobs, target))
 
 
@@ -139,8 +140,8 @@ def _rknn(path: Path) -> Disassembly:
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
     jobs = [
-        _Job(name, [task.words for task in tasks], [task.operator for task in tasks])
-        for name, tasks in zip(rknn.LIST_NAMES, model.lists, strict=True)
+        _JobToList(name, [task.words for task in tasks], [task.operator for task in tasks], multi_core=number > 0)
+        for number, (name, tasks) in enumerate(zip(rknn.LIST_NAMES, model.lists, strict=True))
         if tasks
     ]
     counts = RknnCounts(

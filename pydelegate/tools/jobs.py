@@ -32,7 +32,7 @@ def capture_jobs(capture: Capture) -> Jobs:
 
 
 def capture_target(capture: Capture, options: DelegateOptions) -> Target:
-    """The kernel driver that the options name, or else the capture. Rockchip's compiler implies its own."""
+    """Return the kernel driver that the options name, or else the capture. Rockchip's compiler implies its own."""
     if "target" in options:
         return resolve_options(options).target
     return capture.target or (Target.RKNPU if capture.producer.startswith("rknn") else Target.ROCKET)

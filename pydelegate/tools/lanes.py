@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 
 def assign_lanes(sources: Sequence[Sequence[int]]) -> list[int]:
-    """Each row's lane, given the earlier rows that it reads. No lane passes through a node that it does not feed."""
+    """Give each row a lane, from the earlier rows that it reads. A lane passes only through nodes that it feeds."""
     last_reader = list(range(len(sources)))
     for row, reads in enumerate(sources):
         for source in reads:

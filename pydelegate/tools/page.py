@@ -26,7 +26,7 @@ class _Row(NamedTuple):
 
     @property
     def height(self) -> int:
-        return _CPU_ROW if self.colour == "cpu" else _ROW
+        return _CPU_ROW if isinstance(self.subject, NodeReport) and not self.subject.delegated else _ROW
 
 
 class _Edge(NamedTuple):
@@ -76,7 +76,7 @@ def _colour(partition: int | None) -> str:
 
 
 def _rows(nodes: list[NodeReport]) -> list[_Row]:
-    """One for each node, and for each input just before its first reader."""
+    """Make a row for each node, and one for each input just before its first reader."""
     rows: list[_Row] = []
     row_of: dict[int, int] = {}  # by tensor
     for node in nodes:

@@ -1,4 +1,4 @@
-"""What runs where, and why. The decisions are the delegate's own; this only adds them up."""
+"""Reports what runs where, and why. The decisions are the delegate's own; this only adds them up."""
 
 import math
 from collections import Counter, defaultdict
@@ -44,7 +44,7 @@ class NodeReport:
     inputs: tuple[TensorInfo, ...]  # without constants
     outputs: tuple[TensorInfo, ...]
     is_output: bool  # one of its results leaves the subgraph
-    estimated_cpu_ms: float = 0.0  # on one Cortex-A76 core, wherever it runs
+    estimated_cpu_ms: float  # on one Cortex-A76 core, wherever it runs
 
 
 @dataclass(frozen=True)
@@ -62,8 +62,8 @@ class PartitionDetails:
     estimated_traffic_bytes: int
     estimated_ms: float
     ended_by: tuple[int, ...]  # the CPU nodes that read its results
-    stages: tuple[StageReport, ...] = ()
-    estimated_host_ms: float = 0.0
+    stages: tuple[StageReport, ...]
+    estimated_host_ms: float
 
 
 @dataclass(frozen=True)
@@ -78,7 +78,7 @@ class Reason:
     macs: int
     boundary_bytes: int  # handed between these nodes and the NPU
     cuts: int  # partitions that these nodes end, though more NPU work depends on them
-    estimated_ms: float = 0.0  # of the nodes themselves, the handing over and the cuts
+    estimated_ms: float  # of the nodes themselves, the handing over and the cuts
 
 
 @dataclass(frozen=True)
@@ -98,16 +98,16 @@ class PartitionReport:
     partition_details: tuple[PartitionDetails, ...]
     reasons: tuple[Reason, ...]  # the costliest first
     nodes: tuple[NodeReport, ...]
-    cores: int = 1  # that it was compiled for
+    cores: int  # that it was compiled for
+    estimated_host_ms: float  # handing tensors to the NPU and back, on one Cortex-A76 core
+    estimated_cpu_nodes_ms: float
+    estimated_total_ms: float  # those two and the NPU's part
+    estimated_cpu_only_ms: float  # the same core, with no delegate
     turned_off: dict[str, str] = field(default_factory=dict)  # what failed the check on this board, and how
-    estimated_host_ms: float = 0.0  # handing tensors to the NPU and back, on one Cortex-A76 core
-    estimated_cpu_nodes_ms: float = 0.0
-    estimated_total_ms: float = 0.0  # those two and the NPU's part
-    estimated_cpu_only_ms: float = 0.0  # the same core, with no delegate
 
     @property
     def macs_percent(self) -> float:
-        """The share on the NPU. A model without MACs counts its operations instead."""
+        """The NPU's share of the MACs. A model without MACs counts its operations instead."""
         if self.macs_total:
             return 100 * self.macs_delegated / self.macs_total
         return 100 * self.ops_delegated / max(self.ops_total, 1)
@@ -128,7 +128,7 @@ def report_plans(name: str, plans: Sequence[Plan], clock_mhz: float | None = Non
     details: list[PartitionDetails] = []
     nodes: list[NodeReport] = []
     for subgraph, plan in enumerate(plans):
-        placed: dict[int, _Placement] = {}
+        placed: dict[int, _NodeOnNpu] = {}
         cpu_readers = _cpu_readers(plan)
         for part in plan.partitions:
             cost = estimate_program(part.program, clock_mhz)
@@ -163,14 +163,14 @@ def report_plans(name: str, plans: Sequence[Plan], clock_mhz: float | None = Non
 
 
 @dataclass
-class _Placement:
+class _NodeOnNpu:
     partition: int
     ms: float = 0.0
     fused_into: int | None = None
 
 
-def _place(number: int, part: Partition, cost: Estimate) -> dict[int, _Placement]:
-    placed = {operation.index: _Placement(number) for operation in part.operations}
+def _place(number: int, part: Partition, cost: Estimate) -> dict[int, _NodeOnNpu]:
+    placed = {operation.index: _NodeOnNpu(number) for operation in part.operations}
     for node, ms in node_times(part.program, cost).items():
         placed[node].ms = ms
     for main, *others in (node.origins for node in part.rewritten.nodes):
@@ -210,7 +210,7 @@ def _details(
     )
 
 
-def _node(subgraph: int, plan: Plan, operation: Operation, placed: _Placement | None, leaving: Set[int]) -> NodeReport:
+def _node(subgraph: int, plan: Plan, operation: Operation, placed: _NodeOnNpu | None, leaving: Set[int]) -> NodeReport:
     refusal = plan.refusals.get(operation.index)
     return NodeReport(
         subgraph=subgraph,
@@ -256,8 +256,8 @@ def _detail(operation: Operation) -> str:
 
 
 @dataclass
-class _Group:
-    """Keys are a subgraph with the index of a node, a tensor or a partition."""
+class _RuleTally:
+    """Adds up what one rule costs. Each key is a subgraph with the index of a node, a tensor or a partition."""
 
     nodes: dict[tuple[int, int], tuple[Operation, Refusal]] = field(default_factory=dict)
     crossing: dict[tuple[int, int], Tensor] = field(default_factory=dict)
@@ -284,7 +284,7 @@ class _Group:
 
 
 def _rank_reasons(plans: Sequence[Plan]) -> tuple[Reason, ...]:
-    groups: dict[str, _Group] = {}
+    groups: dict[str, _RuleTally] = {}
     for subgraph, plan in enumerate(plans):
         made_by = {tensor.index: number for number, part in enumerate(plan.partitions) for tensor in part.outputs}
         npu_reads = {tensor.index for part in plan.partitions for tensor in part.inputs}
@@ -295,7 +295,7 @@ def _rank_reasons(plans: Sequence[Plan]) -> tuple[Reason, ...]:
         for operation in plan.graph.operations:
             if (refusal := plan.refusals.get(operation.index)) is None:
                 continue
-            group = groups.setdefault(refusal.rule, _Group())
+            group = groups.setdefault(refusal.rule, _RuleTally())
             group.nodes[subgraph, operation.index] = (operation, refusal)
             taken = [tensor for tensor in _reads(operation) if tensor.index in made_by]
             given = [tensor for tensor in operation.outputs if tensor.index in npu_reads]

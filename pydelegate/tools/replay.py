@@ -39,11 +39,11 @@ class ReplayReport:
     estimated_cycles: int | None
     estimated_traffic_bytes: int | None
     estimated_ms: float | None
-    warnings: tuple[str, ...] = ()  # what strict:0 assumed; such a stream gets no estimate
+    warnings: tuple[str, ...]  # what strict:0 assumed; such a stream gets no estimate
 
 
 def replay_file(path: Path, options: DelegateOptions | None = None, clock_mhz: float | None = None) -> ReplayReport:
-    """A stream that the simulator refuses is a failed report. A file that is no capture is an InputError."""
+    """Replay a capture. A stream that the simulator refuses fails the report; a file that is no capture raises."""
     options = options or {}
     resolved, capture = resolve_options(options), load_capture(path)
     target = capture_target(capture, options)

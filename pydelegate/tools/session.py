@@ -15,7 +15,7 @@ from pydelegate.options import environment_options
 from pydelegate.tools.jobs import DelegateOptions
 from pydelegate.verify.plans import PASSES_THE_CHECK
 
-Progress = Callable[[int, int], None]  # told the steps done and the steps in all
+Progress = Callable[[int, int], None]  # told how many rounds are done, and how many there are
 
 # The least first: policy:all leaves the arithmetic as it is.
 _ADDITIONS = ({"policy": "all"}, {"fp16": "1"}, {"fp16": "1", "policy": "all"})

@@ -10,7 +10,7 @@ from pydelegate.program import Program
 
 
 @dataclass(frozen=True)
-class CoreWork:
+class CoreShare:
     core: int
     nodes: tuple[int, ...]  # that it computes, wholly or in part
     tasks: int
@@ -19,11 +19,11 @@ class CoreWork:
 
 @dataclass(frozen=True)
 class StageReport:
-    """One submit."""
+    """One stage of a program: the jobs that one submit starts together."""
 
     shared_by: str | None  # "rows", "channels" or "branches"; None on one core
     estimated_ms: float
-    cores: tuple[CoreWork, ...]
+    cores: tuple[CoreShare, ...]
 
 
 def stage_reports(program: Program, cost: Estimate) -> tuple[StageReport, ...]:
@@ -33,14 +33,14 @@ def stage_reports(program: Program, cost: Estimate) -> tuple[StageReport, ...]:
         for index in submit:
             job = program.jobs[index]
             nodes = sorted({node for task in job.tasks for node in task.nodes})
-            cores.append(CoreWork(job.core, tuple(nodes), len(job.tasks), cost.jobs[index].ms))
+            cores.append(CoreShare(job.core, tuple(nodes), len(job.tasks), cost.jobs[index].ms))
         shared_by = program.jobs[submit.start].shared_by if len(cores) > 1 else None
-        stages.append(StageReport(shared_by, max(work.estimated_ms for work in cores), tuple(cores)))
+        stages.append(StageReport(shared_by, max(share.estimated_ms for share in cores), tuple(cores)))
     return tuple(stages)
 
 
 def node_times(program: Program, cost: Estimate) -> dict[int, float]:
-    """By main node. Where cores share one, the core that spends the longest on it counts."""
+    """Estimate each main node's time. Where cores share a node, the core that spends the longest on it counts."""
     times: dict[int, float] = defaultdict(float)
     for submit in submits(program.job_cores):
         by_core: dict[int, list[float]] = defaultdict(lambda: [0.0] * RKNPU_CORES)

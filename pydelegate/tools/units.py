@@ -17,7 +17,7 @@ def macs(count: int) -> str:
 
 
 def share(part: float, whole: float) -> str:
-    """A percentage that says 0 or 100 only when that is exact."""
+    """Spell a percentage, which says 0 or 100 only when that is exact."""
     if part in (0, whole):
         return "100%" if part else "0%"
     return f"{min(max(100 * part / whole, 0.1), 99.9):.1f}%"
@@ -28,9 +28,9 @@ def shape(sizes: tuple[int, ...]) -> str:
 
 
 def counted(count: int, noun: str) -> str:
-    return f"{count} {noun}" + "s" * (count != 1)
+    return f"1 {noun}" if count == 1 else f"{count} {noun}s"
 
 
 def ranges(indices: list[int]) -> str:
-    """Such as "0-3, 7"."""
+    """Spell a list of node numbers, such as "0-3, 7"."""
     return spell_nodes(indices, ", ")

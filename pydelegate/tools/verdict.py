@@ -27,7 +27,7 @@ def verdict(report: PartitionReport) -> str:
 
 
 def shares(report: PartitionReport) -> list[tuple[str, str, str]]:
-    """A label, a time and a note for each part of an inference."""
+    """Give a label, a time and a note for each part of an inference."""
     on_npu = [(node.estimated_ms or 0, node) for node in report.nodes if node.delegated]
     on_cpu = [(node.estimated_cpu_ms, node) for node in report.nodes if not node.delegated]
     rows = [
@@ -35,17 +35,19 @@ def shares(report: PartitionReport) -> list[tuple[str, str, str]]:
         ("Host", _ms(report.estimated_host_ms), f"handing over {units.size(report.boundary_bytes)}"),
         ("CPU nodes", _ms(report.estimated_cpu_nodes_ms), _costliest(on_cpu)),
     ]
-    return rows if report.partitions else rows[2:] * bool(on_cpu)
+    if report.partitions:
+        return rows
+    return rows[2:] if on_cpu else []
 
 
 def changes(report: PartitionReport) -> list[str]:
-    """The most rewarding first."""
+    """List what the user could change, the most rewarding first."""
     found = sorted(_changes(report), key=lambda change: -change[0])
     return list(dict.fromkeys(text for ms, text in found if ms >= _WORTH_A_WORD * report.estimated_total_ms))
 
 
 def _changes(report: PartitionReport) -> Iterator[tuple[float, str]]:
-    """Each with the time that it bears on."""
+    """Yield each possible change, with the time that it bears on."""
     total, by_policy = report.estimated_total_ms, 0.0
     if total > report.estimated_cpu_only_ms:
         yield total, "Use policy:fast, which leaves on the CPU what is quicker there."
@@ -69,7 +71,7 @@ def _changes(report: PartitionReport) -> Iterator[tuple[float, str]]:
 
 
 def _floats_crossing(report: PartitionReport) -> int:
-    """The bytes of floats that the host converts to or from 8 bits."""
+    """Count the bytes of floats that the host converts to or from 8 bits."""
     converters = [node for node in report.nodes if node.delegated and node.op in ("QUANTIZE", "DEQUANTIZE")]
     made = {(node.subgraph, tensor.index) for node in report.nodes for tensor in node.outputs}
     given = [tensor for node in converters for tensor in node.inputs if (node.subgraph, tensor.index) not in made]
@@ -79,7 +81,7 @@ def _floats_crossing(report: PartitionReport) -> int:
 
 def _costliest(nodes: list[tuple[float, NodeReport]]) -> str:
     listed = [
-        f"{f'{node.subgraph}:' * bool(node.subgraph)}{node.index} {node.op} {_ms(ms)}"
+        f"{wording.node_number(node)} {node.op} {_ms(ms)}"
         for ms, node in sorted(nodes, key=lambda pair: -pair[0])[:_LISTED_NODES]
         if ms
     ]

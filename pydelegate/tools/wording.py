@@ -8,7 +8,7 @@ from pydelegate.compiler.plan import Plan
 from pydelegate.tools import units
 from pydelegate.tools.advice import with_sound_advice
 from pydelegate.tools.partition import NodeReport, PartitionDetails, PartitionReport, Reason, report_plans
-from pydelegate.tools.stages import CoreWork
+from pydelegate.tools.stages import CoreShare
 
 _WIDEST_NODES = 40  # characters; the table of nodes has them all
 PARTITION_HEADINGS = ("Partition", "Nodes", "MACs", "In", "Out", "Memory", "Tasks", "Est. ms", "Ended by")
@@ -27,7 +27,7 @@ def turned_off(reasons: Mapping[str, str]) -> list[str]:
 
 
 def headlines(report: PartitionReport) -> list[tuple[str, str, str]]:
-    """A label, a figure and a note for each line of the summary."""
+    """Give a label, a figure and a note for each line of the summary."""
     parts = report.partition_details
     jobs, tasks = sum(part.jobs for part in parts), sum(part.tasks for part in parts)
     bytes_in, bytes_out = sum(part.bytes_in for part in parts), sum(part.bytes_out for part in parts)
@@ -47,19 +47,19 @@ def headlines(report: PartitionReport) -> list[tuple[str, str, str]]:
 
 
 def _cores(report: PartitionReport) -> str:
-    """Those that have work, which may be fewer than were offered."""
+    """Name the number of cores that have work, which may be fewer than were offered."""
     used = max((len(stage.cores) for part in report.partition_details for stage in part.stages), default=1)
     return ("one core", "two cores", "three cores")[used - 1]
 
 
 def stage_cells(part: PartitionDetails, number: int) -> list[str]:
-    """Under STAGE_HEADINGS."""
+    """Give a stage's cells, under STAGE_HEADINGS."""
     return [place(part.index), str(number), part.stages[number].shared_by or "not shared"]
 
 
-def core_work(work: CoreWork) -> str:
-    nodes = f"{'node' if len(work.nodes) == 1 else 'nodes'} {units.ranges(list(work.nodes))}"
-    return f"{nodes}: {units.counted(work.tasks, 'task')}, {work.estimated_ms:.3f} ms"
+def core_share(share: CoreShare) -> str:
+    nodes = f"{'node' if len(share.nodes) == 1 else 'nodes'} {units.ranges(list(share.nodes))}"
+    return f"{nodes}: {units.counted(share.tasks, 'task')}, {share.estimated_ms:.3f} ms"
 
 
 def why_nothing_is_delegated(plans: Sequence[Plan]) -> str | None:
@@ -77,12 +77,12 @@ def nothing_delegated(report: PartitionReport) -> str:
 
 
 def explanation(reason: Reason) -> list[tuple[str, str]]:
-    """Labelled lines."""
+    """Explain a reason in labelled lines."""
     return [("Rule", reason.rule), ("Found", tally(reason.values, "; ")), *(("Change", line) for line in reason.advice)]
 
 
 def tally(counts: Mapping[str, int], separator: str = ", ") -> str:
-    """Such as "ADD (x3), MUL"."""
+    """Spell counted names, such as "ADD (x3), MUL"."""
     items = [name if count == 1 else f"{name} (x{count})" for name, count in counts.items()]
     if len(items) > _LONGEST_TALLY + 1:
         items[_LONGEST_TALLY:] = [f"and {len(items) - _LONGEST_TALLY} more"]
@@ -93,6 +93,10 @@ def place(partition: int | None) -> str:
     return "CPU" if partition is None else f"NPU {partition}"
 
 
+def node_number(node: NodeReport) -> str:
+    return f"{node.subgraph}:{node.index}" if node.subgraph else str(node.index)
+
+
 def node_time(node: NodeReport) -> str:
     if node.fused_into is not None:
         return f"fused into {node.fused_into}"
@@ -100,12 +104,12 @@ def node_time(node: NodeReport) -> str:
 
 
 def partition_cells(report: PartitionReport, part: PartitionDetails) -> list[str]:
-    """One row under PARTITION_HEADINGS."""
+    """Give a partition's row, under PARTITION_HEADINGS."""
     enders = Counter(n.op for n in report.nodes if n.subgraph == part.subgraph and n.index in part.ended_by)
+    nodes = textwrap.shorten(units.ranges(list(part.nodes)), _WIDEST_NODES, placeholder=" …")
     return [
         place(part.index),
-        f"subgraph {part.subgraph}: " * bool(part.subgraph)
-        + textwrap.shorten(units.ranges(list(part.nodes)), _WIDEST_NODES, placeholder=" …"),
+        f"subgraph {part.subgraph}: {nodes}" if part.subgraph else nodes,
         units.macs(part.macs),
         *map(units.size, (part.bytes_in, part.bytes_out, part.npu_memory_bytes)),
         str(part.tasks),

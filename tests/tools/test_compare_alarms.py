@@ -74,7 +74,7 @@ def test_a_float_layer_passes_and_fails_with_two_percent_more(build, monkeypatch
 @pytest.mark.parametrize("build", [*WEIGHTED, g.pool("AVERAGE_POOL_2D"), g.reduction("SUM"), g.softmax])
 def test_the_exact_arithmetic_is_tflites_in_float32(build):
     for seed in range(6):
-        net, reader = Net(seed, "float32"), reference.MendedKernels()
+        net, reader = Net(seed, "float32"), reference.CorrectedKernels()
         interpreter = interpreter_for(net.build(build(net)), reader, experimental_preserve_all_tensors=True)
         (expected,) = invoke(interpreter, noise(interpreter))
         op = reader.graphs[0].operations[-1]

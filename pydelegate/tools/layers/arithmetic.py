@@ -10,18 +10,18 @@ from numpy.typing import NDArray
 from pydelegate.graph import Activation, Operation, Tensor
 
 Array = NDArray[Any]
-Function = Callable[[Operation, Sequence[Any]], Array]  # the operands are in TFLite's order
+Formula = Callable[[Operation, Sequence[Any]], Array]  # the operands are in TFLite's order
 
 _RANGES = {Activation.RELU: (0, math.inf), Activation.RELU6: (0, 6), Activation.RELU_N1_TO_1: (-1, 1)}
 
 
 def centred(tensor: Tensor, values: Array, dtype: type) -> Array:
-    """Less the zero point."""
+    """Subtract the tensor's zero point from its stored values."""
     return np.asarray(values.astype(dtype) - _along_axis(tensor, tensor.zero_points, dtype))
 
 
 def real(tensor: Tensor, values: Array, dtype: type) -> Array:
-    """Integers without a scale, such as axes, stay as they are."""
+    """Dequantise a tensor's values. Integers without a scale, such as axes, stay as they are."""
     if values.dtype.kind == "f":
         return values.astype(dtype, copy=False)
     if blocks := tensor.block_scales:
@@ -32,7 +32,7 @@ def real(tensor: Tensor, values: Array, dtype: type) -> Array:
 
 
 def stored(tensor: Tensor, values: Array) -> Array:
-    """The nearest that the tensor can hold."""
+    """Round real values to the nearest that the tensor can hold."""
     if tensor.dtype == "float32":
         return values.astype(np.float32)
     limits = np.iinfo(tensor.dtype)
@@ -50,7 +50,7 @@ def _along_axis(tensor: Tensor, numbers: Array, dtype: type) -> Array:
 
 
 def _windows(op: Operation, x: Array, kernel: Sequence[int]) -> dict[tuple[int, int], Array]:
-    """For each tap of the kernel, the pixel that it meets at each of the result's."""
+    """For each tap of the kernel, gather the input pixel that it meets at each pixel of the result."""
     outputs, stride, dilation = op.output.shape[1:3], op.stride, op.dilation
     spans = [(count - 1) * step + 1 for count, step in zip(outputs, stride, strict=True)]
     lacking = [max(spans[a] + (kernel[a] - 1) * dilation[a] - x.shape[1 + a], 0) for a in (0, 1)]
@@ -108,7 +108,7 @@ PRODUCTS: dict[str, Callable[[Operation, Array, Array], Array]] = {
 
 
 def parts(op: Operation, operands: Sequence[Any]) -> tuple[Any, Any, Any]:
-    """The input, the weights and the bias or None, of one of the PRODUCTS."""
+    """Return the input, the weights, and the bias or None, of one of the PRODUCTS."""
     first, weights, third, fourth, *_ = *operands, None, None
     return (third, weights, fourth) if op.op == "TRANSPOSE_CONV" else (first, weights, third)
 
@@ -126,7 +126,7 @@ def _average(op: Operation, operands: Sequence[Any]) -> Array:
     return np.asarray(totals / counts)
 
 
-def _reduction(reduce: Callable[..., Any]) -> Function:
+def _reduction(reduce: Callable[..., Any]) -> Formula:
     def function(op: Operation, operands: Sequence[Any]) -> Array:
         x, axes = operands
         return np.reshape(reduce(x, tuple({int(axis) % x.ndim for axis in axes.flat})), op.output.shape)
@@ -146,7 +146,7 @@ def _batch_to_space(op: Operation, operands: Sequence[Any]) -> Array:
 
 
 def exponentials(op: Operation, x: Array) -> Array:
-    """A softmax's numerators, of which the largest in each row is 1."""
+    """Compute a softmax's numerators, of which the largest in each row is 1."""
     return np.asarray(np.exp((x - x.max(axis=-1, keepdims=True)) * op.attributes["beta"]))
 
 
@@ -155,12 +155,12 @@ def _softmax(op: Operation, operands: Sequence[Any]) -> Array:
     return np.asarray(numerators / numerators.sum(axis=-1, keepdims=True))
 
 
-def _each(function: Callable[..., Any]) -> Function:
+def _each(function: Callable[..., Any]) -> Formula:
     return lambda op, operands: np.asarray(function(*operands))
 
 
 # Each result is a sum of the first operand's values, with no negative weight.
-BLENDS: dict[str, Function] = {
+BLENDS: dict[str, Formula] = {
     **dict.fromkeys(
         ("RESHAPE", "SQUEEZE", "EXPAND_DIMS", "QUANTIZE", "DEQUANTIZE"),
         lambda op, operands: np.reshape(operands[0], op.output.shape),
@@ -171,7 +171,7 @@ BLENDS: dict[str, Function] = {
     "SUM": _reduction(np.sum),
 }
 # Without the fused activation.
-FUNCTIONS: dict[str, Function] = {
+FUNCTIONS: dict[str, Formula] = {
     **dict.fromkeys(PRODUCTS, _weighted),
     **BLENDS,
     "SOFTMAX": _softmax,
@@ -200,7 +200,7 @@ def _gelu(op: Operation, operands: Sequence[Any]) -> Array:
 
 
 # What may follow a convolution inside its task, as a table. Each result depends on one value of each operand.
-POINTWISE: dict[str, Function] = {
+POINTWISE: dict[str, Formula] = {
     **{name: FUNCTIONS[name] for name in ("MUL", "EXP", "SQRT", "SQUARE", "RSQRT", "LOGISTIC")},
     "GELU": _gelu,
     "ABS": _each(np.abs),

@@ -42,7 +42,7 @@ class ProgramRunner:
 
     @contextmanager
     def loaded(self, program: Program) -> Iterator["_RunnableProgram"]:
-        """Gives a function that runs it."""
+        """Load a program, unless it is still loaded, and give a function that runs it."""
         charge = max(sum(program.sizes.values()), _LEAST_CHARGE)
         if program not in self._kept and charge <= self._room // 8:
             self._kept[program], self._room = self._device.load(program), self._room - charge
@@ -63,8 +63,8 @@ class _RunnableProgram:
 
 
 @dataclass
-class Layer:
-    """A node, with those that it is fused with. The errors are one for each input and result."""
+class CheckedLayer:
+    """A node, the nodes that it is fused with, and its errors: one for each input of the model and each result."""
 
     operations: list[Operation]  # in execution order
     results: list[Tensor]
@@ -79,7 +79,7 @@ class Layer:
 
 class PartitionCheck:
     def __init__(self, partition: Partition, settings: Settings, by_index: dict[int, Operation]) -> None:
-        """The operations were read apart from the delegate, so that nothing it gets wrong is taken as given."""
+        """Compile the checks. `by_index` was read apart from the delegate, whose mistakes it does not share."""
 
         def program(nodes: Sequence[Node], results: Iterable[Value]) -> Program | None:
             with suppress(CompileError, NodesError):  # handing a result over takes tasks and memory of its own
@@ -90,7 +90,7 @@ class PartitionCheck:
         self._masks = partition.masks
         # Asking for any other result would undo a fusion.
         self._exposed = program(network.nodes, (v for node in rewritten.nodes for v in node.outputs if v.tensor))
-        self.layers: dict[int, Layer] = {}
+        self.layers: dict[int, CheckedLayer] = {}
         nodes = {node.origins[0]: node for node in network.nodes}
         for index, node in nodes.items():
             whole = rewritten.producers.get(node.output, node)
@@ -100,7 +100,7 @@ class PartitionCheck:
             members = [nodes[each] for each in origins if each in nodes]
             alone, is_exact = program(members, node.outputs), any(member.op.is_exact for member in members)
             is_exact |= by_index[index].output.dtype == "int16"
-            self.layers[index] = Layer(
+            self.layers[index] = CheckedLayer(
                 operations=[by_index[each] for each in origins],
                 results=list(by_index[index].outputs),
                 # A float32 node's inputs are rounded to half precision before it starts, which takes one step more.
@@ -112,7 +112,7 @@ class PartitionCheck:
             )
 
     def add(self, runner: ProgramRunner, reference: Source, delegated: Source) -> dict[int, TensorError]:
-        """Both have just run on the same input. Returns the accumulated errors, by tensor."""
+        """Measure one input, which both interpreters have just run. Returns the accumulated errors, by tensor."""
 
         handed, expected = partial(self._as_handed, delegated), partial(self._as_handed, reference)
         with runner.loaded(self._exposed or self._real) as run:
@@ -139,7 +139,7 @@ class PartitionCheck:
         results = real if fell_back else own | real
         return {index: self._error(index, values, reference(index)) for index, values in results.items()}
 
-    def _place(self, layer: Layer, run: _RunnableProgram, own: dict[int, Array], inputs: Source) -> None:
+    def _place(self, layer: CheckedLayer, run: _RunnableProgram, own: dict[int, Array], inputs: Source) -> None:
         """Compare the layer's results inside the partition with those that it gives alone on the same inputs."""
         alone = run(inputs)
         # Handing an int16 over rounds it, which it is not inside the partition. So a step is no less than that does.
@@ -154,11 +154,11 @@ class PartitionCheck:
             layer.in_place.append(self._error(index, own[index], values, steps))
 
     def _has_drifted(self, index: int, real: Array, exposed: Array, reference: Array) -> bool:
-        """Whether rounding explains how the two programs differ. The host takes over other nodes at their edges."""
+        """Tell whether rounding explains how the two programs differ. The host takes other nodes at their edges."""
         apart, drift = self._error(index, real, exposed), self._error(index, exposed, reference)
         return apart.mean <= 2 * drift.mean + 1 and apart.max <= 4 * (drift.max + 1)
 
-    def _isolate(self, layer: Layer, results: dict[int, Array], expected: Source) -> None:
+    def _isolate(self, layer: CheckedLayer, results: dict[int, Array], expected: Source) -> None:
         def read(tensor: Tensor) -> Array:
             return expected(tensor.index) if tensor.data is None else tensor.data
 
@@ -203,7 +203,7 @@ def _saturated(values: Array) -> Array:
     return np.clip(values, -MAX_FLOAT16, MAX_FLOAT16) if values.dtype.kind == "f" else values
 
 
-def _largest_float(layer: Layer, reference: Source) -> float:
-    """Of the magnitudes that the layer reads and makes, or NaN if there is one."""
+def _largest_float(layer: CheckedLayer, reference: Source) -> float:
+    """Return the largest magnitude among the floats that the layer reads and makes, or NaN if one is NaN."""
     tensors = {t for op in layer.operations for t in (*op.inputs, *op.outputs) if t and t.data is None}
     return float(np.max([np.abs(reference(t.index)).max() for t in tensors if t.dtype == "float32"], initial=0))

@@ -13,7 +13,7 @@ from pydelegate.graph import Operation, Tensor
 from pydelegate.tensor_error import HALF_STEP
 from pydelegate.tools.layers.arithmetic import BLENDS, FUNCTIONS, PRODUCTS, Array, activated, real, stored
 
-Reader = Callable[[Tensor], Array]  # gives the reference's values
+TensorReader = Callable[[Tensor], Array]  # gives the reference's values
 
 IN_HALF_PRECISION = ("float32", "int16")
 _SMALLEST_NORMAL = 2.0**-14  # below it, half precision's last place stays the same
@@ -30,8 +30,8 @@ class Expectation(NamedTuple):
     steps: Array | None  # None where each is 1
 
 
-def expect(operations: Sequence[Operation], result: Tensor, read: Reader, exact: bool) -> Expectation:
-    """For one result of nodes that run as one. With `exact`, arithmetic on their inputs replaces TFLite's result."""
+def expect(operations: Sequence[Operation], result: Tensor, read: TensorReader, exact: bool) -> Expectation:
+    """Work out one result of nodes that run as one, and its steps. With `exact`, arithmetic replaces TFLite's."""
     has_floats = any(
         tensor and tensor.dtype in IN_HALF_PRECISION for op in operations for tensor in (*op.inputs, *op.outputs)
     )
@@ -49,15 +49,15 @@ def expect(operations: Sequence[Operation], result: Tensor, read: Reader, exact:
     return Expectation(values, steps if result.dtype == "float32" else np.maximum(steps / result.scales[0], 1))
 
 
-def exact_result(operations: Sequence[Operation], result: Tensor, read: Reader) -> Array:
+def exact_result(operations: Sequence[Operation], result: Tensor, read: TensorReader) -> Array:
     with np.errstate(all="ignore"):
         return stored(result, _Chain(operations, lambda tensor: real(tensor, read(tensor), np.float64)).value(result))
 
 
 class _Chain:
-    """Works forward from what the nodes are given. The result of one that has no formula here is given too."""
+    """Computes fused nodes from their inputs. The result of a node that has no formula here is taken as given."""
 
-    def __init__(self, operations: Sequence[Operation], given: Reader) -> None:
+    def __init__(self, operations: Sequence[Operation], given: TensorReader) -> None:
         self._producers = {tensor: op for op in operations for tensor in op.outputs}
         self.given = given
         self._values: dict[Tensor, Array] = {}
@@ -73,7 +73,7 @@ class _Chain:
         return self._values[tensor]
 
     def size(self, tensor: Tensor) -> Array:
-        """Of the terms behind each value."""
+        """Return the size of the terms behind each of a tensor's values."""
         if tensor not in self._sizes:
             op, own = self._producers.get(tensor), _finite(np.abs(self.value(tensor)))
             if op and "RELU_N1_TO_1" in (op.op, op.activation.name):
@@ -113,7 +113,7 @@ class _Chain:
 
 
 def _in_half_precision(tensor: Tensor, values: Array) -> Array:
-    """8-bit integers are exact on the NPU, but for a hybrid layer's weights."""
+    """Round an operand as the NPU does. 8-bit integers are exact there, but for a hybrid layer's weights."""
     is_quantised = tensor.scales.size or tensor.block_scales
     is_rounded = tensor.dtype in IN_HALF_PRECISION or (
         tensor.data is not None and tensor.data.ndim > 1 and is_quantised
@@ -122,5 +122,5 @@ def _in_half_precision(tensor: Tensor, values: Array) -> Array:
 
 
 def _finite(values: Array) -> Array:
-    """An infinity must be matched exactly, and excuses no other error."""
+    """Replace infinities and NaN by 0, so that they must be matched exactly and excuse no other error."""
     return np.where(np.isfinite(values), values, 0)

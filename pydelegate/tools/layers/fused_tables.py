@@ -11,7 +11,7 @@ from pydelegate.tools.layers.arithmetic import POINTWISE, PRODUCTS, Array, real,
 def nearest_allowed(
     operations: Sequence[Operation], found: Array, expected: Array, read: Callable[[Tensor], Array]
 ) -> Array:
-    """For each value found, the nearest result that the function has within one step of TFLite's convolution.
+    """For each value found, return the function's nearest result within one step of TFLite's convolution.
 
     Returns `expected` itself unless the operations end in an 8-bit convolution and a function of its result.
     """
@@ -32,7 +32,7 @@ def nearest_allowed(
 
 
 def _tabulate(operations: Sequence[Operation], source: Tensor, inputs: Array) -> Array | None:
-    """The last operation's result for each stored value of `source`. None if it depends on anything else."""
+    """Compute the last operation's result for each value of `source`. Returns None if it depends on more."""
     tables = {source: inputs}
     for op in operations:
         if op.op not in POINTWISE or not all(tensor in tables for tensor in op.inputs):

@@ -22,13 +22,13 @@ from pydelegate.tools.layers.arithmetic import (
 
 _BYTES = ("int8", "uint8")
 _FLATTEST_SOFTMAX = 450  # the sum of exp(score - best); at 512 TFLite's 8-bit kernel aborts the process
-_INT32_REACH = 2.0**31
+_INT32_LIMIT = 2.0**31
 
 TOO_FLAT = "hundreds of scores are alike, on which TFLite's reference kernel aborts, so exact arithmetic stands in"
 WRAPS = "TFLite's 32-bit sums overflow and wrap, so exact arithmetic stands in for those values; the CPU's are wrong"
 
 
-class MendedKernels(Interceptor):
+class CorrectedKernels(Interceptor):
     def __init__(self) -> None:
         self.notes: dict[int, str] = {}  # by node of the main subgraph, where a kernel has been overruled
         super().__init__(partial(_choose, self.notes))
@@ -60,14 +60,14 @@ def _softmax(
 
 
 def _units(op: Operation) -> Array:
-    """What one count of each kernel's sum is worth."""
+    """Return what one count of each kernel's sum is worth."""
     source, weights, _ = parts(op, op.inputs)
     return np.asarray(source.scales[0] * weights.scales.astype(np.float64))
 
 
-def _reach(op: Operation) -> Array:
-    """The sum at which each kernel wraps. One that is to be scaled up is first shifted left, still in 32 bits."""
-    return np.asarray(_INT32_REACH / 2.0 ** np.maximum(np.frexp(_units(op) / op.output.scales[0])[1], 0))
+def _wrap_limit(op: Operation) -> Array:
+    """Return the sum at which each kernel wraps. One that is scaled up is first shifted left, still in 32 bits."""
+    return np.asarray(_INT32_LIMIT / 2.0 ** np.maximum(np.frexp(_units(op) / op.output.scales[0])[1], 0))
 
 
 def _may_wrap(op: Operation) -> bool:
@@ -77,7 +77,7 @@ def _may_wrap(op: Operation) -> bool:
         return False
     terms = weights.size // op.output.shape[-1] if op.op == "TRANSPOSE_CONV" else op.macs // op.output.size
     largest_bias = 0 if bias is None else np.abs(bias.data.astype(np.float64)).max()
-    return bool(terms * 255 * 255 + largest_bias >= _reach(op).min(initial=math.inf))
+    return bool(terms * 255 * 255 + largest_bias >= _wrap_limit(op).min(initial=math.inf))
 
 
 def _without_wrapping(
@@ -93,7 +93,7 @@ def _without_wrapping(
     sums = PRODUCTS[op.op](op, centred(source, x, np.float64), centred(weights, w, np.float64))
     sums += 0 if bias is None else bias.ravel()
     exact = stored(op.output, activated(op, sums * _units(op)))
-    wrong = ((sums >= _reach(op)) | (sums < -_reach(op))) & (exact != outputs[0])
+    wrong = ((sums >= _wrap_limit(op)) | (sums < -_wrap_limit(op))) & (exact != outputs[0])
     if wrong.any():
         outputs[0][wrong] = exact[wrong]
         note(WRAPS)
