@@ -96,8 +96,7 @@ def _show(result: Benchmark) -> None:
         again = f"The CPU did {units.counted(result.overflows, 'run')} of a partition again, which counts as host time"
         report.show(report.text(f"{again}: half precision could not hold the values.", report.WARNING))
     if not result.outputs_agree:
-        failure = f"FAIL: node {result.first_beyond_bound} is beyond its bound; `pydelegate compare` has the figures."
-        report.show(report.text(failure, report.BAD))
+        report.show(report.text("FAIL: a layer is beyond its bound; `pydelegate compare` names it.", report.BAD))
     elif not result.partitions:
         report.show(report.text("Nothing ran on the NPU: both columns time the CPU.", report.WARNING))
     elif not result.conclusive:

@@ -8,7 +8,7 @@ from rich.text import Text
 from pydelegate.cli import inputs, path_argument, report
 from pydelegate.errors import InputError
 from pydelegate.tensor_error import TensorError
-from pydelegate.tools import units
+from pydelegate.tools import units, wording
 from pydelegate.tools.compare import DEFAULT_SAMPLES, Comparison, LayerError, compare
 
 
@@ -55,7 +55,7 @@ def _show(result: Comparison) -> None:
         f"{where} against the {result.kernels} kernels of {result.runtime}, on {fed}{seed}.",
         "Errors are in quantisation steps: the largest, and the mean in brackets.",
         "",
-        report.table(headings, map(_row, result.layers), numbers=(0, 3, 4, 5, 6)),
+        report.table(headings, map(_row, result.layers + result.inner_layers), numbers=(0, 3, 4, 5, 6)),
         "",
     )
     for note in dict.fromkeys(layer.note for layer in result.layers if layer.note):
@@ -65,16 +65,17 @@ def _show(result: Comparison) -> None:
         top1 = "" if output.top1_agreed is None else f"; top-1 agrees on {output.top1_agreed} of {result.inputs}"
         report.show(f"Output {output.name}: error {_figures(output.error)}{top1}")
     if result.unchecked_nodes:
-        report.show(f"Not compared: {units.counted(result.unchecked_nodes, 'delegated node')} in other subgraphs.")
+        report.show(f"Not compared: {units.counted(result.unchecked_nodes, 'delegated node')} that never ran.")
     report.show(_verdict(result))
 
 
 def _verdict(result: Comparison) -> Text:
-    for layer in result.layers:
+    for layer in result.layers + result.inner_layers:
         if layer.beyond_bound:
             error, where = (layer.isolated, "") if layer.exceeds(layer.isolated) else (layer.in_place, " in its place")
+            number = wording.node_number(layer.subgraph, layer.index)
             return report.text(
-                f"FAIL: node {layer.index} ({layer.op}, {layer.tensor}) is the first beyond its bound: "
+                f"FAIL: node {number} ({layer.op}, {layer.tensor}) is the first beyond its bound: "
                 f"{_figures(error)} steps{where}, where {layer.bound} is allowed.",
                 report.BAD,
             )
@@ -87,7 +88,7 @@ def _figures(error: TensorError | None) -> str:
 
 def _row(layer: LayerError) -> list[str | Text]:
     return [
-        str(layer.index),
+        wording.node_number(layer.subgraph, layer.index),
         f"{layer.op} with {units.ranges(list(layer.fused_with))}" if layer.fused_with else layer.op,
         "NPU" if layer.delegated else "CPU",
         "-" if layer.bound is None else str(layer.bound),

@@ -116,7 +116,7 @@ def _show_reason(rank: int, reason: Reason) -> None:
 
 def _node_row(node: NodeReport) -> list[str | Text]:
     return [
-        wording.node_number(node),
+        wording.node_number(node.subgraph, node.index),
         f"{node.op} {node.detail}".strip(),
         ", ".join(units.shape(tensor.shape) for tensor in node.outputs),
         units.macs(node.macs) if node.macs else "",

@@ -20,7 +20,8 @@ def idle_notice(plans: Sequence[Plan]) -> str | None:
     total = 0.0
     for plan in plans:
         for op in plan.graph.operations:
-            total += (ms := node_ms(op))
+            ms = 0 if op.op in _CALLING_SUBGRAPHS else node_ms(op)  # such a node's work is that of its bodies
+            total += ms
             if op.index in plan.refusals and plan.refusals[op.index].rule != PASSES_THE_CHECK.text:
                 by_rule[plan.refusals[op.index].rule].append((ms, op, plan.refusals[op.index]))
     costs = {rule: sum(ms for ms, _, _ in nodes) for rule, nodes in by_rule.items()}

@@ -84,8 +84,7 @@ class Benchmark:
     estimated_npu_ms: float
     speedup: float | None  # the CPU's median over ours; only ever from a real NPU
     outputs_agree: bool  # no layer is beyond its bound
-    first_beyond_bound: int | None  # a node's index
-    conclusive: bool  # `compare` had layers to check, and none lay out of its reach
+    conclusive: bool  # `compare` had layers to check, and left none out
     overflows: int  # runs of a partition that the CPU did again, since half precision could not hold them
     breakdown: Breakdown
     columns: tuple[BenchColumn, ...]
@@ -186,7 +185,6 @@ def bench(
         estimated_npu_ms=plan.estimated_ms,
         speedup=columns[0].median_ms / columns[1].median_ms if plan.partitions and not state.simulated else None,
         outputs_agree=verdicts[ours] is not False,
-        first_beyond_bound=check.first_beyond_bound if check else None,
         conclusive=bool(check and check.checked_nodes and not check.unchecked_nodes),
         overflows=state.overflows,
         breakdown=breakdown,

@@ -26,6 +26,7 @@ from pydelegate.tensor_error import TensorError, error_in_steps, merged
 from pydelegate.tools.feeds import Feeds
 from pydelegate.tools.jobs import DelegateOptions
 from pydelegate.tools.layers.checks import CheckedLayer, PartitionCheck, ProgramRunner
+from pydelegate.tools.layers.recording import record_inner_subgraphs
 from pydelegate.tools.layers.reference import CorrectedKernels
 from pydelegate.tools.session import Progress, open_delegated, plan_for_npu
 from pydelegate.tools.wording import why_nothing_is_delegated
@@ -37,6 +38,7 @@ _LARGE_BYTES = 1 << 26  # programs that take this much run for longer than they 
 
 @dataclass(frozen=True)
 class LayerError:
+    subgraph: int
     index: int
     op: str
     tensor: str  # the name of its first result
@@ -50,6 +52,10 @@ class LayerError:
 
     def exceeds(self, error: TensorError | None) -> bool:
         return error is not None and self.bound is not None and error.max > self.bound
+
+    @property
+    def is_checked(self) -> bool:
+        return bool(self.isolated or self.in_place)
 
     @property
     def beyond_bound(self) -> bool:
@@ -74,8 +80,9 @@ class Comparison:
     first_beyond_bound: int | None  # a node's index
     note: str | None  # why nothing is delegated
     checked_nodes: int
-    unchecked_nodes: int  # delegated in subgraphs other than the main one
-    layers: tuple[LayerError, ...]
+    unchecked_nodes: int  # delegated in inner subgraphs that these inputs never ran
+    layers: tuple[LayerError, ...]  # every node of the main subgraph
+    inner_layers: tuple[LayerError, ...]  # the NPU's nodes in the bodies of loops and branches
     outputs: tuple[OutputError, ...]
     seed: int | None = None  # of the noise
     added_options: dict[str, str] = field(default_factory=dict)  # without which the model stays on the CPU
@@ -84,7 +91,7 @@ class Comparison:
     def unchecked_because(self) -> str:
         """The reason that no layer was checked, for a comparison in which none was."""
         notes = (f"node {layer.index} is {layer.note}" for layer in self.layers if layer.delegated and layer.note)
-        return self.note or next(notes, "the NPU's nodes all lie outside the main subgraph")
+        return self.note or next(notes, "the NPU's nodes lie in subgraphs that these inputs never ran")
 
 
 def compare(
@@ -137,10 +144,14 @@ def _compare(
         kept |= _host_tensors(plan)
         # The CPU's share of this run uses the same kernels, so that every difference comes from the NPU.
         delegated = open_delegated(model, options, [CorrectedKernels()], kernels=kernels, keep=kept)
-        plan, *other_plans = delegated.plans
+        plan = delegated.plans[0]
     corrected = CorrectedKernels()
-    reference = open_model(model, [corrected], kernels=kernels, keep=_all_tensors(plan))
+    recorder, recordings = record_inner_subgraphs(delegated.plans)
+    reference = open_model(
+        model, [corrected, recorder] if recordings else [corrected], kernels=kernels, keep=_all_tensors(plan)
+    )
     tally = _Tally(plan, corrected.graphs[0] if corrected.graphs else plan.graph, first_plan.graph.outputs)
+    inner = {number: _Tally(delegated.plans[number], delegated.plans[number].graph, ()) for number in recordings}
     is_large = sum(sum(part.program.sizes.values()) for part in plan.partitions) > _LARGE_BYTES
     with closing(open_device(replace(delegated.state.options, dump=None))) as device:
         runner = ProgramRunner(device)
@@ -153,9 +164,16 @@ def _compare(
             if is_large and not delegated.state.options.dump:  # each load would be dumped anew
                 unload_programs(delegated.state)
             tally.add(runner, reference, delegated.interpreter)
-    layers = tally.layers(corrected.notes)
-    culprit = next((layer.index for layer in layers if layer.beyond_bound), None)
-    checked = sum(bool(layer.isolated or layer.in_place) for layer in layers)
+            for number, recording in recordings.items():
+                if recording:
+                    inner[number].add(runner, recording, recording)
+                    recording.clear()
+    layers = tally.layers(0, corrected.notes)
+    # The delegated run's values inside a body cannot be read, so nothing is known of what accumulates there.
+    rows = (row for number, each in inner.items() for row in each.layers(number, {}) if row.delegated)
+    inner_layers = tuple(replace(row, accumulated=None) for row in rows)
+    culprit = next((layer.index for layer in layers + inner_layers if layer.beyond_bound), None)
+    checked = sum(layer.is_checked for layer in layers + inner_layers)
     return Comparison(
         model=Path(model).name,
         runtime=f"{runtime.name} {runtime.version}",
@@ -166,8 +184,9 @@ def _compare(
         first_beyond_bound=culprit,
         note=why_nothing_is_delegated(delegated.plans),
         checked_nodes=checked,
-        unchecked_nodes=sum(len(part.operations) for other in other_plans for part in other.partitions),
+        unchecked_nodes=sum(not layer.is_checked for layer in inner_layers),
         layers=layers,
+        inner_layers=inner_layers,
         outputs=tally.outputs(),
     )
 
@@ -224,12 +243,14 @@ class _Tally:
         for index, error in errors.items():
             self._accumulated[index].append(error)
 
-    def layers(self, notes: dict[int, str]) -> tuple[LayerError, ...]:
+    def layers(self, subgraph: int, notes: dict[int, str]) -> tuple[LayerError, ...]:
         checked = {index: layer for check in self._checks for index, layer in check.layers.items()}
-        return tuple(self._row(op, checked.get(op.index), notes.get(op.index)) for op in self._plan.graph.operations)
+        operations = self._plan.graph.operations
+        return tuple(self._row(subgraph, op, checked.get(op.index), notes.get(op.index)) for op in operations)
 
-    def _row(self, op: Operation, layer: CheckedLayer | None, note: str | None) -> LayerError:
+    def _row(self, subgraph: int, op: Operation, layer: CheckedLayer | None, note: str | None) -> LayerError:
         return LayerError(
+            subgraph=subgraph,
             index=op.index,
             op=op.op,
             tensor=op.outputs[0].name if op.outputs else "",

@@ -81,7 +81,7 @@ def _floats_crossing(report: PartitionReport) -> int:
 
 def _costliest(nodes: list[tuple[float, NodeReport]]) -> str:
     listed = [
-        f"{wording.node_number(node)} {node.op} {_ms(ms)}"
+        f"{wording.node_number(node.subgraph, node.index)} {node.op} {_ms(ms)}"
         for ms, node in sorted(nodes, key=lambda pair: -pair[0])[:_LISTED_NODES]
         if ms
     ]

@@ -93,8 +93,8 @@ def place(partition: int | None) -> str:
     return "CPU" if partition is None else f"NPU {partition}"
 
 
-def node_number(node: NodeReport) -> str:
-    return f"{node.subgraph}:{node.index}" if node.subgraph else str(node.index)
+def node_number(subgraph: int, index: int) -> str:
+    return f"{subgraph}:{index}" if subgraph else str(index)
 
 
 def node_time(node: NodeReport) -> str:

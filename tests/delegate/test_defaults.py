@@ -10,7 +10,7 @@ from pydelegate.host.runtime import Interpreter
 from synthetic.nets import Net
 from tests.support.hosts import DEMO_MODEL, DEMO_PHOTO
 from tests.support.running import delegated, interpreter_for, invoke, noise, resize_and_invoke
-from tests.support.tools import command, on_cpu_only, saved
+from tests.support.tools import command, loop_model, on_cpu_only, saved
 
 KEY = "reduced_precision_support"
 
@@ -75,6 +75,13 @@ def test_an_open_size_is_judged_by_the_size_that_runs(capsys, size, is_said):
     for each in (size, size + 1):
         resize_and_invoke(interpreter, np.zeros((1, each, each, 32), np.int8))
     assert capsys.readouterr().err.count("runs on the CPU") == is_said
+
+
+@pytest.mark.parametrize(("policy", "notices"), [("all", 0), ("fast", 1)])
+def test_a_loop_is_judged_with_its_body(capsys, tmp_path, policy, notices):
+    delegated(loop_model(tmp_path), policy=policy)
+    err = capsys.readouterr().err
+    assert err.count("runs on the CPU") == err.count("policy:all") == notices
 
 
 def test_a_model_on_the_npu_gets_no_notice(capsys):

@@ -9,6 +9,7 @@ import numpy as np
 from pydelegate.cli import main
 from pydelegate.npu.commands import WORD_BYTES, write
 from pydelegate.streams.capture import load_capture, save_capture
+from synthetic.models import build_model
 from synthetic.nets import Net
 from tests.support.shared import ROOT
 
@@ -67,6 +68,28 @@ def cut_model(folder, name="scores"):
     middle = on_cpu_only(net, net.conv(net.input((1, 8, 8, 16)), 32))
     middle.name = name
     return saved(folder, net, net.conv(middle, 8, (1, 1)))
+
+
+def loop_model(folder, turns=3):
+    """All its work is one convolution in the body of a WHILE."""
+
+    def subgraph():
+        net = Net(0, "int8")
+        return net, net.model.input((1,), "int32"), net.input((1, 16, 16, 16), scale=0.05, zero=0)
+
+    main, count, image = subgraph()  # noise starts the count at 1
+    results = [main.model.tensor((1,), "int32"), main.same_as(image, image.shape)]
+    main.model.op("WHILE", [count, image], results, CondSubgraphIndex=1, BodySubgraphIndex=2)
+    condition, count, _ = subgraph()
+    more = condition.model.op(
+        "LESS", [count, condition.model.integers([1 + turns])], condition.model.tensor((1,), "bool")
+    )
+    body, count, image = subgraph()
+    count = body.model.op("ADD", [count, body.model.integers([1])], body.model.tensor((1,), "int32"))
+    image = body.conv(image, 16, scale=0.05, zero=0)
+    path = folder / "model.tflite"
+    path.write_bytes(build_model([(main.model, results), (condition.model, [more]), (body.model, [count, image])]))
+    return path
 
 
 def float_model(folder):

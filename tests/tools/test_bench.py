@@ -113,7 +113,6 @@ def test_a_dead_device_fails_though_the_outputs_hide_it(capsys, monkeypatch, tmp
     plant(monkeypatch, fault)
     ran = command(capsys, "bench", model, "--runs", 1, *FLAGS)
     assert (ran.status, "DIFFER" in ran.out) == (1, True)
-    assert "FAIL: node 0 " in ran.out
 
 
 @faults

@@ -21,7 +21,7 @@ def test_every_corpus_model_is_accounted_for(path):
     assert report.macs_delegated + sum(reason.macs for reason in report.reasons) == report.macs_total
     assert sum(len(part.nodes) for part in report.partition_details) == report.ops_total - len(on_cpu)
     assert render_page(report).count('class="row node') == report.ops_total
-    tasks = disassemble(path, {"device": "sim"}).tasks
+    tasks = disassemble(path, {"device": "sim", "policy": "fast"}).tasks
     assert len(tasks) == sum(part.tasks for part in report.partition_details)
     assert not any(task.hazards or task.undecoded for task in tasks)
 

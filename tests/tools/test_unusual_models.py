@@ -10,7 +10,7 @@ from pydelegate.tools.layers import reference
 from synthetic.nets import Net
 from tests.support.hosts import DEMO_PHOTO
 from tests.support.running import OpResolverType, interpreter_for
-from tests.support.tools import FLAGS, OPTIONS, command, residual_model, saved
+from tests.support.tools import FLAGS, OPTIONS, command, loop_model, residual_model, saved
 from tests.support.wrong_outputs import plant
 
 SIMULATOR = ("-o", "device:sim;threads:1")
@@ -59,6 +59,20 @@ def test_a_model_that_the_npu_cannot_run_gets_no_options(capsys, tmp_path):
     net = Net(0, "float32")
     model = saved(tmp_path, net, net.unary("FLOOR", net.input((1, 4))))
     assert command(capsys, "compare", model, *SIMULATOR).is_mistake("no layer to check")
+
+
+@by_name(CHECKS)
+def test_a_dead_device_fails_in_the_body_of_a_loop(capsys, monkeypatch, tmp_path, words):
+    assert command(capsys, *words, loop_model(tmp_path), *FLAGS).status == 0
+    plant(monkeypatch, np.zeros_like)
+    ran = command(capsys, *words, loop_model(tmp_path), *FLAGS)
+    assert ran.status == 1 and ("FAIL: node 2:1 " in ran.out or words[0] == "bench")
+
+
+def test_a_body_that_never_runs_is_not_called_checked(capsys, tmp_path):
+    model = loop_model(tmp_path, turns=0)
+    assert command(capsys, "compare", model, *FLAGS).is_mistake("never ran")
+    assert "not checked" in command(capsys, "bench", model, "--runs", 1, *FLAGS).out
 
 
 def segmenter(folder):
