@@ -56,7 +56,7 @@ def add_arguments(parser: argparse.ArgumentParser, kind: str) -> None:
     where.add_argument(
         "--delegate",
         choices=(*DEVICES, "cpu"),
-        help="where to run (default: auto); npu and sim insist",
+        help="where to run (default: auto); npu and sim add the options that a small or float model needs",
     )
     where.add_argument("-e", "--ext_delegate", metavar="PATH", help="load this delegate library instead")
     add("-o", "--ext_delegate_options", dest="options", action="append", default=[], help='as "key:value;key:value"')
@@ -74,7 +74,7 @@ def start(args: argparse.Namespace, reader: PictureReader[Any]) -> tuple[Runner,
     delegate = _load_delegate(args, options)
     runner = Runner(reader.model, delegate, args.num_threads)
     means_it = args.delegate in ("npu", "sim")
-    if means_it and (added := options_to_add(reader.model.path, options, state_of(delegate).plans)):
+    if means_it and (added := options_to_add(reader.model.path, options, state_of(delegate))):
         delegate = load_quietly(options | added)
         runner = Runner(reader.model, delegate, args.num_threads)
     where = _describe(delegate, args.ext_delegate)

@@ -150,7 +150,7 @@ def bench(
     contender = partial(_Contender, model, num_threads=cpu_threads)
     cpu, ours = contender(), contender(options=options)
     assert ours.state is not None
-    if added := options_to_add(model, options, ours.state.plans):
+    if added := options_to_add(model, options, ours.state):
         ours = contender(options={**options, **added})
     contenders, state = [cpu, ours, *map(contender, other_delegates)], ours.state
     assert state is not None

@@ -8,12 +8,11 @@ from pathlib import Path
 
 from pydelegate.compiler.plan import Partition, Plan, Refusal, processor
 from pydelegate.graph import Operation, Tensor
-from pydelegate.host.model import Kernels, check_model
 from pydelegate.npu.commands import Target
 from pydelegate.npu.timing import Estimate, stock_timing
 from pydelegate.tools.advice import with_sound_advice
 from pydelegate.tools.jobs import DelegateOptions, estimate_program
-from pydelegate.tools.session import open_delegated
+from pydelegate.tools.session import planned, plans_of
 from pydelegate.tools.stages import StageReport, node_times, stage_reports
 
 
@@ -116,10 +115,9 @@ class PartitionReport:
 def partition(model: Path, options: DelegateOptions | None = None, clock_mhz: float | None = None) -> PartitionReport:
     """Let the delegate partition and compile a model, and report what it did."""
     stock_timing(Target.ROCKET, clock_mhz)  # a bad clock is refused before the work
-    check_model(model)
-    planned = open_delegated(model, options, kernels=Kernels.BUILT_IN)
-    report = report_plans(Path(model).name, list(map(with_sound_advice, planned.plans)), clock_mhz)
-    return replace(report, turned_off=planned.state.turned_off)
+    state = planned(model, options)
+    report = report_plans(Path(model).name, list(map(with_sound_advice, plans_of(state))), clock_mhz)
+    return replace(report, turned_off=state.turned_off)
 
 
 def report_plans(name: str, plans: Sequence[Plan], clock_mhz: float | None = None) -> PartitionReport:

@@ -13,7 +13,6 @@ from pydelegate.graph import Graph
 from pydelegate.host.model import Kernels, check_model, open_model
 from pydelegate.options import environment_options
 from pydelegate.tools.jobs import DelegateOptions
-from pydelegate.verify.plans import PASSES_THE_CHECK
 
 Progress = Callable[[int, int], None]  # told how many rounds are done, and how many there are
 
@@ -51,29 +50,33 @@ def open_delegated(
     return DelegatedModel(open_model(model, [*before, delegate], **arguments), state_of(delegate))
 
 
+def planned(model: Path, options: DelegateOptions | None) -> DelegateState:
+    """Let a new delegate plan a model, and return what it then knows."""
+    check_model(model)
+    return open_delegated(model, options, kernels=Kernels.BUILT_IN).state
+
+
 def plan_model(model: Path, options: DelegateOptions | None) -> list[Plan]:
     """Return what the delegate decides for each subgraph."""
-    check_model(model)
-    return open_delegated(model, options, kernels=Kernels.BUILT_IN).plans
+    return plans_of(planned(model, options))
 
 
-def options_to_add(model: Path, options: DelegateOptions, plans: Sequence[Plan]) -> dict[str, str]:
+def options_to_add(model: Path, options: DelegateOptions, state: DelegateState) -> dict[str, str]:
     """Find the least options that put a small or float model on the NPU, and announce them on stderr.
 
-    `plans` are those under `options`. Returns no options if they claim a node, if the user has set `policy` or `fp16`,
-    if the check on a board has sent the nodes to the CPU, or if nothing helps.
+    `state` has planned the model under `options`. Returns no options if it has claimed a node, if the user has set
+    `policy` or `fp16`, or if nothing helps. Nor does a board that has failed the check get more to try.
     """
-    if _share_on_npu(plans) or not {"policy", "fp16"}.isdisjoint({**environment_options(), **options}):
-        return {}
-    if any(refusal.rule == PASSES_THE_CHECK.text for plan in plans for refusal in plan.refusals.values()):
+    is_chosen = not {"policy", "fp16"}.isdisjoint({**environment_options(), **options})
+    if is_chosen or state.turned_off or _share_on_npu(state.plans):
         return {}
     best: dict[str, str] = {}
     best_share = 0.0
     for added in _ADDITIONS:
-        share = _share_on_npu(plan_model(model, {**options, **added, "verbose": "0"}))
-        if share > best_share:
+        tried = planned(model, {**options, **added, "verbose": "0"})
+        if (share := _share_on_npu(tried.plans)) > best_share:
             best, best_share = added, share
-        if share > 0.5:
+        if share > 0.5 or tried.turned_off:
             break
     if best:
         spelt = ";".join(f"{key}:{value}" for key, value in best.items())
@@ -83,9 +86,9 @@ def options_to_add(model: Path, options: DelegateOptions, plans: Sequence[Plan])
 
 def plan_for_npu(model: Path, options: DelegateOptions) -> tuple[dict[str, str], list[Plan]]:
     """Plan a model, with `options_to_add` if it needs any. Returns those and the plans."""
-    plans = plan_model(model, options)
-    added = options_to_add(model, options, plans)
-    return added, plan_model(model, {**options, **added}) if added else plans
+    state = planned(model, options)
+    added = options_to_add(model, options, state)
+    return added, plan_model(model, {**options, **added}) if added else plans_of(state)
 
 
 def _share_on_npu(plans: Sequence[Plan]) -> float:

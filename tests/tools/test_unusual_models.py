@@ -8,6 +8,7 @@ import pytest
 from pydelegate.tools.compare import compare
 from pydelegate.tools.layers import reference
 from synthetic.nets import Net
+from tests.support.checked import STRIDE_2, board_with, on
 from tests.support.hosts import DEMO_PHOTO
 from tests.support.running import OpResolverType, interpreter_for
 from tests.support.tools import FLAGS, OPTIONS, command, loop_model, residual_model, saved
@@ -53,6 +54,16 @@ def test_the_users_own_choice_stands(capsys, monkeypatch, tmp_path, dtype, choic
     assert command(capsys, "compare", model, *SIMULATOR).is_mistake("no layer to check")
     timed = command(capsys, "bench", model, "--runs", 1, *SIMULATOR).out
     assert "Nothing ran on the NPU" in timed and "agree" not in timed
+
+
+def test_a_board_that_has_failed_the_check_gets_no_more_to_try(capsys, tmp_path):
+    net = Net(0, "int8")
+    model = saved(
+        tmp_path, net, net.conv(net.input((1, 64, 64, 64)), 64, stride=(2, 2)), net.conv(net.input((1, 2, 2, 4)))
+    )
+    with on(board_with("rknpu", f"hang:{STRIDE_2}")):
+        ran = command(capsys, "compare", model, "-o", f"device:npu;cache:{tmp_path}")
+    assert (ran.status, "hung" in ran.err, "using -o" in ran.err) == (2, True, False)
 
 
 def test_a_model_that_the_npu_cannot_run_gets_no_options(capsys, tmp_path):
