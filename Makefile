@@ -7,7 +7,7 @@ export PIP_DISABLE_PIP_VERSION_CHECK := 1
 BUILD_INPUTS := pyproject.toml setup.py $(wildcard delegate_shim/*.*) \
 	$(shell find pydelegate -name '*.[ch]' -o -name build.py)
 
-.PHONY: all demo test test-install lint docs bench figures interop captures clean
+.PHONY: all demo test test-install test-kernel lint docs bench figures interop captures clean
 
 all: .venv/built
 
@@ -21,6 +21,10 @@ test: .venv/tools
 # Builds the package and installs it into new environments, which takes minutes.
 test-install: .venv/tools
 	$(BIN)/pytest -m install tests/test_install.py $(PYTEST_FLAGS)
+
+# Boots an arm64 Linux with the real rocket driver in QEMU. Needs apt, and keeps its downloads in build/kernel.
+test-kernel: .venv/tools
+	$(BIN)/python -m interop.real_kernel $(SCENARIOS)
 
 lint: .venv/tools
 	$(BIN)/ruff check .

@@ -167,7 +167,7 @@ class CoreState:
         if start.value not in _MASKS:
             raise StreamError(f"{PC.OPERATION_ENABLE} = {start.value:#x}: this set of blocks is not modelled")
         written = frozenset(
-            self._write(word) for word in words[: length - 1] if word not in NO_OPS and word >> 48 != MARKER_TARGET
+            self.apply(word) for word in words[: length - 1] if word not in NO_OPS and word >> 48 != MARKER_TARGET
         )
         if self.tables_changed:
             self._note_tables()
@@ -183,7 +183,8 @@ class CoreState:
             self.buffered = values
         return task
 
-    def _write(self, word: int) -> Register:
+    def apply(self, word: int) -> Register:
+        """Carry out one register write, from a stream or from the kernel, and return its register."""
         target, address, value = word >> 48, word & 0xFFFF, (word >> 16) & 0xFFFF_FFFF
         register = BY_ADDRESS.get(address)
         if register is None or register.target != target:
