@@ -99,12 +99,17 @@ class HangBudget:
         self._store, self.verdicts, self.journal = store, verdicts, JobJournal(store)
         self._finished: list[LayerJob] = []
 
-    def attempt(self, name: str, job: Callable[[], None], layer: LayerJob | None = None) -> None:
-        """Run `job`, which submits and waits, if that is safe. Raises HangError, SkippedJobError or OutOfHangsError."""
+    def attempt(
+        self, name: str, job: Callable[[], None], layer: LayerJob | None = None, tries: int = MAX_HANGS
+    ) -> None:
+        """Run `job`, which submits and waits, if that is safe. Raises HangError, SkippedJobError or OutOfHangsError.
+
+        A process that is killed meanwhile cannot say whether the job hung. After `tries` of those, it is not run again.
+        """
         strikes = self.journal.unanswered[name]
         if any(hang.attempt == name for hang in self.verdicts.hangs) or (layer and self.matches_a_hang(layer)):
             raise SkippedJobError("it is not tried, since it matches a job that hung on this board")
-        if strikes >= MAX_HANGS:  # it is no verdict, since they may just have been killed, but the risk is the same
+        if strikes >= tries:
             raise OutOfHangsError(f"{strikes} processes have ended while they waited for the same job")
         if self.verdicts.hang_count and self.left <= 0:
             raise OutOfHangsError(SPENT)

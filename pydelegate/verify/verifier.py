@@ -45,6 +45,8 @@ from pydelegate.verify.verdicts import (
 )
 
 OPTIONAL_CORE = RKNPU_CORES - 1  # a chip that lacks it refuses its jobs
+# A whole run takes so long that chance kills often fall in it, and each of its tasks has finished on this board before.
+_WHOLE_RUN_TRIES = 10
 _MOST_CAPTURES = 3  # for one program; each has other strategies than those before it
 
 
@@ -262,13 +264,14 @@ class Verifier:
 
     def _run_whole(self, core: int | None) -> Tensors:
         """Return the outputs of a run on this core, or with None, of one that is just like an invoke."""
-        probe, name, outputs = self._probe, f"{self._name} whole", blank_outputs(self._program)
+        probe, outputs = self._probe, blank_outputs(self._program)
+        attempt = partial(self._budget.attempt, f"{self._name} whole", tries=_WHOLE_RUN_TRIES)
         if core is None:
-            self._budget.attempt(name, partial(probe.loaded.run, self._inputs, outputs))
+            attempt(partial(probe.loaded.run, self._inputs, outputs))
             return outputs
         for region in WRITTEN:  # or the last run's results would pass for this one's
             probe.write(region, np.zeros(self._program.sizes[region], np.uint8))
-        self._budget.attempt(name, partial(probe.run_jobs, self._program.jobs, replace(self._dispatch, cores=(core,))))
+        attempt(partial(probe.run_jobs, self._program.jobs, replace(self._dispatch, cores=(core,))))
         probe.read_outputs(outputs)
         return outputs
 

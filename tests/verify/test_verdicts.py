@@ -117,11 +117,12 @@ def test_a_job_that_hangs_counts_once_though_ctrl_c_comes_meanwhile(target, tmp_
     assert (start(board, MODEL, tmp_path).on_cpu, len(board.log)) == ([0, 2], 1)
 
 
-@pytest.mark.parametrize(("deaths", "on_cpu"), [(2, []), (3, [0, 1, 2])])
-def test_a_job_that_processes_die_in_gets_three_tries_and_no_verdict(deaths, on_cpu, tmp_path, capsys):
+@pytest.mark.parametrize(("job", "deaths", "on_cpu"), [(5, 2, []), (5, 3, [0, 1, 2]), (7, 4, [])])
+def test_a_job_that_processes_die_in_gets_a_few_tries_and_no_verdict(job, deaths, on_cpu, tmp_path, capsys):
+    """After a job for each core, the fifth is a layer's and the seventh is the whole run."""
     board = board_with("rknpu")
     for _ in range(deaths):
-        assert start_and_die(board, MODEL, tmp_path, lambda: submits(board) == 5) == (0, True)
+        assert start_and_die(board, MODEL, tmp_path, lambda: submits(board) == job) == (0, True)
     assert start(board, MODEL, tmp_path).on_cpu == on_cpu
     assert ("3 processes have ended" in capsys.readouterr().err) == bool(on_cpu)
     assert start(board, strided_model(), tmp_path).on_cpu == []
