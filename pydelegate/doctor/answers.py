@@ -15,13 +15,13 @@ from pydelegate.npu.abi import RKNPU_CORE_GROUPS
 from pydelegate.npu.commands import KernelDriver
 from pydelegate.program import Program
 from pydelegate.simulator.engines import EngineChoice
-from pydelegate.verify import verdicts
 from pydelegate.verify.cases import Case
 from pydelegate.verify.hangs import HangBudget
+from pydelegate.verify.verdicts import Outcome
 from pydelegate.verify.verifier import Verifier, VerifierResult
 
-PASSED, FAILED, NOT_RUN = "passed", "failed", "not run"
-WRONG, HUNG, REFUSED = verdicts.WRONG, verdicts.HUNG, verdicts.REFUSED
+PASSED, WRONG, HUNG, REFUSED, FAILED, NOT_RUN = "passed", "wrong", "hung", "refused", "failed", "not run"
+_RESULTS = {Outcome.WRONG: WRONG, Outcome.HUNG: HUNG, Outcome.DEAD: HUNG, Outcome.REFUSED: REFUSED}
 
 
 @dataclass(frozen=True)
@@ -36,9 +36,8 @@ class Answer:
 
 
 def compile_graph(graph: Graph, target: KernelDriver, cores: int = 1) -> Program:
-    return compile_nodes(
-        graph, range(len(graph.operations)), Settings(Target.of(target), "all", fp16=True, cores=cores)
-    )
+    settings = Settings(Target.of(target), "all", fp16=True, cores=cores)
+    return compile_nodes(graph, range(len(graph.operations)), settings)
 
 
 def known_answers(
@@ -61,7 +60,8 @@ def known_answers(
                 asked[where] = ask(device, budget, Dispatch(where), case.name, program(len(where) or 1))
             answer, result = asked.get(where) or (Answer(case.name, NOT_RUN), VerifierResult())
             if answer.result in (HUNG, REFUSED, FAILED):
-                working = set() if index or answer.strategies else working - {core}
+                only_the_copy_failed = not index and not answer.strategies
+                working = working - {core} if only_the_copy_failed else set()
                 if working and answer.result == HUNG:  # that core gets no more jobs, and the others have not suffered
                     budget.verdicts.hangs[-1].count = 0
             yield replace(answer, core=core), result
@@ -71,21 +71,21 @@ def ask(
     device: Device, budget: HangBudget, dispatch: Dispatch, name: str, program: Program
 ) -> tuple[Answer, VerifierResult]:
     """Verify one case, and sum the result up as an answer."""
+    verifier = Verifier(device, program, dispatch, budget, EngineChoice("reference"))
     try:
-        result = Verifier(device, program, dispatch, budget, EngineChoice("reference")).run(
-            dispatch.cores or (0,), explore=False
-        )
+        result = verifier.run(dispatch.cores or (0,), explore=False)  # on rocket, `busy_files` reaches the other cores
     except DeviceError as error:
         outcome = REFUSED if isinstance(error, RefusedJobError) else FAILED
         return Answer(name, outcome, detail=str(error)), VerifierResult()
-    if ours := [failure.detail for failure in result.failures if failure.outcome == verdicts.OUR_FAULT]:
+    if ours := [failure.detail for failure in result.failures if failure.outcome is Outcome.OUR_FAULT]:
         return Answer(name, NOT_RUN, detail=f"a fault of ours, and not of this board: {ours[0]}"), VerifierResult()
     answer = Answer(name, PASSED, strategies=tuple(sorted(result.passed)))
     if result.values:
         answer = replace(answer, max_error=round(result.steps, 3), differing=round(result.differing / result.values, 5))
     if not result.failures:
         return answer, result
-    failure = next((each for each in result.failures if each.outcome == HUNG), result.failures[0])
-    outcome = {verdicts.DEAD: HUNG, verdicts.SKIPPED: FAILED}.get(failure.outcome, failure.outcome)
+    failure = next((each for each in result.failures if each.outcome is Outcome.HUNG), result.failures[0])
     strategies = failure.strategies or (answer.strategies if failure.nodes else ())
-    return replace(answer, result=outcome, detail=failure.detail, strategies=strategies), result
+    return replace(
+        answer, result=_RESULTS.get(failure.outcome, FAILED), detail=failure.detail, strategies=strategies
+    ), result

@@ -8,7 +8,7 @@ from pydelegate.doctor.answers import NOT_RUN, PASSED
 from pydelegate.doctor.cores import ABSENT, CoreResult
 from pydelegate.npu.commands import KernelDriver
 from pydelegate.verify.cases import CASES_BY_STRATEGY
-from pydelegate.verify.verdicts import DEAD, Failure, Subject, Workaround
+from pydelegate.verify.verdicts import Failure, Outcome, Subject, Workaround
 from pydelegate.verify.verifier import VerifierResult
 from pydelegate.verify.workarounds import describe
 
@@ -42,7 +42,7 @@ def _failed_cores(cores: Sequence[CoreResult]) -> dict[int, str]:
             if core.core is None or core.result == ABSENT or answer.result in (PASSED, NOT_RUN):
                 continue
             if core.is_dead:
-                failed[core.core] = describe(Failure(Subject.CORE, DEAD, core=core.core))
+                failed[core.core] = describe(Failure(Subject.CORE, Outcome.DEAD, core=core.core))
             elif not core.runs_jobs or any(other.answers[index].result == PASSED for other in cores):
                 why = f"doctor's case {answer.name!r} did not pass on core {core.core}: {answer.result}"
                 failed.setdefault(core.core, why)

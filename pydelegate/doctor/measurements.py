@@ -57,7 +57,7 @@ def measure(device: Device, budget: HangBudget, dispatch: Dispatch, together: tu
     yield Measurement("table upload", "ms", upload_ms, timing.table_upload_ms)
 
     for name, unit, graph in (("memory", "GB/s", _large_sum()), ("multiplications", "G/s", _large_convolution())):
-        for way in (dispatch, Dispatch(together, dispatch.plain))[: 1 + bool(together)]:
+        for way in (dispatch, Dispatch(together, dispatch.plain)) if together else (dispatch,):
             program = compile_graph(graph, device.target, len(way.cores) or 1)
             model = estimate(_words(program), timing, program.job_cores)
             giga = (model.traffic_bytes if name == "memory" else graph.operations[0].macs) / 1e6

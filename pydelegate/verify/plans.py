@@ -20,12 +20,11 @@ from pydelegate.verify import workarounds
 from pydelegate.verify.hangs import SPENT, Guard, HangBudget, OutOfHangsError
 from pydelegate.verify.report import DOCTORS_REPORT, WEIGHTS_WARNING, FaultReport
 from pydelegate.verify.verdicts import (
-    DEAD,
     MAX_HANGS,
-    OUR_FAULT,
     BoardIdentity,
     Failure,
     Hang,
+    Outcome,
     Subject,
     VerdictStore,
     Workaround,
@@ -69,7 +68,7 @@ class VerifiedPlan:
 
 
 class _NoCoreLeft(Exception):
-    pass
+    """Says why no core may be used."""
 
 
 def verify_plan(services: Services, options: Options, machine: BoardIdentity) -> VerifiedPlan:
@@ -124,11 +123,12 @@ class _PlanVerifier:
             return self._on_cpu(f"{_OURS}: {type(error).__name__}: {error}")
         notice, outcomes = "", {failure.outcome for failure in self._own.failures}
         if turned_off := workarounds.turned_off(self._in_force):
-            culprit = _OURS if outcomes == {OUR_FAULT} else "this board failed a check"
+            culprit = _OURS if outcomes == {Outcome.OUR_FAULT} else "this board failed a check"
             notice = f"{culprit}: {workarounds.summary(self._in_force)}{self._advice()}"
         return VerifiedPlan(self._plan, self._dispatch, turned_off, self._notices(notice))
 
     def _read(self) -> None:
+        """Read the board's verdicts, and in them this plan's own workaround."""
         self._verdicts = self._store.read()
         self._own = self._verdicts.workarounds.get(self._name) or Workaround()
 
@@ -168,7 +168,7 @@ class _PlanVerifier:
             raise OutOfHangsError(SPENT)
         self._replan(self._combined(boards_strategies=False))
         used = {name for part in self._plan.partitions for task in part.program.tasks for name in task.strategies}
-        if not used.isdisjoint(self._verdicts.everywhere.strategies):
+        if not used.isdisjoint(self._verdicts.everywhere.strategies):  # other plans need no second compile
             self._replan(self._combined(boards_strategies=True))
         passed = set(self._verdicts.passed)
         return [part.program for part in self._plan.partitions if self._digest(part.program) not in passed]
@@ -200,7 +200,7 @@ class _PlanVerifier:
     def _on_cpu(self, why: str) -> VerifiedPlan:
         refusals = {**self._first.refusals, **dict.fromkeys(self._nodes, PASSES_THE_CHECK.refusal(why))}
         notice = f"{len(self._nodes)} nodes run on the CPU: {why}"
-        if earlier := [failure for failure in self._own.failures if failure.outcome != DEAD]:
+        if earlier := [failure for failure in self._own.failures if failure.outcome != Outcome.DEAD]:
             notice += f". Before that, {workarounds.summary(Workaround(failures=earlier))}"
         plan = replace(self._first, partitions=(), refusals=refusals)
         return VerifiedPlan(plan, self._dispatch, {"the NPU": why}, self._notices(notice + self._advice()))

@@ -39,7 +39,7 @@ def rehearse(program: Program, dispatch: Dispatch, threads: int) -> list[OwnFaul
         with closing(Probe(device, program, dispatch)) as probe:
             if not (detail := refusal(probe, program.jobs, dispatch)):
                 return []
-        stepped, layers = in_layers(program)
-        with closing(Probe(device, stepped, dispatch)) as probe:
+        layered, layers = in_layers(program)
+        with closing(Probe(device, layered, dispatch)) as probe:
             faults = [OwnFault(layer, refusal(probe, [layer.job], Dispatch(plain=True))) for layer in layers]
     return [fault for fault in faults if fault.detail] or [OwnFault(None, detail)]

@@ -18,13 +18,6 @@ from pydelegate.driver.base import Dispatch
 from pydelegate.driver.device import Device
 from pydelegate.program import Program
 
-# The outcomes of a failure.
-WRONG = "wrong"
-HUNG = "hung"
-DEAD = "dead"  # a core does not even finish the copy of a token
-SKIPPED = "skipped"  # it matches an earlier hang, and was not submitted
-REFUSED = "refused"  # by the kernel
-OUR_FAULT = "our fault"  # the simulator refuses it, so it never reached the board
 MAX_HANGS = 3  # some dozens are reported to kill a core until the power is cut
 _MAX_KEPT = 2048  # programs, and plans: a host that resizes its input makes new ones for ever
 _DIGEST_BYTES = 12
@@ -39,6 +32,15 @@ class BoardIdentity(Struct, frozen=True):
     pydelegate: str
 
 
+class Outcome(enum.Enum):
+    WRONG = "wrong"
+    HUNG = "hung"
+    DEAD = "dead"  # a core does not even finish the copy of a token
+    SKIPPED = "skipped"  # it matches an earlier hang, and was not submitted
+    REFUSED = "refused"  # by the kernel
+    OUR_FAULT = "our fault"  # the simulator refuses it, so it never reached the board
+
+
 class Subject(enum.Enum):
     """What a failure is laid to, which decides its workaround."""
 
@@ -49,7 +51,7 @@ class Subject(enum.Enum):
 
 class Failure(Struct, frozen=True):
     subject: Subject
-    outcome: str
+    outcome: Outcome
     nodes: tuple[int, ...] = ()  # a layer's main one first
     strategies: tuple[str, ...] = ()  # those that made the layer
     core: int | None = None  # None where the kernel chose it

@@ -32,17 +32,7 @@ from pydelegate.verify.rehearsal import rehearse
 from pydelegate.verify.report import layer_capture
 from pydelegate.verify.shadow import ENOUGH_VARIETY, WRITTEN, LayerDifference, ShadowMemory, ShadowRun
 from pydelegate.verify.values import Tensors, blank_outputs, runs_agree, seeded_inputs
-from pydelegate.verify.verdicts import (
-    DEAD,
-    HUNG,
-    OUR_FAULT,
-    REFUSED,
-    SKIPPED,
-    WRONG,
-    Failure,
-    Subject,
-    program_digest,
-)
+from pydelegate.verify.verdicts import Failure, Outcome, Subject, program_digest
 
 OPTIONAL_CORE = RKNPU_CORES - 1  # a chip that lacks it refuses its jobs
 # A whole run takes so long that chance kills often fall in it, and each of its tasks has finished on this board before.
@@ -76,13 +66,13 @@ class _Stop(Exception):
 
 
 class Verifier:
-    """It goes on past a wrong layer, so that one more compile can avoid them all. It stops at a hang."""
+    """Verifies one program, once. It goes on past a wrong layer, so that one more compile can avoid them all."""
 
     def __init__(self, device: Device, program: Program, dispatch: Dispatch, budget: HangBudget, engine: EngineChoice):
         self._device, self._program, self._dispatch = device, program, dispatch
         self._budget, self._engine, self._result = budget, engine, VerifierResult()
         self._name = program_digest(program, dispatch)
-        self._stepped, self._layers = in_layers(program)
+        self._layered, self._layers = in_layers(program)
         self._inputs = seeded_inputs(program)
 
     def run(self, cores: Sequence[int], explore: bool = True) -> VerifierResult:
@@ -94,14 +84,14 @@ class Verifier:
         if faults := rehearse(self._program, self._dispatch, self._engine.threads):
             for layer, detail in faults:
                 if layer:
-                    self._blame_layer(layer, OUR_FAULT, detail)
+                    self._blame_layer(layer, Outcome.OUR_FAULT, detail)
                 else:
-                    self._blame_whole_run(OUR_FAULT, detail)
+                    self._blame_whole_run(Outcome.OUR_FAULT, detail)
             return self._result
-        with suppress(_Stop), closing(Probe(self._device, self._stepped, self._dispatch)) as self._probe:
+        with suppress(_Stop), closing(Probe(self._device, self._layered, self._dispatch)) as self._probe:
             self._verify_cores()
             self._probe.write_inputs(self._inputs)
-            with closing(ShadowMemory(self._probe, self._stepped, self._engine)) as self._shadow:
+            with closing(ShadowMemory(self._probe, self._layered, self._engine)) as self._shadow:
                 for layer in self._layers:
                     self._verify_layer(layer)
             if not self._result.failures:
@@ -113,21 +103,26 @@ class Verifier:
         return self._result
 
     def _verify_cores(self) -> None:
-        """Stop at the first dead core. The workaround may well avoid the rest, which then need not hang."""
+        """Have each core copy the token. Stop at the first dead one, since its workaround may avoid the others too."""
         for core in self._cores.copy():
             try:
-                self._budget.attempt(f"core {core}", partial(self._probe.run_jobs, self._stepped.jobs, _on(core)))
+                self._budget.attempt(f"core {core}", partial(self._probe.run_jobs, self._layered.jobs, _on(core)))
             except (HangError, SkippedJobError) as error:
-                self._blame_core(DEAD, core, str(error))
+                self._blame_core(Outcome.DEAD, core, str(error))
             except RefusedJobError as error:
                 if core != OPTIONAL_CORE:
                     raise  # another program's hang has reset the cores
                 if self._dispatch.cores:
-                    self._blame_core(REFUSED, core, str(error))
+                    self._blame_core(Outcome.REFUSED, core, str(error))
                 self._cores.remove(core)  # the chip lacks it, and nobody has asked for it
 
     def _blame_core(
-        self, outcome: str, core: int | None, detail: str, layer: LayerJob | None = None, capture: Capture | None = None
+        self,
+        outcome: Outcome,
+        core: int | None,
+        detail: str,
+        layer: LayerJob | None = None,
+        capture: Capture | None = None,
     ) -> NoReturn:
         strategies = tuple(sorted(layer.strategies)) if layer else ()
         self._result.failures.append(failure := Failure(Subject.CORE, outcome, (), strategies, core, detail))
@@ -141,7 +136,7 @@ class Verifier:
         try:
             run = shadow.run(layer)
         except StreamError as error:  # the rehearsal ran it only as a part of the whole
-            self._blame_layer(layer, OUR_FAULT, str(error))
+            self._blame_layer(layer, Outcome.OUR_FAULT, str(error))
             return
         natural = self._result.variety = shadow.variety(run.tasks)
         if self._compare(layer, run, "") and natural < ENOUGH_VARIETY and (inputs := shadow.inputs(run.tasks)):
@@ -178,18 +173,19 @@ class Verifier:
         try:
             self._attempt(layer, core, variant)
         except SkippedJobError as error:
-            self._blame_layer(layer, SKIPPED, str(error))
+            self._blame_layer(layer, Outcome.SKIPPED, str(error))
             return False
         except HangError as error:
+            # A layer that several cores share is one job for each, all with the same nodes.
             shares = (each for each in self._layers[: layer.number] if each.nodes == layer.nodes)
             if core != self._cores[0] and any(self._core_of(each) == self._cores[0] for each in shares):
                 self._budget.blame_the_core()  # since the first core has finished its share of the same layer
-                self._blame_core(HUNG, core, str(error), layer)
+                self._blame_core(Outcome.HUNG, core, str(error), layer)
             self._shadow.restore(run.before)
             capture = layer_capture(self._shadow, layer, self._device, str(error))
             if self._explores:
                 self._narrow_down(layer)
-            self._blame_layer(layer, HUNG, str(error), capture)
+            self._blame_layer(layer, Outcome.HUNG, str(error), capture)
             raise _Stop from None
         return True
 
@@ -226,18 +222,17 @@ class Verifier:
             run = shadow.run(layer)
             ran = self._submit(layer, run, others[0], " on another core")
             if ran and (shadow.download(run) or shadow.judge(run).steps <= 1):
-                self._blame_core(WRONG, self._known(core), detail, layer, capture)
-        self._blame_layer(layer, WRONG, detail, capture)
+                self._blame_core(Outcome.WRONG, self._known(core), detail, layer, capture)
+        self._blame_layer(layer, Outcome.WRONG, detail, capture)
 
-    def _blame_layer(self, layer: LayerJob, outcome: str, detail: str, capture: Capture | None = None) -> None:
+    def _blame_layer(self, layer: LayerJob, outcome: Outcome, detail: str, capture: Capture | None = None) -> None:
         """Record a failure. The likeliest suspects have passed in no other layer, and have the weakest evidence."""
         result, names = self._result, tuple(sorted(layer.strategies))
         suspects = sorted(names, key=lambda name: (name in result.passed, -STRATEGIES[name].proof))
-        if outcome in (HUNG, SKIPPED):
+        if outcome in (Outcome.HUNG, Outcome.SKIPPED):
             suspects = [name for name in suspects if name in self._budget.suspects] or suspects
-        failure = Failure(
-            Subject.LAYER, outcome, layer.nodes, names, self._known(self._core_of(layer)), detail, tuple(suspects)
-        )
+        core = self._known(self._core_of(layer))
+        failure = Failure(Subject.LAYER, outcome, layer.nodes, names, core, detail, tuple(suspects))
         result.failures.append(failure)
         new = all(other.strategies != failure.strategies for other in result.captures)
         if capture and new and len(result.captures) < _MOST_CAPTURES:
@@ -254,9 +249,9 @@ class Verifier:
                 self._probe.read(Region.SCRATCH, scratch)
                 if runs_agree([*outputs, *self._shadow.sums_in(scratch)], expected, exactly):
                     continue
-                outcome, detail = WRONG, "the whole run does not give what its layers gave"
+                outcome, detail = Outcome.WRONG, "the whole run does not give what its layers gave"
             except (HangError, SkippedJobError) as error:
-                outcome, detail = HUNG, str(error)
+                outcome, detail = Outcome.HUNG, str(error)
             if core is not None:
                 self._blame_core(outcome, self._known(core), detail)
             self._blame_whole_run(outcome, detail)
@@ -275,14 +270,14 @@ class Verifier:
         probe.read_outputs(outputs)
         return outputs
 
-    def _blame_whole_run(self, outcome: str, detail: str) -> None:
+    def _blame_whole_run(self, outcome: Outcome, detail: str) -> None:
         self._result.failures.append(Failure(Subject.WHOLE_RUN, outcome, self._program.nodes, detail=detail))
 
     def _core_of(self, layer: LayerJob) -> int:
         return self._cores[layer.core % len(self._cores)]
 
     def _known(self, core: int) -> int | None:
-        """Return None on rocket, where only a file's first jobs go to cores that can be told."""
+        """Return the core to put in a report, or None on rocket, where only a file's first jobs have known cores."""
         return None if self._program.target == KernelDriver.ROCKET else core
 
 

@@ -9,19 +9,19 @@ from pydelegate.node_lists import spell_nodes
 from pydelegate.npu.abi import RKNPU_CORE_GROUPS, RKNPU_CORES
 from pydelegate.npu.commands import KernelDriver
 from pydelegate.program import Program
-from pydelegate.verify.verdicts import DEAD, HUNG, OUR_FAULT, REFUSED, SKIPPED, WRONG, Failure, Subject, Workaround
+from pydelegate.verify.verdicts import Failure, Outcome, Subject, Workaround
 
 CURE_FOR_A_CORE = (
     "cut the power, which a reboot does not, and then run `pydelegate doctor`. "
     "A core that stays dead needs another kernel, or to be disabled in the device tree; dmesg names it"
 )
 _VERBS = {
-    WRONG: "gave wrong values",
-    HUNG: "hung",
-    DEAD: "is dead: it does not even finish a plain copy",
-    SKIPPED: "matches one that hung",
-    REFUSED: "was refused by the kernel",
-    OUR_FAULT: "is refused by our own simulator",
+    Outcome.WRONG: "gave wrong values",
+    Outcome.HUNG: "hung",
+    Outcome.DEAD: "is dead: it does not even finish a plain copy",
+    Outcome.SKIPPED: "matches one that hung",
+    Outcome.REFUSED: "was refused by the kernel",
+    Outcome.OUR_FAULT: "is refused by our own simulator",
 }
 
 
@@ -42,14 +42,14 @@ def work_around(failure: Failure, own: Workaround, board: Workaround, program: P
     A core or a whole run that hung goes against the board, so that other models spend no hang on it.
     """
     own.failures.append(failure)
-    why, scope = describe(failure), board if failure.outcome in (HUNG, DEAD) else own
+    why, scope = describe(failure), board if failure.outcome in (Outcome.HUNG, Outcome.DEAD) else own
     if failure.subject is Subject.LAYER:
         _avoid_layer(own, failure)
     elif failure.subject is Subject.CORE and failure.core is not None:
         scope.cores[failure.core] = why
     elif failure.subject is Subject.CORE:
         own.nodes |= dict.fromkeys(program.nodes, why)
-    elif failure.outcome == OUR_FAULT and any(program.job_cores):  # most likely a race
+    elif failure.outcome == Outcome.OUR_FAULT and any(program.job_cores):  # most likely a race
         own.strategies[SEVERAL_CORES.name] = why
     elif program.target == KernelDriver.RKNPU and not dispatch.plain:
         scope.ping_pong = why
@@ -68,7 +68,10 @@ def _avoid_layer(workaround: Workaround, failure: Failure) -> None:
         return
     names = [name for name in failure.suspects if STRATEGIES[name].otherwise]
     if names:
-        if failure.outcome not in (HUNG, SKIPPED):  # try one at a time, since a wrong guess costs only a compile
+        if failure.outcome not in (
+            Outcome.HUNG,
+            Outcome.SKIPPED,
+        ):  # try one at a time, since a wrong guess costs only a compile
             names = [next((name for name in names if name in workaround.strategies), names[0])]
         workaround.tried[node] = [*workaround.tried.get(node, []), *names]
         workaround.strategies = dict.fromkeys(names, why) | workaround.strategies
