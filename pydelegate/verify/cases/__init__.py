@@ -198,7 +198,7 @@ CASES_BY_STRATEGY: dict[str, tuple[Case, ...]] = {
     ),
     "clamp": (
         Case("ReLU6", "int8", graphs.unary("RELU6", scale=0.03, zero=-100)),
-        Case("ReLU from 0 to 1", "int8", graphs.unary("RELU_0_TO_1", scale=0.005, zero=-100)),
+        Case("ReLU from 0 to 1", "int8", graphs.unary("RELU_0_TO_1", source_scale=0.01, scale=0.005, zero=-100)),
         Case("ReLU from -1 to 1", "int8", graphs.unary("RELU_N1_TO_1")),
         Case("float16 ReLU", "float32", graphs.unary("RELU")),
     ),

@@ -37,13 +37,14 @@ def unary(
     output: Shape = IMAGE,
     *parameters: Any,
     source: Shape = IMAGE,
+    source_scale: float = SCALE,
     scale: float = SCALE,
     zero: int = ZERO,
     **attributes: Any,
 ) -> Build:
     """Apply an operation to one tensor and some lists of integers."""
     return lambda b: b.node(
-        op, [b.value(source), *map(b.integers, parameters)], b.value(output, scale, zero), **attributes
+        op, [b.value(source, source_scale), *map(b.integers, parameters)], b.value(output, scale, zero), **attributes
     )
 
 
