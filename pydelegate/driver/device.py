@@ -23,6 +23,13 @@ _TOKEN = struct.Struct("<qq")
 _MEMORY_MARGIN = 1.125  # for page tables, and because the kernel's figure is an estimate
 
 
+def require_free_memory(user: str, size: int) -> None:
+    """Raise DeviceError unless this many bytes are free, within a container's limit too."""
+    needed, available = int(size * _MEMORY_MARGIN), available_bytes()
+    if available is not None and needed > available:
+        raise DeviceError(f"{user} needs {needed / 1e6:.1f} MB of memory, and {available / 1e6:.1f} MB is free")
+
+
 class Device:
     """One open file, which keeps one core busy. Any thread may use it; calls take turns.
 
@@ -74,12 +81,7 @@ class Device:
     def _check_room(self, program: Program) -> None:
         """Refuse a program that does not fit the free memory. rknpu would try, and wake the OOM killer."""
         copies = 2 if self.simulated else 1  # the simulator has one for the CPU and one for the NPU
-        needed = int(sum(program.sizes.values()) * copies * _MEMORY_MARGIN)
-        available = available_bytes()
-        if available is not None and needed > available:
-            raise DeviceError(
-                f"the program needs {needed / 1e6:.1f} MB of memory, and {available / 1e6:.1f} MB is free"
-            )
+        require_free_memory("the program", sum(program.sizes.values()) * copies)
 
     def _create(self, program: Program, dispatch: Dispatch) -> "LoadedProgram":
         return LoadedProgram(self, program, dispatch)

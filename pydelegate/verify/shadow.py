@@ -11,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from pydelegate.driver.device import require_free_memory
 from pydelegate.driver.probe import Probe
 from pydelegate.npu.access import constants_read, cubes_read, cubes_written
 from pydelegate.npu.alignment import ceil_div
@@ -68,6 +69,8 @@ class ShadowMemory:
     """`engine` must work on the buffers' own data, as all but OpenCL do."""
 
     def __init__(self, probe: Probe, program: Program, engine: EngineChoice) -> None:
+        # Besides the program, it holds three more copies of what the NPU writes, and often a fourth as a snapshot.
+        require_free_memory("the check", sum(program.sizes.values()) + 4 * sum(map(program.sizes.__getitem__, WRITTEN)))
         self._probe, self._program, self.machine = probe, program, Machine(engine)
         self.memory, self._receipt = self.machine.memory, program.jobs[0].receipt_offset
         self.buffers = {

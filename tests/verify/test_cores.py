@@ -38,7 +38,7 @@ def test_a_core_that_dies_after_the_check_is_named_at_the_next_start(target, tmp
 
 
 @pytest.mark.parametrize(("target", "core"), [("rocket", 0), ("rocket", 1), ("rknpu", 0), ("rknpu", 1), ("rknpu", 2)])
-@pytest.mark.parametrize("strides", [(2,), (1, 2)], ids=str)
+@pytest.mark.parametrize("strides", [(2,), (2, 1)], ids=str)
 def test_wrong_values_from_one_core_are_found_whichever_core_ran_the_layer(
     target, core, strides, tmp_path, monkeypatch
 ):

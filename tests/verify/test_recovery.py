@@ -275,6 +275,13 @@ def test_no_memory_for_the_check_leaves_no_verdict(tmp_path, capsys):
     assert start(board, strided_model(), tmp_path).on_cpu == []
 
 
+def test_a_check_that_does_not_fit_the_free_memory_is_not_begun(tmp_path, monkeypatch, capsys):
+    board = board_with("rknpu")
+    monkeypatch.setattr("pydelegate.driver.device.available_bytes", lambda: 1000 if submits(board) else 1 << 30)
+    assert start(board, strided_model(), tmp_path).on_cpu == [0, 1, 2, 3, 4]
+    assert "the check needs" in capsys.readouterr().err and not list(tmp_path.glob("*/verdicts.json"))
+
+
 def test_a_dump_holds_the_hosts_run_and_not_the_checks(tmp_path):
     start(board_with("rocket"), strided_model(), tmp_path, dump=tmp_path / "dump")
     assert len(list((tmp_path / "dump").iterdir())) == 1
