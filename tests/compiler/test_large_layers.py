@@ -55,6 +55,12 @@ CASES = {
     "transposed columns": (1, lambda net: net.transposed(net.input((1, 2, 1500, 4)), 2, (2, 4), (3, 2))),
     "fused add": (2, lambda net: with_add(net, net.conv(net.input((1, 90, 80, 64)), 40, (1, 1)))),
     "add after split columns": (2, lambda net: with_add(net, net.conv(net.input((1, 2, 2100, 8)), 8, (1, 3)))),
+    "add after interlaced rows": (
+        2,
+        lambda net: with_add(net, net.conv(net.input((1, 33, 33, 320)), 24, dilation=(14, 14))),
+    ),
+    "add after 16 deep kernels": (2, lambda net: with_add(net, net.conv(net.input((1, 4, 4, 1600)), 40))),
+    "add after 8 deep kernels": (2, lambda net: with_add(net, net.conv(net.input((1, 5, 5, 1024)), 21, (5, 5)))),
     "fused table": (2, lambda net: net.unary("HARD_SWISH", net.conv(net.input((1, 90, 80, 64)), 8, (1, 1)))),
     "wide add": (1, lambda net: with_add(net, net.input((1, 2, 8999, 20)))),
     "tall table": (2, lambda net: net.unary("TANH", net.input((1, 9000, 1, 3)))),
@@ -90,7 +96,7 @@ def test_a_large_layer_is_split_and_right(name, dtype, target):
 
 
 @pytest.mark.parametrize("value", [-127, -3, 0, 50, 126])
-def test_a_staged_mean_does_not_amplify_its_rounding(value):
+def test_a_tiled_mean_does_not_amplify_its_rounding(value):
     """Every tile's average rounds the same way here, which noise never shows."""
     net = Net(0, "int8")
     x = net.input((1, 56, 56, 16), zero=value)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import TypeVar
 
 import numpy as np
@@ -99,12 +100,8 @@ def _spread_by_copy(layers: LayerList, conv: Conv) -> bool:
 
 
 def _pad_by_copy(layers: LayerList, conv: Conv) -> bool:
-    if max(conv.padding) <= (
-        layers.chip.max_padding if layers.allows(LONG_PAD) else MAX_SHOWN_PAD
-    ) or conv.upsampling != (
-        1,
-        1,
-    ):
+    longest = layers.chip.max_padding if layers.allows(LONG_PAD) else MAX_SHOWN_PAD
+    if max(conv.padding) <= longest or conv.upsampling != (1, 1):
         return False
     source, (top, left) = conv.source, conv.padding
     larger = new_view(source.height + top, source.width + left, source.channels, source.element)
@@ -158,7 +155,7 @@ def _stride_in_two(layers: LayerList, conv: Conv) -> bool:
 def _interlaced(layers: LayerList, conv: Conv) -> bool:
     """The buffer would also hold all the rows that a dilated kernel skips."""
     source, skip = conv.source, conv.dilation[0]
-    if not (1 < skip <= source.height and conv.stride[0] == 1) or conv.post.second:
+    if not (1 < skip <= source.height and conv.stride[0] == 1):
         return False
     atoms = min(source.atoms, DEPTHWISE_GROUP_ATOMS) if conv.depthwise else source.atoms
     crowded = layers.chip.banks * layers.chip.bank_entries // 2  # past half of the buffer, most of each tile is overlap
@@ -167,12 +164,9 @@ def _interlaced(layers: LayerList, conv: Conv) -> bool:
     with layers.using(INTERLACED):
         for row in range(min(skip, conv.output.height)):
             above, first = divmod(row - conv.padding[0], skip)
-            rows, results = source.every_nth_row(first, skip), conv.output.every_nth_row(row, skip)
-            layers.add(
-                replace(
-                    conv, source=rows, output=results, dilation=(1, conv.dilation[1]), padding=(-above, conv.padding[1])
-                )
-            )
+            layer = _writing(conv, partial(View.every_nth_row, first=row, n=skip))
+            dilation, padding = (1, conv.dilation[1]), (-above, conv.padding[1])
+            layers.add(replace(layer, source=source.every_nth_row(first, skip), dilation=dilation, padding=padding))
     return True
 
 
@@ -203,39 +197,46 @@ def _in_other_rows(layer: _PixelByPixel, widths: Iterable[int]) -> _PixelByPixel
 
 
 def _few_kernels(layers: LayerList, conv: Conv) -> bool:
-    """Sums cannot carry from one task to the next. Each few kernels go into a surface of their own."""
-    output, (_, rows, columns, channels) = conv.output, conv.weights.shape
+    """Run a few kernels at a time, where two surfaces of them overflow the buffer. Sums cannot carry between tasks."""
+    output, lanes, (_, rows, columns, channels) = conv.output, conv.output.lanes, conv.weights.shape
     if conv.depthwise or rows * columns * channels * conv.source.element.bytes < _SURELY_FITS_BYTES:
         return False
 
-    def few(first: int, count: int, surface: View) -> Conv:
-        return replace(
-            conv,
-            output=surface._replace(channels=min(count, output.channels - first)),
-            first_channel=conv.first_channel + first,
-        )
+    def few(whole: Conv, index: int, count: int, spacing: int) -> Conv:
+        """Return the layer for the index-th run of so many kernels, whose results lie `spacing` channels apart."""
+        channels = min(count, output.channels - index * count)
+        layer = _writing(whole, partial(View.channel_range, first=index * spacing, count=channels))
+        return replace(layer, first_channel=conv.first_channel + index * count)
 
-    if isinstance(conv.weights.source, View) or fits_buffer(few(0, 2 * output.lanes, output), layers.chip):
+    counts = (count for count in (2 * lanes, lanes, 8, 4, 2) if fits_buffer(few(conv, 0, count, lanes), layers.chip))
+    count = next(counts, None)
+    if count is None or count > lanes or isinstance(conv.weights.source, View):
         return False
-    if fits_buffer(few(0, output.lanes, output), layers.chip):
-        # In rising order, so that each layer overwrites the spare surface of the one before.
+    runs = ceil_div(output.channels, count)
+    # The runs go in rising order, so that each overwrites the spare surface of the one before.
+    if count == lanes:
         with layers.using(KERNEL_TILES):
-            for first in range(0, output.channels, output.lanes):
-                layer = few(first, output.lanes, output.channel_range(first, output.lanes))
-                if second := conv.post.second:
-                    second = replace(second, view=second.view.channel_range(first, layer.output.channels))
-                layers.add(replace(layer, post=replace(conv.post, second=second)))
+            for index in range(runs):
+                layers.add(few(conv, index, count, lanes))
         return True
-    count = next((count for count in (8, 4, 2) if fits_buffer(few(0, count, output), layers.chip)), None)
-    if count is None or conv.post.second:
-        return False
-    groups, lanes = np.divmod(np.arange(output.channels), count)
-    spread = new_view(output.height, output.width, ceil_div(output.channels, count) * output.lanes, output.element)
+    # Each run gets a surface of its own, and a selection closes the gaps. A second input is first given the same gaps.
+    places = np.arange(output.channels) // count * lanes + np.arange(output.channels) % count
+    spread = _writing(conv, lambda view: new_view(view.height, view.width, runs * lanes, view.element))
     with layers.using(FEW_KERNELS):
-        for group, first in enumerate(range(0, output.channels, count)):
-            layers.add(few(first, count, spread.channel_range(group * output.lanes, count)))
-        select(layers, spread, output, groups * output.lanes + lanes)
+        if conv.post.second and spread.post.second:
+            indices = np.full(runs * lanes, -1)
+            indices[places] = np.arange(output.channels)
+            select(layers, conv.post.second.view, spread.post.second.view, indices)
+        for index in range(runs):
+            layers.add(few(spread, index, count, lanes))
+        select(layers, spread.output, output, places)
     return True
+
+
+def _writing(conv: Conv, changed: Callable[[View], View]) -> Conv:
+    """Return the layer with the same change made to its output and to the second input that it adds."""
+    second = conv.post.second and replace(conv.post.second, view=changed(conv.post.second.view))
+    return replace(conv, output=changed(conv.output), post=replace(conv.post, second=second))
 
 
 # In this order: each may rely on those before it having found nothing to do.

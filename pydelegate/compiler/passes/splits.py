@@ -36,8 +36,9 @@ class Split(NamedTuple):
 def shape_key(conv: Conv) -> Hashable:
     """Return all that the search looks at, so that layers of one shape are searched once."""
     views = [view._replace(storage=_ANYWHERE, offset=0) for view in (conv.source, conv.output)]
+    second = conv.post.second and conv.post.second.view.is_dense
     window = (conv.kernel, conv.depthwise, conv.stride, conv.dilation, conv.upsampling, conv.padding)
-    return *views, window, conv.post.second is None, conv.post.table is None, isinstance(conv.weights.source, View)
+    return *views, window, second, conv.post.table is None, isinstance(conv.weights.source, View)
 
 
 def fits_buffer(conv: Conv, chip: Chip) -> bool:
@@ -161,7 +162,8 @@ def _split(conv: Conv, channels: int, banks: int, chip: Chip) -> Split | None:
     )
     if output.column_pitch == 1 and output.line - min(len(band.outputs) for band in columns) > chip.max_notch:
         most_rows = 1
-    if conv.post.second and len(columns) > 1:  # no capture shows a second input with a gap after each row
+    # No capture shows a second input with a gap after each row.
+    if conv.post.second and (len(columns) > 1 or not conv.post.second.view.is_dense):
         most_rows = 1
     rows = _bands(conv, ROWS, height, max(most_rows, 1), chip)
     if not rows:

@@ -22,7 +22,6 @@ from pydelegate.compiler.refusals import CompileError
 from pydelegate.compiler.strategy import Proof, Strategy
 from pydelegate.compiler.target import Target
 from pydelegate.graph import Activation
-from pydelegate.npu.alignment import ceil_div
 from pydelegate.npu.description import Combine
 
 FUSED_BOUND = 2
@@ -92,7 +91,7 @@ def fuse_epilogues(network: Network, target: Target) -> Network:
             if target.allows(FUSED_TABLE) and (curve := _curve(reader)):
                 strategy, op = FUSED_TABLE, _with_table(layer, layer.op, curve)
             elif target.allows(FUSED_ADD) and isinstance(reader.op, Binary) and _adds_to(layer, reader):
-                strategy, op = FUSED_ADD, _with_addition(layer, layer.op, reader, reader.op, target)
+                strategy, op = FUSED_ADD, _with_addition(layer, layer.op, reader, reader.op)
             else:
                 continue
             inputs = (layer.source, *(value for value in reader.inputs if value is not layer.output))
@@ -110,8 +109,8 @@ def _with_table(layer: Node, op: Weighted, curve: Curve) -> Weighted | None:
     return None
 
 
-def _with_addition(layer: Node, op: Weighted, add: Node, binary: Binary, target: Target) -> Weighted | None:
-    if not _has_whole_rows(layer, op, target):
+def _with_addition(layer: Node, op: Weighted, add: Node, binary: Binary) -> Weighted | None:
+    if _pixels(layer, op) < FEWEST_COMBINED_PIXELS:
         return None
     if layer.output.element.is_float:
         fits = op.activation != Activation.RELU_N1_TO_1 and binary.activation in (Activation.NONE, Activation.RELU)
@@ -145,21 +144,12 @@ def _adds_to(layer: Node, add: Node) -> bool:
     return dense and adds and add.inputs[0].size == add.inputs[1].size == add.output.size
 
 
-def _has_whole_rows(layer: Node, op: Weighted, target: Target) -> bool:
-    """No capture shows a second input with a gap after each row, so a layer that is split by columns would need a task
-    for each row. That cannot happen while its rows, and a surface's worth of kernels, each fit half the buffer."""
-    source, result, lanes = Image.of(layer.source.shape), Image.of(layer.output.shape), layer.source.element.lanes
-    pixels = layer.output.size // len(op.filter.values)
+def _pixels(layer: Node, op: Weighted) -> int:
+    """Return the pixels of each of the node's layers: of one image, unless it takes the whole batch as one."""
     if isinstance(op, Conv2D) and not op.is_pointwise:
-        pixels = result.height * result.width
-        if not target.chip.holds_rows(
-            min(op.receptive_field[0], source.height), source.width, ceil_div(source.channels, lanes)
-        ):
-            return False
-    return (
-        pixels >= FEWEST_COMBINED_PIXELS
-        and lanes * op.filter.values[0].nbytes <= target.chip.banks // 2 * target.chip.bank_bytes
-    )
+        result = Image.of(layer.output.shape)
+        return result.height * result.width
+    return layer.output.size // len(op.filter.values)
 
 
 def fold_pads(network: Network, target: Target) -> Network:
