@@ -8,6 +8,7 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from pydelegate.compiler.ir.layers import Conv, Elementwise, Layer, MaxPool
+from pydelegate.compiler.ir.views import View
 from pydelegate.compiler.ir.weights import weight_bytes
 from pydelegate.compiler.target import Target
 from pydelegate.npu.alignment import Amount, ceil_div, larger
@@ -109,6 +110,11 @@ def layer_ms(layer: Layer, target: Target, portion: Portion | None = None, cores
 
 def layers_ms(layers: Iterable[Layer], target: Target) -> float:
     return float(sum(layer_ms(layer, target) for layer in layers))
+
+
+def pass_ms(view: View, target: Target) -> float:
+    """Return the time of an elementwise layer, such as a copy, over a view."""
+    return float(layer_ms(Elementwise.copy(view, view), target))
 
 
 def is_mostly_overhead(ms: float, target: Target) -> bool:

@@ -19,15 +19,15 @@ from pydelegate.compiler.passes.widen import widen
 from pydelegate.compiler.refusals import refusal_for
 from pydelegate.compiler.rewrites.decompositions import cut_patches
 from pydelegate.compiler.rewrites.edges import fold_edges
-from pydelegate.compiler.rewrites.fusion import fold_pads, fuse_epilogues, fuse_silu
+from pydelegate.compiler.rewrites.fusion import fold_pads, fuse_additions, fuse_silu
 from pydelegate.compiler.rewrites.images import choose_image_forms
 from pydelegate.compiler.rewrites.saturation import saturate_int16
-from pydelegate.compiler.rewrites.tables import share_tables
+from pydelegate.compiler.rewrites.tables import choose_tables
 from pydelegate.compiler.settings import Settings
 from pydelegate.compiler.target import Target
 from pydelegate.program import Program
 
-_REWRITES = (cut_patches, fuse_silu, saturate_int16, fold_pads, fuse_epilogues, share_tables)
+_REWRITES = (cut_patches, fuse_silu, saturate_int16, fold_pads, fuse_additions, choose_tables)
 
 
 class Prepared(NamedTuple):

@@ -103,8 +103,8 @@ FIELDS = [
     ),
     Difference(
         "vendor/conv_leaky vendor/conv_prelu",
-        "bn_* nrdma_data_use ew_bypass ew_lut_bypass lut_* *pointer_pp_* executer_pp_*",
-        "The vendor's fused slope skips the clamp of the convolution's result; a table or a second task keeps it.",
+        "bn_* nrdma_data_use",
+        "The vendor's fused slope skips the clamp of the convolution's result; a second task keeps it.",
     ),
     Difference(
         "vendor/maxpool_*", "pad_value_0", "Board experiments pad with the lowest value, which is right either way."
@@ -143,7 +143,7 @@ SEQUENCES = {
     "vendor/*_3core": "One core takes the whole layer.",
     "vendor/avgpool_*": "Averages are depthwise convolutions, which rocket can run too, and which leave out padding.",
     "vendor/concat*": "The convolutions write in place, so the copies go.",
-    "vendor/conv_leaky": "A task loads the table.",
+    "vendor/conv_leaky": "The slope has a task of its own, which is quicker than uploading a table.",
     "vendor/conv_prelu": "The slopes have a task of their own.",
     "vendor/maxpool_3x3_same": "The vendor first copies its input, to pad the surfaces.",
     "vendor/tconv_2x2_s2": "The vendor first copies its input, to pad the surfaces.",

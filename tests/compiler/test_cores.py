@@ -1,7 +1,5 @@
 """One inference on several cores: the same bytes, no race, and no loss of time."""
 
-import math
-
 import numpy as np
 import pytest
 
@@ -36,7 +34,7 @@ from tests.support.cores import (
 from tests.support.generators import SEEDS
 from tests.support.hazards import broken_as_reported
 from tests.support.running import registers_of
-from tests.support.targets import retarget
+from tests.support.targets import NO_OVERHEADS, retarget
 
 ONE_OPERATION = [
     *(generators.conv_2d, generators.depthwise_conv_2d, generators.transpose_conv, generators.fully_connected),
@@ -51,11 +49,9 @@ ONE_OPERATION = [
 def eager(monkeypatch):
     """Only computing and barriers cost time, so even tiny layers are shared among the cores."""
     monkeypatch.setattr(pipeline, "refusal_for", lambda error: pytest.fail(f"a piece failed: {error!r}"))
-    free = {"task_ms": 0, "further_core_ms": 0, "table_upload_ms": 0}
-    free |= dict.fromkeys(("bus_bytes_per_cycle", "dram_bytes_per_ms", "shared_bytes_per_ms"), math.inf)
 
     def barriers_take(ms, **limits):
-        retarget(monkeypatch, job_ms=ms, **free, **limits)
+        retarget(monkeypatch, job_ms=ms, **NO_OVERHEADS, **limits)
 
     barriers_take(1e-6)
     return barriers_take

@@ -24,6 +24,7 @@ from tests.support.running import (
     largest_difference,
     noise,
 )
+from tests.support.targets import NO_OVERHEADS, retarget
 
 BOTH, SIGNED, FLOAT = None, "int8", "float32"
 
@@ -186,7 +187,8 @@ def test_a_fused_addition_is_within_two_steps():
     assert fused >= len(SEEDS) / 2
 
 
-def test_a_fused_function_is_within_one_step_before_the_function():
+def test_a_fused_function_is_within_one_step_before_the_function(monkeypatch):
+    retarget(monkeypatch, **NO_OVERHEADS)  # or a leaky ReLU would rather run apart than upload a table
     fused = 0
     for seed in SEEDS:
         net = Net(seed)

@@ -7,12 +7,11 @@ import pytest
 
 from pydelegate.compiler import plan_graph
 from pydelegate.compiler.ops.weighted import Weighted
-from pydelegate.compiler.rewrites.tables import SHARED_TABLE
-from pydelegate.compiler.target import Target
+from pydelegate.compiler.rewrites.tables import FUSED_TABLE, SHARED_TABLE
 from pydelegate.host.runtime import OpResolverType
 from synthetic.nets import NONE, RELU6, Net
 from tests.support.fused_tables import steps_from_nearest_input
-from tests.support.running import assert_close, computing_tasks, delegated, interpreter_for, invoke, noise
+from tests.support.running import TARGETS, assert_close, computing_tasks, delegated, interpreter_for, invoke, noise
 from tests.support.targets import retarget
 
 XNNPACK = OpResolverType.AUTO
@@ -56,7 +55,7 @@ def test_layers_that_share_a_table_keep_their_bounds(name):
         for node in plan.partitions[0].rewritten.nodes:
             if SHARED_TABLE in node.strategies:
                 sharing, index = sharing + 1, node.output.tensor.index
-                if isinstance(node.op, Weighted):
+                if isinstance(node.op, Weighted) or node.source.tensor in plan.graph.producers:
                     assert steps_from_nearest_input(net, net.model.tensors[index], inputs, ours.get_tensor(index)) <= 2
                 else:
                     assert_close([ours.get_tensor(index)], [reference.get_tensor(index)], steps=2)
@@ -75,27 +74,37 @@ def test_a_fused_silu_rounds_the_convolution_as_xnnpack_does(scale, slope):
     assert np.mean(invoke(ours, noise(cpu))[0] != invoke(cpu, noise(cpu))[0]) < 0.03
 
 
-def silu_chain(layers, size=8):
+def silu_chain(layers, size=8, scales=(0.06, 0.035), zero=-120):
     net = Net(0, "int8")
     x = net.input((1, size, size, 64))
     for _ in range(layers):
-        x = net.silu(net.conv(x, 64, (1, 1), scale=net.around(0.06, 1.3), zero=0, spread=4))
-        x.scale, x.zero_point = net.around(0.035, 1.1), -120
+        x = net.silu(net.conv(x, 64, (1, 1), scale=net.around(scales[0], 1.3), zero=0, spread=4))
+        x.scale, x.zero_point = net.around(scales[1], 1.1), zero
     return net.build(x)
 
 
 def test_a_chain_of_layers_loads_one_table():
     plan = delegated(silu_chain(6), policy="all")[1]
     assert uploads(plan) == 1
-    assert (
-        uploads(
-            plan_graph(
-                plan.graph,
-                replace(plan.settings, target=Target.of(plan.settings.target.kernel, frozenset({SHARED_TABLE.name}))),
-            )
-        )
-        == 6
-    )
+    target = replace(plan.settings.target, turned_off=frozenset({SHARED_TABLE.name}))
+    assert uploads(plan_graph(plan.graph, replace(plan.settings, target=target))) == 6
+
+
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize(("scales", "zero"), [((0.03, 0.016), -110), ((0.01, 0.005), -70), ((0.002, 0.001), 0)])
+def test_twelve_silu_layers_at_fine_scales_upload_at_most_three_tables(scales, zero, target):
+    plan = delegated(silu_chain(12, 8, scales, zero), policy="all", target=target)[1]
+    assert plan.refusals == {} and uploads(plan) <= 3
+
+
+def test_a_function_runs_apart_only_where_that_is_cheaper_than_an_upload(monkeypatch):
+    def fused_tasks(size):
+        plan = delegated(silu_chain(3, size, (0.01, 0.005), -70), policy="all", target="rknpu")[1]
+        return {FUSED_TABLE.name in task.strategies for task in computing_tasks(plan)}
+
+    assert (fused_tasks(8), fused_tasks(120)) == ({False}, {True})
+    retarget(monkeypatch, table_upload_ms=0)
+    assert fused_tasks(20) == {True}
 
 
 def test_the_tiles_of_a_layer_follow_one_upload():

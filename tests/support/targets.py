@@ -1,8 +1,13 @@
 """Targets with made-up limits and times."""
 
+import math
 from dataclasses import replace
 
 from pydelegate.compiler.target import Target
+
+# Times by which only computing and barriers cost anything.
+NO_OVERHEADS = {"task_ms": 0, "further_core_ms": 0, "table_upload_ms": 0}
+NO_OVERHEADS |= dict.fromkeys(("bus_bytes_per_cycle", "dram_bytes_per_ms", "shared_bytes_per_ms"), math.inf)
 
 
 def changed(target, **fields):

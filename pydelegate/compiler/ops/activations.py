@@ -22,7 +22,7 @@ from pydelegate.npu.description import Combine
 from pydelegate.npu.elements import FLOAT16, INT8
 
 _FRACTION_BITS = 14  # of a slope, as in the vendor's streams
-_STEEPEST_SLOPE = 64  # leaves the gentle slopes beside it 8 bits
+STEEPEST_SLOPE = 64  # leaves the gentle slopes beside it 8 bits
 
 
 SATURATION = Strategy(
@@ -97,7 +97,7 @@ class Leaky(Operator):
 
     def _in_8_bits(self, before: Quant, after: Quant) -> PostOps:
         """BS scales positive values up by a power of two; BN scales negative ones by the slope times that."""
-        if not (steepest := float(np.abs(self.slopes).max())) <= _STEEPEST_SLOPE:
+        if not (steepest := float(np.abs(self.slopes).max())) <= STEEPEST_SLOPE:
             raise FIELDS_FIT.error(f"a slope is {steepest:g}")
         bits = min(_FRACTION_BITS, math.floor(math.log2(MAX_MULTIPLIER / max(steepest, 1))))
         multipliers = np.rint(self.slopes * 2**bits).astype(np.int16)

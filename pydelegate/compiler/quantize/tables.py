@@ -141,13 +141,15 @@ class TableUse:
         if table.function is not curve.function or not table.per_index < scale < table.high:
             return False
         count = table.unit / curve.result.scale  # interpolation rounds down, by up to a count
+        if count > _COARSEST_SHARED:
+            return False
         inputs = _real_values(curve.source)[kept]
 
         def results(real: Floats) -> Floats:
             return _in_steps(table.at(real), curve.result)
 
         error = np.abs(results(inputs) - _in_steps(curve.function(inputs), curve.result)).max()
-        if max(count, error) > _COARSEST_SHARED:
+        if error > _COARSEST_SHARED:
             return False
         # The multiplier, the index and its limit are each rounded.
         index = math.ldexp(scale / table.per_index, self._into(table).shift)

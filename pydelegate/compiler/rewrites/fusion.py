@@ -2,22 +2,17 @@
 
 from contextlib import suppress
 from dataclasses import replace
-from functools import lru_cache
-
-import numpy as np
 
 from pydelegate.compiler.ir.network import Network, Node
 from pydelegate.compiler.ir.values import Image
 from pydelegate.compiler.lower.basics import FEWEST_COMBINED_PIXELS
 from pydelegate.compiler.ops import tables
-from pydelegate.compiler.ops.activations import Leaky
 from pydelegate.compiler.ops.convolution import Conv2D
 from pydelegate.compiler.ops.elementwise import Binary
 from pydelegate.compiler.ops.padding import Pad
 from pydelegate.compiler.ops.tables import LOGISTIC, Lookup
 from pydelegate.compiler.ops.weighted import Weighted
-from pydelegate.compiler.quantize.epilogue import then_add, then_table
-from pydelegate.compiler.quantize.tables import Curve, Function
+from pydelegate.compiler.quantize.epilogue import then_add
 from pydelegate.compiler.refusals import CompileError
 from pydelegate.compiler.strategy import Proof, Strategy
 from pydelegate.compiler.target import Target
@@ -35,13 +30,6 @@ FUSED_ADD = Strategy(
     "Mesa's and the vendor's streams. Neither rounds and clamps before it adds, as we do.",
     _APART,
 )
-FUSED_TABLE = Strategy(
-    "fused-table",
-    "A convolution's task looks its result up in a table.",
-    Proof.VENDOR,
-    "The vendor's streams, after a dense convolution but not after a depthwise one.",
-    _APART,
-)
 SILU = Strategy(
     "silu",
     "LOGISTIC, and the product of its result and its input, are one function.",
@@ -56,7 +44,7 @@ FOLDED_PAD = Strategy(
     "Mesa's board tests, which have only the amounts of SAME padding.",
     _APART,
 )
-STRATEGIES = (FUSED_ADD, FUSED_TABLE, SILU, FOLDED_PAD)
+STRATEGIES = (FUSED_ADD, SILU, FOLDED_PAD)
 
 
 def _merged(first: Node, second: Node, fused: Node, strategy: Strategy) -> Node:
@@ -81,32 +69,25 @@ def fuse_silu(network: Network, target: Target) -> Network:
     return network.replaced(changes)
 
 
-def fuse_epilogues(network: Network, target: Target) -> Network:
-    """A layer with weights goes on to the table or the addition that alone reads it."""
+def fuse_additions(network: Network, target: Target) -> Network:
+    """Merge a layer with weights and the addition that alone reads it."""
     changes: dict[Node, list[Node]] = {}
     # Backwards, so that of two convolutions that meet in an addition, the later takes it.
-    for layer in reversed(network.nodes):
+    for layer in reversed(network.nodes) if target.allows(FUSED_ADD) else ():
         readers = network.only_readers(layer.output)
-        if isinstance(layer.op, Weighted) and len(readers) == 1 and (reader := readers[0]) not in changes:
-            if target.allows(FUSED_TABLE) and (curve := _curve(reader)):
-                strategy, op = FUSED_TABLE, _with_table(layer, layer.op, curve)
-            elif target.allows(FUSED_ADD) and isinstance(reader.op, Binary) and _adds_to(layer, reader):
-                strategy, op = FUSED_ADD, _with_addition(layer, layer.op, reader, reader.op)
-            else:
-                continue
-            inputs = (layer.source, *(value for value in reader.inputs if value is not layer.output))
-            fused = op and _merged(layer, reader, Node(op, inputs, reader.outputs, (), FUSED_BOUND), strategy)
+        if not isinstance(layer.op, Weighted) or len(readers) != 1 or (add := readers[0]) in changes:
+            continue
+        if isinstance(add.op, Binary) and _adds_to(layer, add):
+            op = _with_addition(layer, layer.op, add, add.op)
             # Fused or not, it runs where its reader stood, so that its result is not kept waiting.
-            changes |= {layer: [], reader: [fused] if fused else [layer, reader]}
+            changes |= {layer: [], add: [with_epilogue(layer, add, op, FUSED_ADD)] if op else [layer, add]}
     return network.replaced(changes)
 
 
-def _with_table(layer: Node, op: Weighted, curve: Curve) -> Weighted | None:
-    """None where the scales would make the fused result too inexact."""
-    with suppress(CompileError):
-        epilogue = then_table(op.filter.sums(layer.source.quant, layer.output.quant), op.activation, curve)
-        return replace(op, epilogue=epilogue) if epilogue else None
-    return None
+def with_epilogue(layer: Node, reader: Node, op: Weighted, strategy: Strategy) -> Node:
+    """Return the node in which `op` computes both a layer and its reader."""
+    inputs = (layer.source, *(value for value in reader.inputs if value is not layer.output))
+    return _merged(layer, reader, Node(op, inputs, reader.outputs, (), FUSED_BOUND), strategy)
 
 
 def _with_addition(layer: Node, op: Weighted, add: Node, binary: Binary) -> Weighted | None:
@@ -124,17 +105,6 @@ def _with_addition(layer: Node, op: Weighted, add: Node, binary: Binary) -> Weig
         epilogue = then_add(sums, quants, (op.activation, binary.activation))
         return replace(op, epilogue=epilogue) if epilogue else None
     return None
-
-
-def _curve(node: Node) -> Curve | None:
-    if isinstance(node.op, Leaky) and len(node.op.slopes) == 1 and not node.source.element.is_float:
-        return Curve.of(_leaky(float(node.op.slopes[0])), node.source.quant, node.output.quant)
-    return node.op.curve if isinstance(node.op, Lookup) else None
-
-
-@lru_cache(maxsize=16)  # layers share a table only if their function is the same object
-def _leaky(slope: float) -> Function:
-    return lambda x: np.where(x < 0, x * slope, x)
 
 
 def _adds_to(layer: Node, add: Node) -> bool:

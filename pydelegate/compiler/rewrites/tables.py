@@ -1,13 +1,32 @@
-"""Saves lookup tables, since a board takes as long to load one as to run a small layer."""
+"""Chooses how each function of an 8-bit value is computed, since uploading a table takes as long as a small layer.
 
+A function may run in the task of the convolution before it, or in a task of its own. It may use a table of its own, or
+one that it shares with its neighbours, which is then uploaded once. Those choices hang together: a fused function
+cannot clamp its input from below, so at fine scales it can share a table only if it runs apart.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
-from functools import cache
-from operator import itemgetter
+from functools import cache, lru_cache
+from operator import attrgetter
+from typing import NamedTuple
 
+import numpy as np
+
+from pydelegate.compiler import cost
+from pydelegate.compiler.ir.layout import Order
 from pydelegate.compiler.ir.network import Network, Node
-from pydelegate.compiler.ops.tables import Lookup
+from pydelegate.compiler.ir.views import new_view
+from pydelegate.compiler.ops.activations import SLOPES, STEEPEST_SLOPE, Leaky
+from pydelegate.compiler.ops.softmax import Softmax
+from pydelegate.compiler.ops.tables import TABLE, Lookup
 from pydelegate.compiler.ops.weighted import Weighted
-from pydelegate.compiler.quantize.tables import SharedTable, TableUse
+from pydelegate.compiler.quantize.epilogue import Epilogue, then_table
+from pydelegate.compiler.quantize.tables import Curve, Function, SharedTable, TableUse
+from pydelegate.compiler.refusals import CompileError
+from pydelegate.compiler.rewrites.fusion import with_epilogue
 from pydelegate.compiler.strategy import Proof, Strategy
 from pydelegate.compiler.target import Target
 
@@ -15,10 +34,18 @@ from pydelegate.compiler.target import Target
 # within 512. Most activations are flat below -12, so those ranges spend their entries above it.
 _RANGES = (
     *((-(4.0**power), 4.0**power) for power in range(-8, 4)),
-    *((-12, span - 12) for span in (32, 64, 128, 256, 512)),
+    *((-12, span - 12) for span in (32, 64, 128, 256, 512, 16)),
+    (-2, 2),
+    (-8, 8),
 )
 
-
+FUSED_TABLE = Strategy(
+    "fused-table",
+    "A convolution's task looks its result up in a table.",
+    Proof.VENDOR,
+    "The vendor's streams, after a dense convolution but not after a depthwise one.",
+    "A task for each node",
+)
 SHARED_TABLE = Strategy(
     "shared-table",
     "Layers with one function look up in one table, which is loaded once, each with its own scales.",
@@ -26,43 +53,127 @@ SHARED_TABLE = Strategy(
     "The vendor's attention loads one table for all its heads. Its streams clamp with BN, but not before a table.",
     otherwise="A table for each layer",
 )
-STRATEGIES = (SHARED_TABLE,)
+STRATEGIES = (FUSED_TABLE, SHARED_TABLE)
+
+_BY_TIME = attrgetter("ms")
 
 
-def share_tables(network: Network, target: Target) -> Network:
-    """From each layer on, the table that serves the most layers in a row."""
-    users = [(node, use) for node in network.nodes if (use := _use_of(node))] if target.allows(SHARED_TABLE) else []
-    table_for = cache(SharedTable)
+class _Site(NamedTuple):
+    """A node that computes a function."""
+
+    node: Node
+    curve: Curve
+    layer: Node | None  # the one with weights before it, if nothing else reads that
+    epilogue: Epilogue | None  # with which that layer can compute the function too
+    follows_another_table: bool  # a softmax or a float's function has uploaded its own since the last site
+
+
+class _Choice(NamedTuple):
+    is_fused: bool
+    use: TableUse | None  # None for a leaky ReLU in a task of its own, which needs no table
+
+
+class _Choices(NamedTuple):
+    """The quickest choices for the sites so far that leave some table in the NPU."""
+
+    ms: float  # of uploads, and of the tasks that fusing would save
+    last: _Choice | None = None
+    earlier: "_Choices | None" = None
+
+
+def choose_tables(network: Network, target: Target) -> Network:
+    """Make the quickest choices for all the functions together, by dynamic programming over the table left loaded."""
+    sites, upload_ms = list(_sites(network, target)), cost.upload_ms(target)
+    shared_tables = cache(lambda function: [SharedTable(function, *ends) for ends in _RANGES])
+    users = Counter(site.curve.function for site in sites)
+    by_table: dict[SharedTable | None, _Choices] = {None: _Choices(0)}  # None stands for any that is not shared
+    for site in sites:
+        may_share = target.allows(SHARED_TABLE) and users[site.curve.function] > 1
+        tables = shared_tables(site.curve.function) if may_share else []
+        quickest, extended = min(by_table.values(), key=_BY_TIME), defaultdict(list)
+        if site.follows_another_table:
+            by_table = {None: quickest}
+        for choice, ms in _choices_at(site, tables, target):
+            if choice.use is None:
+                for table, choices in by_table.items():
+                    extended[table].append(_Choices(choices.ms + ms, choice, choices))
+                continue
+            table = choice.use.shared
+            extended[table].append(_Choices(quickest.ms + upload_ms + ms, choice, quickest))
+            if table and table in by_table:
+                extended[table].append(_Choices(by_table[table].ms + ms, choice, by_table[table]))
+        by_table = {table: min(found, key=_BY_TIME) for table, found in extended.items()}
+
     changes: dict[Node, list[Node]] = {}
-
-    def run_length(table: SharedTable, first: int) -> int:
-        last = first
-        while last < len(users) and users[last][1].can_share(table):
-            last += 1
-        return last - first
-
-    first = 0
-    while first < len(users) - 1:
-        function = users[first][1].curve.function
-        tables = [table_for(function, *ends) for ends in _RANGES if users[first + 1][1].curve.function is function]
-        count, table = max(((run_length(each, first), each) for each in tables), key=itemgetter(0), default=(0, None))
-        if count > 1:
-            changes |= {node: [_with_use(node, replace(use, shared=table))] for node, use in users[first:][:count]}
-        first += max(count, 1)
+    choices = min(by_table.values(), key=_BY_TIME)
+    for site in reversed(sites):
+        assert choices.last and choices.earlier
+        changes[site.node] = _nodes(site, choices.last)
+        if site.layer:
+            changes[site.layer] = []
+        choices = choices.earlier
     return network.replaced(changes)
 
 
-def _use_of(node: Node) -> TableUse | None:
-    if isinstance(node.op, Weighted):
-        return node.op.epilogue.table if node.op.epilogue else None
-    return node.op.use if isinstance(node.op, Lookup) else None
+def _sites(network: Network, target: Target) -> Iterator[_Site]:
+    follows_another = False
+    for node in network.nodes:
+        if not (curve := _curve(node)):
+            follows_another |= isinstance(node.op, Softmax | Lookup)
+            continue
+        layer, epilogue = network.producers.get(node.source), None
+        is_alone = layer and len(layer.inputs) == 1 and network.only_readers(node.source) == [node]
+        if layer and is_alone and isinstance(layer.op, Weighted) and target.allows(FUSED_TABLE):
+            with suppress(CompileError):  # the scales would make the fused result too inexact
+                sums = layer.op.filter.sums(layer.source.quant, layer.output.quant)
+                epilogue = then_table(sums, layer.op.activation, curve)
+        else:
+            layer = None
+        if epilogue or isinstance(node.op, Lookup):
+            yield _Site(node, curve, layer, epilogue, follows_another)
+            follows_another = False
 
 
-def _with_use(node: Node, use: TableUse) -> Node:
-    op = node.op
-    if isinstance(op, Weighted) and op.epilogue:
-        op = replace(op, epilogue=replace(op.epilogue, post=use.post, table=use))
-    else:
-        assert isinstance(op, Lookup)
-        op = replace(op, use=use)
-    return replace(node, op=op, strategies=(*node.strategies, SHARED_TABLE))
+def _curve(node: Node) -> Curve | None:
+    if isinstance(node.op, Leaky) and len(node.op.slopes) == 1 and not node.source.element.is_float:
+        return Curve.of(_leaky(float(node.op.slopes[0])), node.source.quant, node.output.quant)
+    return node.op.curve if isinstance(node.op, Lookup) else None
+
+
+@lru_cache(maxsize=16)  # layers share a table only if their function is the same object
+def _leaky(slope: float) -> Function:
+    return lambda x: np.where(x < 0, x * slope, x)
+
+
+def _choices_at(site: _Site, tables: list[SharedTable], target: Target) -> Iterator[tuple[_Choice, float]]:
+    """Yield the ways to compute one function, each with its time apart from uploads."""
+    op, result = site.node.op, site.node.output
+    fused = site.epilogue.table if site.epilogue else None
+    apart = op.use if isinstance(op, Lookup) else None
+    apart_ms = 0.0
+    if fused:
+        apart_ms = cost.pass_ms(new_view(*Order.plain(len(result.shape)).grid(result.shape), result.element), target)
+        # At most, running apart saves the upload of its own table, and that of the shared one after it.
+        apart = apart if target.allows(TABLE) and apart_ms < 2 * cost.upload_ms(target) else None
+    yield _Choice(fused is not None, fused or apart), 0  # its own table is the more exact, so it wins a tie
+    if isinstance(op, Leaky) and target.allows(SLOPES) and abs(op.slopes[0]) <= STEEPEST_SLOPE:
+        yield _Choice(False, None), apart_ms
+    for table in tables:
+        if fused and fused.can_share(table):
+            yield _Choice(True, replace(fused, shared=table)), 0
+        elif apart and apart.can_share(table):
+            yield _Choice(False, replace(apart, shared=table)), apart_ms
+
+
+def _nodes(site: _Site, choice: _Choice) -> list[Node]:
+    """Return the site's nodes. Fused or not, its layer runs just before it, so that no result is kept waiting."""
+    node, layer, epilogue = site.node, site.layer, site.epilogue
+    if choice.is_fused:
+        assert layer and isinstance(layer.op, Weighted) and epilogue and choice.use
+        op = replace(layer.op, epilogue=replace(epilogue, post=choice.use.post, table=choice.use))
+        node, layer = with_epilogue(layer, node, op, FUSED_TABLE), None
+    elif isinstance(node.op, Lookup):
+        node = replace(node, op=replace(node.op, use=choice.use))
+    if choice.use and choice.use.shared:
+        node = replace(node, strategies=(*node.strategies, SHARED_TABLE))
+    return [layer, node] if layer else [node]
