@@ -1,11 +1,15 @@
 """The delegate's options, from a host, a command line or the environment."""
 
+import math
 import os
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+from pydelegate.board_file import read_board_file
 from pydelegate.compiler.settings import POLICIES, Settings
 from pydelegate.compiler.target import Target
 from pydelegate.driver.base import check_cores
@@ -13,6 +17,7 @@ from pydelegate.errors import InputError
 from pydelegate.node_lists import NodeList, parse_nodes
 from pydelegate.npu.abi import RKNPU_CORES
 from pydelegate.npu.commands import KernelDriver
+from pydelegate.npu.measurements import BoardTimes
 from pydelegate.simulator.engines import ENGINE_NAMES, EngineChoice
 
 ENVIRONMENT_VARIABLE = "PYDELEGATE_OPTIONS"
@@ -41,14 +46,23 @@ class Options:
     verify: bool = True
     cache: Path | None = None  # the user's cache folder
     keep_on_cpu: NodeList = NodeList()
+    board: Path | None = None
+    clock: float | None = None  # in MHz
+    times: BoardTimes | None = None  # no option: those of the file `board`, or else of the board that this runs on
 
     @property
     def engine_choice(self) -> EngineChoice:
         return EngineChoice(self.engine, self.threads, self.opencl_device)
 
+    def target_under(self, kernel: KernelDriver) -> Target:
+        """Return what to plan and estimate for: the published times, then the board's own, then the option `clock`."""
+        stock = Target.of(kernel)
+        timing = self.times.applied_to(stock.timing, kernel) if self.times else stock.timing
+        return replace(stock, timing=timing.at_clock(self.clock))
+
     def settings(self, target: KernelDriver) -> Settings:
         """Return what to ask of the compiler. A real device decides the kernel driver, whatever the option says."""
-        return Settings(Target.of(target), self.policy, bool(self.fp16), cores=len(self.cores) or 1)
+        return Settings(self.target_under(target), self.policy, bool(self.fp16), cores=len(self.cores) or 1)
 
 
 def _one_of(values: Mapping[str, object]) -> Callable[[str], object]:
@@ -75,9 +89,16 @@ def _cores(text: str) -> tuple[int, ...]:
     return tuple(sorted(map(int, numbers)))
 
 
-def _folder(text: str) -> Path:
+def _clock(text: str) -> float:
+    with suppress(ValueError):
+        if 1 <= float(text) < math.inf:
+            return float(text)
+    raise ValueError("give the NPU's clock as a number, of at least 1 MHz")
+
+
+def _path(kind: str, text: str) -> Path:
     if not text:
-        raise ValueError("give a folder")
+        raise ValueError(f"give a {kind}")
     try:
         return Path(text).expanduser().absolute()
     except RuntimeError:
@@ -96,12 +117,14 @@ _CONVERTERS: dict[str, Callable[[str], Any]] = {
     "policy": _one_of({name: name for name in POLICIES}),
     "fp16": _one_of({"auto": None, **_SWITCH}),
     "verbose": _switch,
-    "dump": _folder,
+    "dump": partial(_path, "folder"),
     "cores": _cores,
     "strict": _switch,
     "verify": _switch,
-    "cache": _folder,
+    "cache": partial(_path, "folder"),
     "keep_on_cpu": parse_nodes,
+    "board": partial(_path, "file"),
+    "clock": _clock,
 }
 
 
@@ -124,6 +147,9 @@ def _convert(options: Mapping[str, object]) -> dict[str, Any]:
             raise InputError(f"unknown option {key!r}; choose from {', '.join(_CONVERTERS)}")
         try:
             converted[key] = _CONVERTERS[key](text)
+            if key == "board":
+                converted["times"] = times = read_board_file(converted[key])
+                converted.setdefault("target", times.kernel)
         except ValueError as error:
             raise InputError(f"option {key} cannot be {text!r}; {error}") from None
     return converted

@@ -6,7 +6,9 @@ from dataclasses import replace
 from benchmarks.goals import Row, Setup, Unmeasured
 from benchmarks.networks import SHARED, shared_model
 from pydelegate.compiler.plan.processor import nodes_ms
+from pydelegate.compiler.target import Target
 from pydelegate.graph import Operation
+from pydelegate.npu.commands import KernelDriver
 from pydelegate.tools.session import plan_model
 
 ESTIMATES = True
@@ -38,5 +40,5 @@ def measure(setup: Setup) -> Iterator[Row | Unmeasured]:
         return
     for what, name, dtype, source, ms in _PUBLISHED:
         graph = plan_model(shared_model(name), {"device": "sim"})[0].graph
-        ours = nodes_ms(_with_weights(op, dtype) for op in graph.operations)
+        ours = nodes_ms((_with_weights(op, dtype) for op in graph.operations), Target.of(KernelDriver.ROCKET))
         yield Row(what, ours, source, ms, "ms", _QUICKER if what.endswith("not fitted") else _NEAR, goal=_NEAR)

@@ -6,8 +6,8 @@ from rich.text import Text
 
 from pydelegate.cli import USER_MISTAKE, notice, path_argument, report
 from pydelegate.errors import InputError
-from pydelegate.npu.timing import stock_timing
 from pydelegate.options import resolve_options
+from pydelegate.tools.jobs import with_clock
 from pydelegate.tools.replay import ReplayReport, replay_file
 
 
@@ -21,7 +21,7 @@ def run(args: argparse.Namespace) -> int:
     options = report.delegate_options(args)
     if options.get("device", "").lower() == "npu":
         raise InputError("replay runs on the simulator only; `pydelegate doctor` tests an NPU")
-    stock_timing(resolve_options(options).target, args.clock)  # a bad flag is said once, not for every file
+    resolve_options(with_clock(options, args.clock))  # a bad flag is said once, not for every file
     results, mistakes = [], []
     with report.progress_bar("Replaying") as progress:
         for done, path in enumerate(args.captures):

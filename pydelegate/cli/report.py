@@ -29,7 +29,7 @@ def add_report_arguments(parser: argparse.ArgumentParser) -> None:
 
 def add_clock_argument(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "--clock", type=float, metavar="MHZ", help="the NPU clock to estimate for (default: rocket 200, rknpu 1000)"
+        "--clock", type=float, metavar="MHZ", help="the NPU clock to plan and estimate for (default: the board's)"
     )
 
 

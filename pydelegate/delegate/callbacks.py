@@ -12,7 +12,7 @@ import numpy as np
 
 from pydelegate._shim import ffi, lib
 from pydelegate.delegate.context import Pointer, address, integers, new_integers
-from pydelegate.delegate.devices import open_device
+from pydelegate.delegate.devices import check_board_file, open_device
 from pydelegate.delegate.kernel import Kernel
 from pydelegate.delegate.signals import Interrupted, keep_for_host
 from pydelegate.delegate.state import DelegateState, live_states
@@ -65,6 +65,7 @@ def on_create(keys: Pointer, values: Pointer, count: int, result: Pointer) -> No
     board = identity_of(device) if options.verify and not device.in_process else None
     state = DelegateState(options, device.target, device.simulated, device.in_process, board)
     device.close()
+    check_board_file(options, device)
     result[0] = struct = ffi.new("TfLiteDelegate *", {"flags": lib.kTfLiteDelegateFlagsAllowDynamicTensors})
     _structs[address(struct)], live_states[address(struct)] = struct, state
 

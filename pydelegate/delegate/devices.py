@@ -4,11 +4,14 @@ import sys
 import time
 from collections.abc import Callable
 from functools import cache
+from pathlib import Path
 
+from pydelegate.delegate.notices import notify
 from pydelegate.driver.device import Device
 from pydelegate.driver.discovery import NoNpuError
 from pydelegate.driver.dump import DumpingDevice
 from pydelegate.driver.system import Linux, System
+from pydelegate.errors import InputError
 from pydelegate.options import Options
 from pydelegate.simulator.board import Board
 from pydelegate.simulator.kernel.base import Environment
@@ -40,6 +43,23 @@ def open_system(options: Options, system: System, clock: Callable[[], float] = t
     if options.dump:
         return DumpingDevice(CaptureFolder(options.dump, "partition"), system, clock, options.cores)
     return Device(system, clock, options.cores)
+
+
+def check_board_file(options: Options, device: Device) -> None:
+    """Refuse a file from another kernel than a real device's, and say so if a file has no times."""
+    if options.board and options.times:
+        if options.times.kernel != device.target and not device.in_process:
+            raise InputError(
+                f"option board is from a board with {options.times.kernel}, and this one has {device.target}; "
+                "leave it out, or add device:sim to plan for that board"
+            )
+        if not options.times.measurements:
+            _announce_no_times(options.board)
+
+
+@cache  # once in a process
+def _announce_no_times(path: Path) -> None:
+    notify(f"{path} holds no times from a board, so the published ones stand in for them")
 
 
 @cache  # once in a process

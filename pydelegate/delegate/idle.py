@@ -20,7 +20,8 @@ def idle_notice(plans: Sequence[Plan]) -> str | None:
     total = 0.0
     for plan in plans:
         for op in plan.graph.operations:
-            ms = 0 if op.op in _CALLING_SUBGRAPHS else node_ms(op)  # such a node's work is that of its bodies
+            # The work of a node that calls a subgraph is that of its bodies.
+            ms = 0 if op.op in _CALLING_SUBGRAPHS else node_ms(op, plan.settings.target)
             total += ms
             if op.index in plan.refusals and plan.refusals[op.index].rule != PASSES_THE_CHECK.text:
                 by_rule[plan.refusals[op.index].rule].append((ms, op, plan.refusals[op.index]))

@@ -1,15 +1,13 @@
 """What a cycle, a byte, a task and a submit cost, as data, and the time of tasks and jobs that follows from it.
 
-Nothing here was measured by us on a board. docs/internals/cost.md gives the published figures behind the
-constants, and the error against them.
+The constants are for a board that is not at hand, and none was measured by us. docs/internals/cost.md gives the
+published figures behind them. `measurements.py` replaces them with a board's own.
 """
 
-import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from pydelegate.errors import InputError
 from pydelegate.npu.alignment import Amount, larger
 from pydelegate.npu.commands import KernelDriver
 from pydelegate.npu.cores import submits
@@ -57,7 +55,7 @@ class Estimate:
 
 @dataclass(frozen=True)
 class Timing:
-    """The speed of one board: its NPU, its memory and its kernel driver."""
+    """The speed of one board: its NPU, its memory, its kernel driver and its CPU."""
 
     clock_mhz: float
     task_ms: float  # to start a task
@@ -71,11 +69,17 @@ class Timing:
     # below, so this is about the lowest that fits.
     shared_bytes_per_ms: float = 26e6
     longest_job_ms: float = 200  # that a job may take on the slowest board; rocket gives up after 500 ms
+    cpu_speed: float = 1.0  # of one core, as a multiple of the Cortex-A76 that `compiler/plan/processor.py` models
+    is_measured: bool = False  # the NPU's times come from a board, and not from published figures
 
     @property
     def submit_ms(self) -> float:
         """What a submit costs beyond the start of its tasks."""
         return self.job_ms - self.task_ms
+
+    def at_clock(self, clock_mhz: float | None) -> "Timing":
+        """Return the same board with another clock. None keeps its own."""
+        return self if clock_mhz is None else replace(self, clock_mhz=clock_mhz)
 
     def barrier_ms(self, cores: int) -> float:
         """Return what a submit for so many cores costs beyond its tasks."""
@@ -117,10 +121,6 @@ _STOCK = {
 SLOWEST = replace(_STOCK[KernelDriver.ROCKET], bus_bytes_per_cycle=7.5)
 
 
-def stock_timing(kernel: KernelDriver, clock_mhz: float | None = None) -> Timing:
-    """Return the published times of an RK3588 under this kernel driver, at its own clock or at another."""
-    if clock_mhz is None:
-        return _STOCK[kernel]
-    if not 1 <= clock_mhz < math.inf:
-        raise InputError(f"the clock must be at least 1 MHz, not {clock_mhz:g}")
-    return replace(_STOCK[kernel], clock_mhz=clock_mhz)
+def stock_timing(kernel: KernelDriver) -> Timing:
+    """Return the published times of an RK3588 under this kernel driver."""
+    return _STOCK[kernel]

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from pydelegate.npu.commands import WORD_BYTES, Target
 from pydelegate.npu.latency import estimate
-from pydelegate.npu.timing import Estimate, stock_timing
+from pydelegate.npu.timing import Estimate, Timing, stock_timing
 from pydelegate.options import resolve_options
 from pydelegate.program import Program, Region
 from pydelegate.streams.capture import Capture
@@ -33,10 +33,16 @@ def capture_jobs(capture: Capture) -> Jobs:
 
 def capture_target(capture: Capture, options: DelegateOptions) -> Target:
     """Return the kernel driver that the options name, or else the capture. Rockchip's compiler implies its own."""
-    if "target" in options:
+    if "target" in options or "board" in options:
         return resolve_options(options).target
     return capture.target or (Target.RKNPU if capture.producer.startswith("rknn") else Target.ROCKET)
 
 
-def estimate_program(program: Program, clock_mhz: float | None = None) -> Estimate:
-    return estimate(program_jobs(program), stock_timing(program.target, clock_mhz), program.job_cores)
+def with_clock(options: DelegateOptions | None, clock_mhz: float | None) -> DelegateOptions:
+    """Add the flag --clock to the options."""
+    return {**(options or {}), **({} if clock_mhz is None else {"clock": str(clock_mhz)})}
+
+
+def estimate_program(program: Program, timing: Timing | None = None) -> Estimate:
+    """Estimate a program from its streams. By default that is with the published times."""
+    return estimate(program_jobs(program), timing or stock_timing(program.target), program.job_cores)

@@ -6,12 +6,12 @@ from collections.abc import Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from pydelegate.compiler.plan import Partition, Plan, Refusal, processor
+from pydelegate.compiler.plan import Partition, Plan, Refusal, Settings, processor
 from pydelegate.graph import Operation, Tensor
 from pydelegate.npu.commands import Target
-from pydelegate.npu.timing import Estimate, stock_timing
+from pydelegate.npu.timing import Estimate
 from pydelegate.tools.advice import with_sound_advice
-from pydelegate.tools.jobs import DelegateOptions, estimate_program
+from pydelegate.tools.jobs import DelegateOptions, estimate_program, with_clock
 from pydelegate.tools.session import planned, plans_of
 from pydelegate.tools.stages import StageReport, node_times, stage_reports
 
@@ -114,24 +114,22 @@ class PartitionReport:
 
 def partition(model: Path, options: DelegateOptions | None = None, clock_mhz: float | None = None) -> PartitionReport:
     """Let the delegate partition and compile a model, and report what it did."""
-    stock_timing(Target.ROCKET, clock_mhz)  # a bad clock is refused before the work
-    state = planned(model, options)
-    report = report_plans(Path(model).name, list(map(with_sound_advice, plans_of(state))), clock_mhz)
+    state = planned(model, with_clock(options, clock_mhz))
+    report = report_plans(Path(model).name, list(map(with_sound_advice, plans_of(state))))
     return replace(report, turned_off=state.turned_off)
 
 
-def report_plans(name: str, plans: Sequence[Plan], clock_mhz: float | None = None) -> PartitionReport:
+def report_plans(name: str, plans: Sequence[Plan]) -> PartitionReport:
     settings = plans[0].settings
-    clock_mhz = stock_timing(settings.target.kernel, clock_mhz).clock_mhz
     details: list[PartitionDetails] = []
     nodes: list[NodeReport] = []
     for subgraph, plan in enumerate(plans):
         placed: dict[int, _NodeOnNpu] = {}
         cpu_readers = _cpu_readers(plan)
         for part in plan.partitions:
-            cost = estimate_program(part.program, clock_mhz)
+            cost = estimate_program(part.program, settings.target.timing)
             placed.update(_place(len(details), part, cost))
-            details.append(_details(len(details), subgraph, part, cost, cpu_readers))
+            details.append(_details(len(details), subgraph, plan, part, cost, cpu_readers))
         leaving = {tensor.index for tensor in plan.graph.outputs}
         nodes += [_node(subgraph, plan, op, placed.get(op.index), leaving) for op in plan.graph.operations]
     npu_ms, host_ms = sum(part.estimated_ms for part in details), sum(part.estimated_host_ms for part in details)
@@ -140,7 +138,7 @@ def report_plans(name: str, plans: Sequence[Plan], clock_mhz: float | None = Non
         model=name,
         target=settings.target.kernel,
         policy=settings.policy,
-        clock_mhz=clock_mhz,
+        clock_mhz=settings.target.timing.clock_mhz,
         partitions=len(details),
         ops_total=len(nodes),
         ops_delegated=sum(node.delegated for node in nodes),
@@ -187,7 +185,7 @@ def _cpu_readers(plan: Plan) -> defaultdict[int, list[int]]:
 
 
 def _details(
-    number: int, subgraph: int, part: Partition, cost: Estimate, cpu_readers: Mapping[int, list[int]]
+    number: int, subgraph: int, plan: Plan, part: Partition, cost: Estimate, cpu_readers: Mapping[int, list[int]]
 ) -> PartitionDetails:
     return PartitionDetails(
         index=number,
@@ -204,7 +202,7 @@ def _details(
         estimated_ms=cost.ms,
         ended_by=tuple(sorted({node for tensor in part.outputs for node in cpu_readers[tensor.index]})),
         stages=stage_reports(part.program, cost),
-        estimated_host_ms=processor.host_ms(part.program),
+        estimated_host_ms=processor.host_ms(part.program, plan.settings.target),
     )
 
 
@@ -227,7 +225,7 @@ def _node(subgraph: int, plan: Plan, operation: Operation, placed: _NodeOnNpu | 
         inputs=_infos(_reads(operation)),
         outputs=_infos(operation.outputs),
         is_output=any(tensor.index in leaving for tensor in operation.outputs),
-        estimated_cpu_ms=processor.node_ms(operation),
+        estimated_cpu_ms=processor.node_ms(operation, plan.settings.target),
     )
 
 
@@ -257,14 +255,17 @@ def _detail(operation: Operation) -> str:
 class _RuleTally:
     """Adds up what one rule costs. Each key is a subgraph with the index of a node, a tensor or a partition."""
 
+    settings: Settings
     nodes: dict[tuple[int, int], tuple[Operation, Refusal]] = field(default_factory=dict)
     crossing: dict[tuple[int, int], Tensor] = field(default_factory=dict)
     cut: set[tuple[int, int]] = field(default_factory=set)
 
     @property
     def cost(self) -> float:
-        work = processor.nodes_ms(operation for operation, _ in self.nodes.values())
-        return work + sum(map(processor.crossing_ms, self.crossing.values())) + len(self.cut) * processor.RUN_MS
+        target = self.settings.target
+        work = processor.nodes_ms((operation for operation, _ in self.nodes.values()), target)
+        crossing = sum(processor.crossing_ms(tensor, target) for tensor in self.crossing.values())
+        return work + crossing + len(self.cut) * processor.run_ms(target)
 
     def as_reason(self, rule: str) -> Reason:
         operations, refusals = zip(*self.nodes.values(), strict=True)
@@ -293,7 +294,7 @@ def _rank_reasons(plans: Sequence[Plan]) -> tuple[Reason, ...]:
         for operation in plan.graph.operations:
             if (refusal := plan.refusals.get(operation.index)) is None:
                 continue
-            group = groups.setdefault(refusal.rule, _RuleTally())
+            group = groups.setdefault(refusal.rule, _RuleTally(plan.settings))
             group.nodes[subgraph, operation.index] = (operation, refusal)
             taken = [tensor for tensor in _reads(operation) if tensor.index in made_by]
             given = [tensor for tensor in operation.outputs if tensor.index in npu_reads]

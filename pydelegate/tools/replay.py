@@ -6,11 +6,10 @@ from pathlib import Path
 from pydelegate.errors import StreamError
 from pydelegate.npu.commands import Target
 from pydelegate.npu.latency import estimate
-from pydelegate.npu.timing import stock_timing
 from pydelegate.options import resolve_options
 from pydelegate.simulator.playback import replay
 from pydelegate.streams.capture import load_capture
-from pydelegate.tools.jobs import DelegateOptions, capture_jobs, capture_target
+from pydelegate.tools.jobs import DelegateOptions, capture_jobs, capture_target, with_clock
 
 
 @dataclass(frozen=True)
@@ -44,15 +43,15 @@ class ReplayReport:
 
 def replay_file(path: Path, options: DelegateOptions | None = None, clock_mhz: float | None = None) -> ReplayReport:
     """Replay a capture. A stream that the simulator refuses fails the report; a file that is no capture raises."""
-    options = options or {}
+    options = with_clock(options, clock_mhz)
     resolved, capture = resolve_options(options), load_capture(path)
     target = capture_target(capture, options)
-    clock_mhz = stock_timing(target, clock_mhz).clock_mhz
+    timing = resolved.target_under(target).timing
     results, cost, error = [], None, None
     warnings: list[str] = []
     try:
         results = replay(capture, resolved.engine_choice, None if resolved.strict else warnings.append)
-        cost = None if warnings else estimate(capture_jobs(capture), stock_timing(target, clock_mhz), capture.cores)
+        cost = None if warnings else estimate(capture_jobs(capture), timing, capture.cores)
     except StreamError as refusal:
         error = str(refusal)
     return ReplayReport(
@@ -71,7 +70,7 @@ def replay_file(path: Path, options: DelegateOptions | None = None, clock_mhz: f
         jobs=len(capture.jobs),
         tasks=sum(map(len, capture.jobs)),
         target=target,
-        clock_mhz=clock_mhz,
+        clock_mhz=timing.clock_mhz,
         estimated_cycles=cost.cycles if cost else None,
         estimated_traffic_bytes=cost.traffic_bytes if cost else None,
         estimated_ms=cost.ms if cost else None,

@@ -164,10 +164,10 @@ def priced_ms(plan):
 def test_the_policy_claims_the_same_nodes_on_any_number_of_cores(monkeypatch):
     """Here the CPU would beat one core, and lose to three."""
     plan = on("auto", BANDS)[1]
-    cpu_ms = nodes_ms(plan.graph.operations)
+    cpu_ms = nodes_ms(plan.graph.operations, plan.settings.target)
     retarget(monkeypatch, clock_mhz=1000 * estimated_ms(plan) / (1.5 * cpu_ms))
     one, three = (on(cores, BANDS)[1] for cores in ("auto", "0,1,2"))
-    assert priced_ms(three) + host_ms(*programs(three)) < cpu_ms < priced_ms(one)
+    assert priced_ms(three) + host_ms(*programs(three), three.settings.target) < cpu_ms < priced_ms(one)
     assert [len(on(cores, BANDS, policy="fast")[1].refusals) for cores in ("auto", "0,1,2")] == [5, 5]
 
 

@@ -9,6 +9,7 @@ from pydelegate.npu.decode import decode_job
 from pydelegate.npu.elements import FLOAT32, INT4, INT8, INT16, INT32, TFLOAT32
 from pydelegate.npu.latency import compute_cycles, estimate, traffic_bytes
 from pydelegate.npu.timing import stock_timing
+from pydelegate.options import resolve_options
 from pydelegate.streams.capture import load_capture
 from pydelegate.tools.jobs import capture_jobs
 from tests.support.recipes import convolution
@@ -103,7 +104,7 @@ def test_a_second_job_pays_for_a_submit_only_where_it_needs_one(target, more_sub
 def test_chained_tasks_start_sooner():
     job = own_jobs("conv3x3_same")[0]
     assert (
-        estimate([3 * job], stock_timing(Target.RKNPU, 200)).ms
+        estimate([3 * job], stock_timing(Target.RKNPU).at_clock(200)).ms
         < estimate([3 * job], stock_timing(Target.ROCKET)).ms - 0.09
     )
 
@@ -116,7 +117,9 @@ def test_a_tiny_job_takes_its_published_time(target):
 
 def test_the_clock_speeds_up_work_until_memory_limits_it():
     jobs = own_jobs("conv3x3_split_rows")
-    slow, fast, faster, fastest = (estimate(jobs, stock_timing(Target.RKNPU, mhz)).ms for mhz in (200, None, 1e6, 1e7))
+    slow, fast, faster, fastest = (
+        estimate(jobs, stock_timing(Target.RKNPU).at_clock(mhz)).ms for mhz in (200, None, 1e6, 1e7)
+    )
     assert slow > 2 * fast > 2 * faster
     assert faster == fastest
 
@@ -124,4 +127,4 @@ def test_the_clock_speeds_up_work_until_memory_limits_it():
 @pytest.mark.parametrize("clock", [0, -5, float("nan"), float("inf")])
 def test_a_senseless_clock_is_refused(clock):
     with pytest.raises(InputError, match="clock"):
-        estimate([], stock_timing(Target.ROCKET, clock))
+        resolve_options({"clock": clock})

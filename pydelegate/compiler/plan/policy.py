@@ -8,7 +8,7 @@ from pydelegate.compiler.cost import program_estimate
 from pydelegate.compiler.plan import Partition, Plan
 from pydelegate.compiler.plan.grouping import group_nodes
 from pydelegate.compiler.plan.mincut import cheapest_side
-from pydelegate.compiler.plan.processor import RUN_MS, crossing_ms, host_ms, node_ms
+from pydelegate.compiler.plan.processor import crossing_ms, host_ms, node_ms, run_ms
 from pydelegate.compiler.refusals import NoChangeNeeded, Refusal, Rule
 from pydelegate.graph import Operation
 
@@ -43,7 +43,7 @@ def quickest_plan(everything: Plan, replan: Replan) -> Plan:
 class _Costs:
     def __init__(self, plan: Plan) -> None:
         self._target = plan.settings.target
-        self.cpu_ms = {op.index: node_ms(op) for op in plan.graph.operations}
+        self.cpu_ms = {op.index: node_ms(op, self._target) for op in plan.graph.operations}
         self.npu_ms: dict[int, float] = defaultdict(float)  # as that plan runs each node
         self._partitions: dict[int, tuple[Partition, float]] = {}
         for part in plan.partitions:
@@ -51,11 +51,12 @@ class _Costs:
             for task, cost in zip(part.program.tasks, estimate.tasks, strict=True):
                 if task.nodes:
                     self.npu_ms[task.nodes[0]] += cost.ms
-            self._partitions[id(part)] = part, estimate.ms + host_ms(part.program)
+            self._partitions[id(part)] = part, estimate.ms + host_ms(part.program, self._target)
 
     def partition_ms(self, part: Partition) -> float:
         if id(part) not in self._partitions:
-            self._partitions[id(part)] = part, program_estimate(part.program, self._target).ms + host_ms(part.program)
+            npu_ms = program_estimate(part.program, self._target).ms
+            self._partitions[id(part)] = part, npu_ms + host_ms(part.program, self._target)
         return self._partitions[id(part)][1]
 
     def total_ms(self, plan: Plan) -> float:
@@ -82,7 +83,7 @@ def _best_cut(plan: Plan, costs: _Costs) -> dict[int, Refusal]:
     place = {index: number for number, unit in enumerate(units) for index in unit}
     gains = [sum(costs.npu_ms[index] - costs.cpu_ms[index] for index in unit) for unit in units]
     ties = list(_ties(plan, place, cpu := len(units)))
-    partition_ms = RUN_MS + plan.settings.target.timing.job_ms
+    partition_ms = run_ms(plan.settings.target) + plan.settings.target.timing.job_ms
     nodes_ms = sum(costs.npu_ms.values()) + sum(costs.cpu_ms[index] for index in plan.refusals)
 
     def foreseen_ms(side: Collection[int]) -> float:
@@ -130,7 +131,8 @@ def _ties(plan: Plan, place: Mapping[int, int], cpu: int) -> Iterator[tuple[set[
             items.add(place.get(producer.index, cpu) if producer else cpu)
             if len(items := items | {cpu} if tensor in graph.results else items) > 1:
                 quantized = any(op.op == "QUANTIZE" for op in graph.consumers.get(tensor, ()))
-                yield items, crossing_ms(tensor, quantized or bool(producer and producer.op == "DEQUANTIZE"))
+                is_converted = quantized or bool(producer and producer.op == "DEQUANTIZE")
+                yield items, crossing_ms(tensor, plan.settings.target, is_converted)
 
 
 def _why(unit: list[int], costs: _Costs) -> Refusal:
