@@ -1,4 +1,4 @@
-"""A device that writes each program's first run as a capture. On a board, that records what silicon computed."""
+"""Writes each program's first run as a capture. On a board, that records what silicon computed."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -54,7 +54,7 @@ class _DumpingProgram(LoadedProgram):
         return self._dump(program, kept, expected, "silicon", f"recorded on {self._device.node.path}")
 
     def _fetch(self) -> None:
-        """A capture holds what the NPU wrote, before the host has converted or moved it."""
+        """Fetch the outputs, and keep them for the capture as the NPU wrote them, before the host converts them."""
         super()._fetch()
         if self._undumped:
             self._expected = tuple(

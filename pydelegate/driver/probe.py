@@ -32,7 +32,10 @@ class Probe:
         self._driver.end_read(self._buffers[region])
 
     def write(self, region: Region, data: NDArray[np.uint8], offset: int = 0) -> None:
-        """A region that the NPU writes must be written whole, since the CPU's copy of it may be stale."""
+        """Copy bytes into a region.
+
+        One that the NPU writes must be written whole, since the CPU's copy may be stale.
+        """
         self._driver.begin_write(self._buffers[region])
         self._mapping(region)[offset : offset + data.size] = data
         self._driver.end_write(self._buffers[region])

@@ -92,7 +92,7 @@ class RknpuDriver(Driver):
         self.call(Rknpu.MEM_SYNC, abi.RknpuMemSync(direction, 0, buffer.key, 0, buffer.size))
 
     def begin_write(self, buffer: BufferObject) -> None:
-        """Nothing to do: the NPU never writes a buffer that the CPU writes."""
+        """Do nothing, since the NPU never writes a buffer that the CPU writes."""
 
     def end_write(self, buffer: BufferObject) -> None:
         self._sync(buffer, abi.SyncFlag.TO_DEVICE)
@@ -101,7 +101,7 @@ class RknpuDriver(Driver):
         self._sync(buffer, abi.SyncFlag.FROM_DEVICE)
 
     def end_read(self, buffer: BufferObject) -> None:
-        """Nothing to do: reading leaves no dirty cache line."""
+        """Do nothing, since reading leaves no dirty cache line."""
 
     def describe(self, program: Program, buffers: Mapping[Region, BufferObject], dispatch: Dispatch) -> Submission:
         return _RknpuSubmission(self, program, buffers[Region.COMMANDS].address, dispatch)

@@ -29,7 +29,7 @@ _MAX_BUFFER_BYTES = 0xFFFF_FFFF - SLACK_BYTES
 
 
 class RocketDriver(Driver):
-    """With `guards_kills`, the file outlives a killed process until its jobs are over, as older kernels need."""
+    """Drives one rocket file. With `guards_kills`, the file outlives a killed process until its jobs are over."""
 
     def __init__(self, file: DeviceFile, guards_kills: bool = False) -> None:
         super().__init__(file)

@@ -1,1 +1,1 @@
-"""A stand-in for the kernel and the NPU behind it. It sees only device memory and ioctl arguments."""
+"""Stands in for the kernel and the NPU behind it. It sees only device memory and ioctl arguments."""

@@ -1,4 +1,4 @@
-"""A virtual RK3588 board: its device tree, its sysfs entries, and the nodes of one kernel."""
+"""Builds a virtual RK3588 board: its device tree, its sysfs entries, and the nodes of one kernel."""
 
 import errno
 import zlib
@@ -22,7 +22,7 @@ def _uevent(driver: str, *names: str) -> bytes:
 
 
 def _board_names(faults: Faults) -> list[str]:
-    """Other faults make another board, so that what the delegate has learnt about one is not held against the next."""
+    """Name the board after its faults, so that what the delegate has learnt about one is not held against the next."""
     if faults == Faults():
         return [abi.VIRTUAL_BOARD]
     return [f"{abi.VIRTUAL_BOARD}-with-faults-{zlib.crc32(repr(faults).encode()):08x}", abi.VIRTUAL_BOARD]

@@ -12,7 +12,7 @@ from pydelegate.simulator.memory import Memory, as_stored
 
 
 def read_weights(memory: Memory, task: DpuTask) -> NDArray[Any]:
-    """A copy, in the input's type, without the weight offset.
+    """Return a copy of a convolution's weights, in the input's type and without the weight offset.
 
     Dense: [task.channels, rows, columns, input channels]. Depthwise: [rows, columns, task.channels].
     """
@@ -22,7 +22,7 @@ def read_weights(memory: Memory, task: DpuTask) -> NDArray[Any]:
 
 
 def arrange_weights(stored: NDArray[Any], task: DpuTask) -> NDArray[Any]:
-    """As `read_weights`, for one value of any type for each weight, in the order of memory."""
+    """Arrange values as `read_weights` does, given one of any type for each weight, in the order of memory."""
     conv, element = task.source, task.types.input
     assert isinstance(conv, Convolution)
     taps = conv.kernel[0] * conv.kernel[1]
@@ -43,7 +43,7 @@ def arrange_weights(stored: NDArray[Any], task: DpuTask) -> NDArray[Any]:
 
 
 def _ungroup_channels(groups: NDArray[Any], taps: int, kernels: int, chunk: int) -> NDArray[Any]:
-    """[group][channel chunk][tap][kernel][channel], the last chunk short, to [kernel][tap][channel]."""
+    """Turn [group][channel chunk][tap][kernel][channel], the last chunk short, into [kernel][tap][channel]."""
     count, channels = len(groups), groups.shape[1] // (taps * kernels)
     whole, rest = divmod(channels, chunk)
     split = whole * chunk * taps * kernels
@@ -54,7 +54,7 @@ def _ungroup_channels(groups: NDArray[Any], taps: int, kernels: int, chunk: int)
 
 
 def read_operand(memory: Memory, operand: Operand, channels: int) -> NDArray[np.int32]:
-    """One signed value for each channel."""
+    """Read an operand as one signed value for each channel."""
     if not isinstance(operand, PerChannel):
         return np.full(channels, operand, np.int32)
     buffer, offset = memory.locate(operand.address, 1)

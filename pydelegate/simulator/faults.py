@@ -1,4 +1,4 @@
-"""Failures that a virtual board can be given."""
+"""Defines the failures that a virtual board can be given, and plants those that belong to tasks."""
 
 import difflib
 from collections.abc import Sequence
@@ -53,7 +53,7 @@ class TaskFault:
 
 @dataclass
 class Faults:
-    """Failures to inject. Each number is a count of those still to come, and math.inf is for ever."""
+    """Holds the failures to inject. Each number is a count of those still to come, and math.inf is for ever."""
 
     hangs: float = 0  # jobs that stop half way, so that the kernel resets the core
     silences: float = 0  # jobs that are accepted, complete, and write nothing
@@ -89,7 +89,7 @@ class Faults:
 
 
 def parse_task_fault(text: str) -> TaskFault:
-    """From wrong:FIELD=VALUE or hang:FIELD=VALUE. Further settings may follow, after commas."""
+    """Parse wrong:FIELD=VALUE or hang:FIELD=VALUE. Further settings may follow, after commas."""
     kind, _, settings = text.partition(":")
     if kind not in ("wrong", "hang"):
         raise InputError(f"fault {text!r} is neither wrong:FIELD=VALUE nor hang:FIELD=VALUE")
@@ -130,7 +130,7 @@ def _hang(why: str) -> None:
 
 
 def _spoil(machine: Machine, task: Description) -> None:
-    """Floats stay finite, since the delegate would take an infinity for an overflow, and compute it again."""
+    """Make every value of a task's output wrong. Floats stay finite, or the delegate would see an overflow."""
     cube, element = task.output, output_element(task)
     buffer = machine.memory.locate_cube(cube)
     span = (buffer, cube.start - buffer.address, cube.stop - buffer.address)

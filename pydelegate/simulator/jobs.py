@@ -1,4 +1,4 @@
-"""Decoded jobs, each kept until its commands or constants change."""
+"""Keeps decoded jobs, each until its commands or constants change."""
 
 import weakref
 from collections import defaultdict
@@ -26,7 +26,7 @@ _WHAT_IS_WHERE = (
 
 @dataclass(eq=False)
 class DecodedJob:
-    """Checked tasks, and the memory that they use."""
+    """Holds a job's checked tasks, and the memory that they use."""
 
     streams: tuple[Stream, ...]
     tasks: list[Description]
@@ -49,7 +49,7 @@ class DecodedJob:
 
 
 class JobCache:
-    """Jobs are found through their buffers, so that no step takes longer for the jobs in other buffers."""
+    """Keeps decoded jobs, indexed by their buffers so that no step takes longer for the jobs in other buffers."""
 
     def __init__(self, memory: Memory) -> None:
         self._memory = memory

@@ -1,4 +1,4 @@
-"""Bounds on one job. A register stream is untrusted, and must not run or allocate without end."""
+"""Bounds one job's size and work. A register stream is untrusted, and must not run or allocate without end."""
 
 import math
 from collections.abc import Sequence
@@ -42,7 +42,7 @@ def check_work(tasks: Sequence[Description]) -> None:
 
 
 def multiplications(task: Description) -> int:
-    """Those of a convolution; none for any other task."""
+    """Count a convolution's multiplications. Any other task has none."""
     if not (isinstance(task, DpuTask) and isinstance(task.source, Convolution)):
         return 0
     source = task.source
@@ -50,7 +50,7 @@ def multiplications(task: Description) -> int:
 
 
 def _terms(task: Description) -> int:
-    """The work for one output value, in multiplications; post-processing counts as 32."""
+    """Count the work for one output value, in multiplications. Post-processing counts as 32."""
     if isinstance(task, PoolTask):
         return 32 + math.prod(task.kernel)
     if isinstance(task, DpuTask) and isinstance(task.source, Convolution):

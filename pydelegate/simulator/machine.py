@@ -1,4 +1,4 @@
-"""An address space and the cores that run jobs in it. The kernel models and `replay` stand on this."""
+"""Runs jobs in one address space. The kernel models and `replay` are built on this."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -25,7 +25,9 @@ class Machine:
     def __init__(
         self, engine: EngineChoice, spoils_unused_lanes: bool = True, warn: Callable[[str], None] | None = None
     ) -> None:
-        """Without `spoils_unused_lanes`, lanes that silicon may fill with anything hold what is computed for them.
+        """Start with no buffers.
+
+        Without `spoils_unused_lanes`, lanes that silicon may fill with anything hold what is computed for them.
 
         With `warn`, state that a job relies on and never sets gets its likely value and a warning, not an error.
         """
@@ -39,7 +41,7 @@ class Machine:
         self._jobs = JobCache(self.memory)
 
     def allocate(self, address: int, size: int) -> Buffer:
-        """A zeroed buffer at this NPU address."""
+        """Add a zeroed buffer at this NPU address."""
         block = np.zeros(size + _BUFFER_ALIGNMENT, np.uint8)
         start = -block.ctypes.data % _BUFFER_ALIGNMENT
         buffer = Buffer(address, block[start : start + size])
@@ -60,12 +62,12 @@ class Machine:
             self._jobs.overwritten(buffer, ByteSet.of([Cube.of_bytes(buffer.address + offset, data.size)]))
 
     def read(self, buffer: Buffer, offset: int, size: int) -> NDArray[np.uint8]:
-        """What the NPU holds there now: a view, good until the next run."""
+        """Return a view of what the NPU holds there now, which is good until the next run."""
         self.engine.host_will_read(buffer, offset, offset + size)
         return buffer.data[offset : offset + size]
 
     def words(self, stream: Stream) -> list[int]:
-        """A task's commands."""
+        """Read a task's commands."""
         size = stream.words * WORD_BYTES
         words: list[int] = self.read(*self.memory.locate(stream.address, size), size).view("<u8").tolist()
         return words

@@ -1,4 +1,4 @@
-"""The NPU's view of one address space."""
+"""Holds the buffers of one address space, as the NPU sees them."""
 
 import bisect
 from dataclasses import dataclass
@@ -40,14 +40,14 @@ class Memory:
         del self.buffers[bisect.bisect_left(self.buffers, buffer.address, key=_ADDRESS)]
 
     def locate(self, address: int, size: int) -> tuple[Buffer, int]:
-        """The one buffer that holds all these bytes, and their offset in it."""
+        """Find the one buffer that holds all these bytes, and their offset in it."""
         position = bisect.bisect(self.buffers, address, key=_ADDRESS) - 1
         if position < 0 or address + size > self.buffers[position].end:
             raise StreamError(f"the {size} bytes at {address:#x} lie in no buffer")
         return self.buffers[position], address - self.buffers[position].address
 
     def locate_cube(self, cube: Cube) -> Buffer:
-        """The one buffer that holds every surface of the cube."""
+        """Find the one buffer that holds every surface of the cube."""
         return self.locate(cube.start, cube.stop - cube.start)[0]
 
     def view(self, address: int, size: int) -> NDArray[np.uint8]:
@@ -55,18 +55,18 @@ class Memory:
         return buffer.data[offset : offset + size]
 
     def gather(self, cube: Cube) -> NDArray[np.uint8]:
-        """A copy of the cube's bytes: [surface, row, column, byte]."""
+        """Copy a cube's bytes out, as [surface, row, column, byte]."""
         pixels, starts = self._pixels(cube)
         copy: NDArray[np.uint8] = np.ascontiguousarray(pixels[starts]).view(np.uint8)
         return copy.reshape(len(starts), cube.height, cube.width, cube.pixel_bytes)
 
     def scatter(self, cube: Cube, data: NDArray[np.uint8]) -> None:
-        """The reverse of `gather`."""
+        """Copy bytes into a cube, as the reverse of `gather`."""
         pixels, starts = self._pixels(cube)
         pixels[starts] = np.ascontiguousarray(data).view(pixels.dtype).reshape(len(starts), cube.height, cube.width)
 
     def _pixels(self, cube: Cube) -> tuple[NDArray[np.void], NDArray[np.intp]]:
-        """A view of the surface that would start at each byte of the cube, and the indices of the real ones."""
+        """Return a view of the surface that would start at each byte of the cube, and the indices of the real ones."""
         buffer, starts = self.locate_cube(cube), np.array(cube.surfaces, np.intp)
         first = cube.start
         shape, strides = (starts.max() - first + 1, cube.height, cube.width), (1, cube.line_stride, cube.pixel_stride)
@@ -75,7 +75,7 @@ class Memory:
 
 
 def as_stored(data: NDArray[np.uint8], element: Element) -> NDArray[Any]:
-    """The values in these bytes, along the last axis. Of two int4 values, the low nibble comes first."""
+    """View bytes as values, along the last axis. Of two int4 values, the low nibble comes first."""
     if element is not INT4:
         return data.view(element.dtype)
     nibbles: NDArray[np.int8] = np.stack([data << 4, data], axis=-1).view(np.int8) >> 4

@@ -31,7 +31,7 @@ class OutputResult:
 def load_machine(
     capture: Capture, engine: EngineChoice, spoils_unused_lanes: bool = True, warn: Warn = None
 ) -> Machine:
-    """A machine that holds the capture's memory."""
+    """Create a machine that holds the capture's memory."""
     machine = Machine(engine, spoils_unused_lanes, warn)
     for buffer in capture.buffers:
         machine.write(machine.allocate(buffer.address, buffer.data.size), 0, buffer.data)
@@ -39,7 +39,9 @@ def load_machine(
 
 
 def replay(capture: Capture, engine: EngineChoice, warn: Warn = None) -> list[OutputResult]:
-    """Nobody knows what silicon leaves in a convolution's unused lanes, so a capture may expect either reading.
+    """Run a capture, and compare its outputs.
+
+    Nobody knows what silicon leaves in a convolution's unused lanes, so a capture may expect either reading.
 
     The simulator spoils them. Recordings by version 0.1 hold whole atoms, with what was computed for those lanes.
     """

@@ -1,4 +1,4 @@
-"""The simulator runs one core after another, which would hide a race. So it refuses jobs that could have one."""
+"""Refuses jobs that could race. The simulator runs one core after another, which would hide that."""
 
 import itertools
 from collections.abc import Mapping, Sequence
@@ -11,7 +11,10 @@ from pydelegate.simulator.jobs import DecodedJob
 
 
 def check_races(work: Mapping[int, Sequence[DecodedJob]]) -> None:
-    """`work` has what each core runs in one submit. Cores that have passed together are not compared again."""
+    """Refuse a race in `work`, which has each core's jobs of one submit.
+
+    Jobs that passed together are not compared again.
+    """
     for (one, jobs), (other, others) in itertools.combinations(work.items(), 2):
         if all(second in first.races_with_none for first in jobs for second in others):
             continue

@@ -78,7 +78,7 @@ def _snapshot(machine: Machine, buffers: Sequence[Buffer]) -> tuple[CapturedBuff
 
 
 def _results(tasks: Sequence[Description]) -> list[Description]:
-    """The tasks that write something which no later one reads or replaces."""
+    """Select the tasks that write something which no later one reads or replaces."""
     used, results = ByteSet.of([]), []
     for task in reversed(tasks):
         if (used | ByteSet.of([task.output])).size > used.size:
@@ -88,7 +88,10 @@ def _results(tasks: Sequence[Description]) -> list[Description]:
 
 
 def _recorded_type(task: Description) -> type[np.generic]:
-    """Floats are recorded as such, so that they get a tolerance. Anything else must be the same bytes."""
+    """Choose an output's type in the capture.
+
+    Floats stay floats, to get a tolerance; the rest must be the same bytes.
+    """
     element = task.types.output if isinstance(task, DpuTask) else task.element if isinstance(task, PoolTask) else None
     return element.dtype.type if element and element in (FLOAT16, FLOAT32) else np.int8
 
@@ -100,7 +103,7 @@ def _read(machine: Machine, address: int, size: int) -> NDArray[np.uint8]:
 def recorded_outputs(
     read: Callable[[int, int], NDArray[np.uint8]], tasks: Sequence[Description]
 ) -> tuple[ExpectedOutput, ...]:
-    """`read` gives the bytes at an address, after the tasks have run."""
+    """Describe the tasks' results as expected outputs. `read` gives the bytes at an address after they have run."""
     outputs: list[ExpectedOutput] = []
     for task in _results(tasks):
         cube, dtype = task.output, _recorded_type(task)

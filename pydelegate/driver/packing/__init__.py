@@ -49,7 +49,7 @@ class Port:
         self._host, self._values = host, ffi.from_buffer(host if self._reals is None else self._reals)
 
     def copy(self) -> bool:
-        """True if a float16 was NaN, or at or past the end of its range."""
+        """Copy the attached tensor. Returns True if a float16 was NaN, or at or past the end of its range."""
         reals, host, scale = self._reals, self._host, np.float32(self.binding.scale)
         assert host is not None, "attach comes first"
         if reals is not None and self._storing:

@@ -45,7 +45,7 @@ def cut_into_tiles(axes: Sequence[Axis], start: int, first_stored: int) -> Itera
 def _cut(
     axes: Sequence[Axis], limits: Sequence[int], starts: NDArray[np.int64], done: tuple[Axis, ...] = ()
 ) -> Iterator[Tiles]:
-    """Whole tiles along each axis, and a shorter one for what they leave."""
+    """Cut each axis into whole tiles, and a shorter one for what they leave."""
     if not axes:
         yield Tiles(done, starts)
         return

@@ -23,7 +23,7 @@ _LONGEST_TEMPORARY_PATH = 50  # a socket's whole path has 107 bytes at most
 def emulate(
     command: Sequence[str], board: Board, arm64: bool = False, trace: Callable[[str], None] | None = None
 ) -> int:
-    """The command's exit status, as a shell gives it. `arm64` also reaches programs under qemu-user."""
+    """Run a command on a virtual board, and return its exit status as a shell would. `arm64` also serves qemu-user."""
     usual = tempfile.gettempdir()
     # LD_PRELOAD and QEMU_SET_ENV cannot quote a separator.
     fits = len(os.fsencode(usual)) <= _LONGEST_TEMPORARY_PATH and not set(usual) & set(" :,")

@@ -1,4 +1,4 @@
-"""What the simulator asks of an engine."""
+"""Defines what the simulator asks of an engine."""
 
 import abc
 import functools
@@ -29,7 +29,7 @@ class Engine(abc.ABC):
 
     @abc.abstractmethod
     def prepare_accepted(self, tasks: Sequence[Description]) -> JobRunner:
-        """As `prepare`, for tasks that `accepts` has passed. Their constants are current in `Buffer.data`."""
+        """Prepare tasks that `accepts` has passed, as `prepare` does. Their constants are current in `Buffer.data`."""
 
     def prepare(self, tasks: Sequence[Description]) -> JobRunner:
         """Return a call that runs the tasks in order, as often as it is called.
@@ -55,7 +55,10 @@ class Engine(abc.ABC):
             self.host_wrote(*self._span(cube))
 
     def fallback(self, task: Description) -> JobRunner:
-        """Kernels that need constant weights can still take computed ones, if they are prepared for every run."""
+        """Prepare a task that `accepts` has refused.
+
+        If only its computed weights were the reason, it is prepared for every run.
+        """
         if isinstance(task, DpuTask) and task.computed_constants:
             for_one_run = replace(task, computed_constants=False)
             if self.accepts(for_one_run):
@@ -73,20 +76,20 @@ class Engine(abc.ABC):
     # The hooks below serve an engine that keeps its own copy of memory.
 
     def host_wrote(self, buffer: Buffer, start: int, stop: int) -> None:  # noqa: B027
-        """`buffer.data[start:stop]` has new contents."""
+        """Take note that `buffer.data[start:stop]` has new contents."""
 
     def host_will_read(self, buffer: Buffer, start: int, stop: int) -> None:  # noqa: B027
         """Bring `buffer.data[start:stop]` up to date with what tasks wrote."""
 
     def buffer_freed(self, buffer: Buffer) -> None:  # noqa: B027
-        """No task will use the buffer again."""
+        """Take note that no task will use the buffer again."""
 
     def close(self) -> None:  # noqa: B027
         """Give back threads and device memory."""
 
 
 class ReferenceEngine(Engine):
-    """Has no kernels of its own."""
+    """The engine with no kernels of its own, which runs every task in NumPy."""
 
     def accepts(self, task: Description) -> bool:
         return False

@@ -1,4 +1,4 @@
-"""What rknpu does between a job's hang and the reset that ends it, including the bug that can crash it."""
+"""Models what rknpu does between a job's hang and the reset that ends it, including the bug that can crash it."""
 
 import errno
 import threading

@@ -51,7 +51,7 @@ class NativeEngine(Engine):
         return partial(run_in_turn, steps)
 
     def lower(self, tasks: Sequence[Description]) -> list[Batch | Description]:
-        """Batches for the kernels, and between them the tasks that those turn out not to take."""
+        """Group the tasks into batches for the kernels. Those that the kernels decline stay between the batches."""
         builder = OperationBuilder(self.memory, self.instruction_set, self.threads)
         room = MAX_PREPARED_BYTES - self._budget.used
         steps: list[Batch | Description] = []

@@ -1,4 +1,4 @@
-"""What lowering any kind of task needs."""
+"""Provides what the lowering of every kind of task needs."""
 
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
@@ -38,10 +38,10 @@ class OperationBuilder:
         return cube_fields(self.memory, cube, element)
 
     def tiling(self, output: Cube, surfaces: int, cost: PixelCost | None = None) -> Tiling:
-        """`surfaces` as the kernel counts them."""
+        """Cut a task's output into tiles. `surfaces` is as the kernel counts them."""
         return choose_tiling(output.height, output.width, surfaces, cost or PixelCost(), self.threads)
 
     def bytewise(self, kind: int, features: Cube | None, output: Cube) -> StructFields:
-        """An operation that takes each surface as it lies in memory."""
+        """Build an operation that takes each surface as it lies in memory."""
         fields = {"kind": kind, "output": self.cube(output), **self.tiling(output, len(output.surfaces)).fields}
         return fields | {"input": self.cube(features)} if features else fields

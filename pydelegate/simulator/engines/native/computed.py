@@ -1,4 +1,4 @@
-"""Dense weights that another task writes. An operation of c/repack.h repacks them each time, ahead of their task."""
+"""Handles dense weights that another task writes. An operation of c/repack.h repacks them ahead of each use."""
 
 import numpy as np
 from numpy.typing import NDArray
@@ -38,7 +38,10 @@ def repack_floats(builder: OperationBuilder, task: DpuTask, conv: Convolution) -
 
 
 def repack_bytes(builder: OperationBuilder, task: DpuTask, conv: Convolution) -> tuple[RepackedWeights, StructFields]:
-    """Of the per-channel operands, only BS's addends can be read for each run. The caller adds the starts."""
+    """Build the repacking of 8-bit weights.
+
+    Of the per-channel operands, only BS's addends can be read for each run. The caller adds the starts.
+    """
     addend = task.bs.addend if task.bs and isinstance(task.bs.addend, PerChannel) else None
     if conv.depthwise or len(constants_read(task)) > 1 + bool(addend):
         raise Declined
@@ -84,7 +87,7 @@ def _operation(
 
 
 def _places(task: DpuTask, conv: Convolution, lanes: int) -> NDArray[np.int32]:
-    """The offset of each atom of weights: [group of kernels][input surface, row, column][kernel]."""
+    """Return the offset of each atom of weights: [group of kernels][input surface, row, column][kernel]."""
     if conv.features.pixel_bytes != ATOM_BYTES:
         raise Declined
     element = task.types.input
@@ -97,6 +100,6 @@ def _places(task: DpuTask, conv: Convolution, lanes: int) -> NDArray[np.int32]:
 
 
 def _steps(conv: Convolution, atom_items: int, step_items: int) -> NDArray[np.intp]:
-    """Every (input surface, kernel row, kernel column, first item)."""
+    """List every (input surface, kernel row, kernel column, first item)."""
     shape = len(conv.features.surfaces), *conv.kernel, atom_items // step_items
     return np.argwhere(np.ones(shape, bool)) * np.array([1, 1, 1, step_items], np.intp)

@@ -1,4 +1,4 @@
-"""The structs of c/interface.h as dictionaries, with arrays in place of pointers."""
+"""Represents the structs of c/interface.h as dictionaries, with arrays in place of pointers."""
 
 from functools import cached_property
 from typing import Any
@@ -22,7 +22,7 @@ class Declined(Exception):
 
 
 def aligned(values: ArrayLike, dtype: type[np.generic]) -> NDArray[Any]:
-    """A contiguous copy that starts on a cache line. Integers wrap."""
+    """Make a contiguous copy that starts on a cache line. Integers wrap."""
     source = np.asarray(values)
     size = source.size * np.dtype(dtype).itemsize
     block = np.empty(size + CACHE_LINE, np.uint8)
@@ -46,7 +46,7 @@ def cube_fields(memory: Memory, cube: Cube, element: Element) -> StructFields:
 
 
 class Batch:
-    """Operations that run in one call, and the arrays that they point into."""
+    """Holds operations that run in one call, and the arrays that they point into."""
 
     def __init__(self) -> None:
         self.arrays: dict[int, NDArray[Any]] = {}
@@ -58,7 +58,7 @@ class Batch:
 
     @cached_property
     def operations(self) -> Any:
-        """The C array. Nothing can be added afterwards."""
+        """Return the operations as a C array. Nothing can be added afterwards."""
         operations = ffi.new("Operation[]", self._initialisers)
         del self._initialisers
         return operations

@@ -34,7 +34,7 @@ def fetch(builder: OperationBuilder, task: DpuTask) -> StructFields:
 
 
 def from_bytes(builder: OperationBuilder, task: DpuTask, table: NDArray[Any]) -> StructFields:
-    """`table` has the result for each of EVERY_BYTE."""
+    """Lower a task that turns bytes into floats. `table` has the result for each of EVERY_BYTE."""
     fields, results = _operation(builder, lib.FLOAT_FETCH, task, _tiling(builder, task)), aligned(table, np.float32)
     if (results == EVERY_BYTE + results[:1]).all():
         return fields | {"floats": plain_ending(float(results[0]))}
@@ -123,7 +123,7 @@ def _group_by_group(
 
 
 def _first_taps(conv: Convolution) -> Cube:
-    """Where each surface's depthwise weights start. The kernels read them there, computed or not."""
+    """Find where each surface's depthwise weights start. The kernels read them there, computed or not."""
     group_bytes = DEPTHWISE_GROUP_ATOMS * math.prod(conv.kernel) * ATOM_BYTES
     places = (divmod(surface, DEPTHWISE_GROUP_ATOMS) for surface in range(conv.weight_channels // FLOAT16.lanes))
     starts = tuple(conv.weights_address + group * group_bytes + within * ATOM_BYTES for group, within in places)

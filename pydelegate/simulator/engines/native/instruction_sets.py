@@ -1,4 +1,4 @@
-"""The sets of kernels in c/, and what each expects of its data."""
+"""Describes the sets of kernels in c/, and what each expects of its data."""
 
 from dataclasses import dataclass, replace
 
@@ -36,5 +36,5 @@ PORTABLE = InstructionSet("portable", 4, np.int16, np.int8)
 
 
 def supported() -> list[InstructionSet]:
-    """Those that this processor has, the fastest first."""
+    """List the instruction sets that this processor has, the fastest first."""
     return [each for each in (AMX, AVX512, AVX2, NEON, PORTABLE) if lib.find_kernels(each.name.encode())]

@@ -74,7 +74,7 @@ def pool(builder: OperationBuilder, task: PoolTask) -> StructFields:
 
 
 def _surfaces(output: Cube, element: Element) -> int:
-    """The kernels count channels in sixteens, however wide the results."""
+    """Count a task's surfaces as the kernels do: in sixteens of channels, however wide the results."""
     return ceil_div(len(output.surfaces) * element.lanes, ATOM_BYTES)
 
 
@@ -101,7 +101,7 @@ def _finish(
 
 
 def _sharing(builder: OperationBuilder, window: InputWindow, output: Cube) -> int:
-    """Two neighbouring outputs share their depthwise features where a dot product has room to spare."""
+    """Choose how many neighbouring outputs share their depthwise features: two if a dot product has room."""
     neighbours = window.stride[1] == window.dilation[1] == 1 and output.width % 2 == 0
     return 2 if neighbours and window.kernel[1] % builder.isa.step_items else 1
 

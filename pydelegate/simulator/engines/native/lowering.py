@@ -37,7 +37,10 @@ _MOVES = {
 
 
 def accepts(task: Description) -> bool:
-    """The kernels store each pixel as soon as it is known, so a task must not spoil what it has yet to read."""
+    """Tell whether the kernels take a task.
+
+    They store each pixel at once, so it must not spoil what it has yet to read.
+    """
     if not isinstance(task, DpuTask):
         return is_order_free(task)
     if task.computed_constants and ByteSet.of(constants_read(task)).meets(bytes_written([task])):
@@ -58,7 +61,7 @@ def _has_kernel(task: DpuTask) -> bool:
 
 
 def lower(builder: OperationBuilder, task: Description) -> list[StructFields]:
-    """For a task that `accepts` has passed. Raises Declined if it needs too much memory, or has odd weights."""
+    """Lower a task that `accepts` has passed. Raises Declined if it needs too much memory, or has odd weights."""
     if isinstance(task, MoveTask | ChannelMaxTask):
         return [_move(builder, task)]
     element = task.element if isinstance(task, PoolTask) else task.types.output
@@ -125,7 +128,7 @@ def _move(builder: OperationBuilder, task: MoveTask | ChannelMaxTask) -> StructF
 
 
 def _every_nth_column(task: DpuTask, first: int, step: int) -> DpuTask:
-    """The columns that one of a pixel's `step` copies goes to."""
+    """Select the columns that one of a pixel's `step` copies goes to."""
     if step == 1:
         return task
 

@@ -1,4 +1,4 @@
-"""A float task's post-processing, as the passes of c/float_finish.h."""
+"""Turns a float task's post-processing into the passes of c/float_finish.h."""
 
 import math
 
@@ -40,7 +40,7 @@ def dpu_passes(memory: Memory, task: DpuTask) -> StructFields:
 
 
 def _with_ending(passes: list[StructFields]) -> StructFields:
-    """A last clamp, and an addition before it, go with the store."""
+    """Move a last clamp, and an addition before it, out of the passes and into the store."""
     last = plain_ending()["last"]
     if passes and passes[-1]["kind"] == lib.CLAMP:
         last |= passes.pop()

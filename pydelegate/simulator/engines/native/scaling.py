@@ -76,7 +76,10 @@ class OutputScaling:
 def find_scaling(
     memory: Memory, task: DpuTask, sum_bound: NDArray[np.int64], interpolates: bool
 ) -> OutputScaling | None:
-    """`sum_bound` bounds each channel's sum. `interpolates` is the instruction set's."""
+    """Find constants for the fast requantisation, or None if it would not be exact.
+
+    `sum_bound` bounds each channel's sum, and `interpolates` is the instruction set's.
+    """
     try:
         return _find_scaling(memory, task, sum_bound, interpolates)
     except _Inexact:
@@ -132,12 +135,15 @@ def _find_scaling(memory: Memory, task: DpuTask, sum_bound: NDArray[np.int64], i
 
 
 def _rounder(scales: NDArray[np.float64] | float) -> tuple[float, int]:
-    """The addend that rounds products of these scales, and the largest product that comes out exact."""
+    """Return the addend that rounds products of these scales, and the largest product that comes out exact."""
     return (ROUNDER, ROUNDER_SPAN) if np.mod(scales, 1).any() else (0.0, FLOAT_INTEGERS)
 
 
 def _bounds(bs: AffineOp, line: _Line, bn: AffineOp) -> list[int]:
-    """The least and the most that come out of BN. Both stages are monotonic, so one clamp can stand for all theirs."""
+    """Return the least and the most that come out of BN.
+
+    Both stages are monotonic, so one clamp stands for all theirs.
+    """
     ends = np.array([INT32_MIN, INT32_MAX]).clip(*clamps(bs)) * line.slope + line.intercept
     return sorted(ends.clip(*clamps(bn)).astype(np.int64).tolist())
 
@@ -151,7 +157,7 @@ def _float_clamps(low: int, high: int) -> StructFields:
 def _ending_in_table(
     task: DpuTask, bs: AffineOp, bn: AffineOp, line: _Line, interpolates: bool
 ) -> tuple[StructFields, float]:
-    """The fields, and the size of y past which the output no longer changes."""
+    """Describe an ending in a table. Returns its fields, and the size of y past which the output no longer changes."""
     # A whole intercept joins the rounder, so that the sum is still rounded once.
     _require(not line.intercept % 1 and abs(line.intercept) < ROUNDER_SPAN // 2)
     _require(not (task.elementwise and isinstance(task.elementwise.operand, Cube)))
@@ -176,7 +182,7 @@ def _ending_in_table(
 def _ending_in_operand(
     task: DpuTask, step: ElementwiseOp, bs: AffineOp, bn: AffineOp, line: _Line, peak: float
 ) -> tuple[StructFields, float]:
-    """As `_ending_in_table`. `peak` bounds y."""
+    """Describe an ending in an element-wise operand, as `_ending_in_table` does. `peak` bounds y."""
     _require(not np.mod(line, 1).any() and abs(line.intercept) <= FLOAT_INTEGERS)
     scale, size = step.scale / 2**step.shift, 128 + abs(step.offset)
     rounder, span = _rounder(scale)
@@ -196,7 +202,7 @@ def _ending_in_operand(
 
 
 def _output(task: DpuTask, peak: float, bounds: list[int]) -> tuple[StructFields, float]:
-    """The last scale, for values of up to `peak` that have yet to be clamped, and the size past which they saturate."""
+    """Return the last scale, for unclamped values of up to `peak`, and the size past which they saturate."""
     scale = task.out_scale / 2**task.out_shift
     _require(scale and abs(task.out_offset) < ROUNDER_SPAN // 2)
     # Further below zero than this, the sum with the rounder would change sign, and its bits would not be in order.

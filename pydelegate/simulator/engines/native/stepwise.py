@@ -1,4 +1,4 @@
-"""The constants of c/stages.h, which runs any task's post-processing."""
+"""Computes the constants of c/stages.h, which runs any task's post-processing."""
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,12 +14,12 @@ INT32_MIN, INT32_MAX = -(2**31), 2**31 - 1
 
 
 def clamps(stage: AffineOp) -> tuple[int, int]:
-    """The bound that applies first, and the one that applies second."""
+    """Return a stage's two bounds, in the order in which they apply."""
     return 0 if stage.relu else INT32_MIN, INT32_MAX if stage.limit is None else stage.limit
 
 
 def channel_values(memory: Memory, operand: Operand, task: DpuTask) -> NDArray[np.int32]:
-    """For whole surfaces of the 8-bit kernels, which results wider than a byte need not fill."""
+    """Read an operand for whole surfaces of the 8-bit kernels, which results wider than a byte need not fill."""
     values, missing = read_operand(memory, operand, task.channels), -task.channels % ATOM_BYTES
     return np.pad(values, (0, missing)) if missing else values
 

@@ -1,4 +1,4 @@
-"""Where post-processing treats every channel alike, the reference engine can tabulate it once."""
+"""Tabulates post-processing that treats every channel alike, by running the reference engine once."""
 
 from dataclasses import replace
 from functools import lru_cache
@@ -32,7 +32,7 @@ def is_uniform(task: DpuTask) -> bool:
 
 
 def whole_table(task: DpuTask) -> NDArray[Any]:
-    """For a uniform task on integers: the result for each input, in the order of their bits."""
+    """Tabulate a uniform task on integers: the result for each input, in the order of their bits."""
     return _whole_table(_arithmetic(task))
 
 
@@ -42,7 +42,10 @@ def _whole_table(task: DpuTask) -> NDArray[Any]:
 
 
 def wide_table(task: DpuTask) -> tuple[int, NDArray[np.int8]] | None:
-    """For a task that starts with its table: the input from which the output changes, and the outputs from there on."""
+    """Tabulate a task that starts with its table.
+
+    Returns the input from which the output changes, and the outputs from there on.
+    """
     return _wide_table(_arithmetic(task))
 
 
@@ -68,7 +71,10 @@ class Intervals(NamedTuple):
 
 
 def live_intervals(task: DpuTask) -> Intervals | None:
-    """For a task with a wide table. None where clamping its index and interpolating in 16 bits is not all it does."""
+    """Find the part of a wide table over which the output changes.
+
+    Returns None if the task does more than clamp its index and interpolate in 16 bits.
+    """
     return _live_intervals(_arithmetic(task))
 
 
@@ -94,7 +100,7 @@ def _live_intervals(task: DpuTask) -> Intervals | None:
 
 @lru_cache(maxsize=16)
 def interval_ends(table: Table) -> NDArray[np.int16]:
-    """For each interval, the entries at its two ends. Zero is the positive table's."""
+    """Return the entries at the two ends of each interval. Zero is the positive table's."""
     negative, positive = table.negative, table.positive
     return np.array([negative[:-1] + positive, negative[1:] + positive[1:] + positive[-1:]], np.int16).T.copy()
 

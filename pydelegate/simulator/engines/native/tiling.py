@@ -63,7 +63,7 @@ def choose_tiling(height: int, width: int, surfaces: int, cost: PixelCost, threa
 
 
 def atoms_per_item(read: int, written: int, threads: int) -> int:
-    """For a task that moves atoms. A transpose takes up to 16 at once."""
+    """Choose the size of an item for a task that moves atoms. A transpose takes up to 16 at once."""
     return round_up(ceil_div(written, _items_wanted(read * _FINISH_STEPS, threads)), ATOM_BYTES)
 
 

@@ -38,7 +38,7 @@ class FloatWeights:
 
 
 def weights_key(task: DpuTask, conv: Convolution) -> Hashable:
-    """All that the shape of repacked weights depends on."""
+    """Collect all that the shape of repacked weights depends on."""
     stored = conv.depthwise, conv.kernels, conv.kernel, conv.dilation, conv.weight_channels, conv.weight_bytes
     return stored, task.types.input, task.channels, len(conv.features.surfaces), conv.features.pixel_bytes
 
@@ -64,7 +64,7 @@ def pack_floats(stored: NDArray[Any], task: DpuTask, conv: Convolution, isa: Ins
 def pack_dense(
     stored: NDArray[np.int8], offsets: NDArray[np.int32], conv: Convolution, isa: InstructionSet
 ) -> RepackedWeights:
-    """Steps are (input surface, kernel row, kernel column, item)."""
+    """Repack a dense convolution's weights. Steps are (input surface, kernel row, kernel column, item)."""
     stored = with_zeros(stored, len(offsets) - len(stored))  # results wider than a byte need not fill a surface
     channels, rows, columns, _ = stored.shape
     pixel = conv.features.pixel_bytes
@@ -73,7 +73,7 @@ def pack_dense(
     fits = limits.min <= whole.min() and whole.max() <= limits.max
 
     def in_steps(values: NDArray[Any]) -> NDArray[Any]:
-        """To [kernel, surface, row, column, step, item]."""
+        """Rearrange weights as [kernel, surface, row, column, step, item]."""
         if pixel == ATOM_BYTES:
             return values.reshape(len(values), rows, columns, -1, pixel // isa.step_items, isa.step_items).transpose(
                 0, 3, 1, 2, 4, 5
@@ -108,14 +108,17 @@ def suits_matrix_unit(conv: Convolution, steps: int, isa: InstructionSet) -> boo
 
 
 def with_zeros(values: NDArray[Any], count: int, axis: int = 0) -> NDArray[Any]:
-    """With `count` more entries along the axis."""
+    """Append `count` zeros along an axis."""
     return np.pad(values, [(0, count * (each == axis)) for each in range(values.ndim)]) if count else values
 
 
 def pack_depthwise(
     stored: NDArray[np.int8], offsets: NDArray[np.int32], sharing: int, isa: InstructionSet
 ) -> RepackedWeights:
-    """Steps are (kernel row, first kernel column), and have weights for `sharing` neighbouring outputs."""
+    """Repack depthwise weights.
+
+    Steps are (kernel row, first kernel column), and serve `sharing` neighbouring outputs.
+    """
     rows, columns, channels = stored.shape
     whole = stored + offsets
     rest = np.zeros((rows, columns + -columns % isa.step_items, sharing, channels), np.int32)

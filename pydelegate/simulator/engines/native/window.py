@@ -1,4 +1,4 @@
-"""The padded copy of its input that a tile reads from scratch memory."""
+"""Describes the padded copy of its input that a tile reads from scratch memory."""
 
 import math
 from dataclasses import dataclass
@@ -37,7 +37,7 @@ class InputWindow:
         return (self.receptive_field[0] - 1) // self.stride[0], (self.receptive_field[1] - 1) // self.stride[1]
 
     def fields(self, features: Cube, tiling: Tiling, pixel_stride: int, bias: int = 0) -> StructFields:
-        """`pixel_stride` is the bytes of a pixel in the copy."""
+        """Describe the window to the kernels. `pixel_stride` is the bytes of a pixel in the copy."""
         rows = (tiling.rows - 1) * self.stride[0] + self.receptive_field[0]
         columns = (tiling.columns - 1) * self.stride[1] + self.receptive_field[1]
         if rows * columns > MAX_PIXELS_PER_TAP * tiling.rows * tiling.columns * math.prod(self.kernel):
@@ -63,5 +63,5 @@ class InputWindow:
 
 
 def converter_table(converter: InputConverter) -> NDArray[np.int8]:
-    """For each channel, what each unsigned byte becomes."""
+    """Tabulate the input converter: for each channel, what each unsigned byte becomes."""
     return np.ascontiguousarray(convert_input(converter, np.arange(256, dtype=np.uint8)[:, None]).T, np.int8)

@@ -78,7 +78,10 @@ class OpenClEngine(Engine):
         self._copies.clear()
 
     def _run(self, steps: list[DeviceCall], _arguments: object) -> None:
-        """A kernel does not own its arguments, so the runner holds them."""
+        """Make a job's calls.
+
+        A kernel does not own its arguments, so the runner passes them here to keep them alive.
+        """
         with device_errors():
             for step in steps:
                 step()
@@ -129,7 +132,7 @@ class OpenClEngine(Engine):
         return _DeviceCopy(origin, cl.Buffer(self._context, cl.mem_flags.READ_WRITE, stop - origin))
 
     def _snapshot(self, cube: Cube, steps: list[DeviceCall | _Launch]) -> _DeviceCopy:
-        """A copy of the cube, taken before the task that writes over it starts."""
+        """Copy a cube on the device before the task that writes over it starts."""
         source, copy = self._device_copy(cube), self._allocate(cube.start, cube.stop)
         places = {"byte_count": cube.stop - copy.origin, "src_offset": copy.origin - source.origin}
         steps.append(functools.partial(cl.enqueue_copy, self._queue, copy.data, source.data, **places))

@@ -185,7 +185,7 @@ def _pad_word(values: list[int]) -> int:
 
 
 def _quad_offsets(cube: Cube, lanes: int, origin: int) -> NDArray[np.int64]:
-    """Where each four channels of the first pixel lie."""
+    """Find where each four channels of the first pixel lie."""
     within = np.arange(0, ATOM_BYTES, QUAD * ATOM_BYTES // lanes)
     offsets: NDArray[np.int64] = np.add.outer(np.array(cube.surfaces, np.int64) - origin, within).ravel()
     return offsets
@@ -199,7 +199,7 @@ def _tiles(task: int, pixels: int, quads: int, tile_pixels: int) -> Struct:
 
 
 def _strips(weights: NDArray[Any]) -> NDArray[Any]:
-    """[kernel][row][column][channel] to [tile of kernels][depth][kernel], so a vector holds four kernels' values.
+    """Rearrange [kernel][row][column][channel] as [tile of kernels][depth][kernel], so a vector holds four kernels.
 
     In 8 bits a step in depth is four channels. A packed image's pixel is padded to a whole atom.
     """
@@ -211,5 +211,5 @@ def _strips(weights: NDArray[Any]) -> NDArray[Any]:
 
 
 def _conversion_table(converter: InputConverter) -> NDArray[np.int8]:
-    """What each byte of each channel becomes."""
+    """Tabulate what each byte of each channel becomes."""
     return convert_input(converter, np.arange(256, dtype=np.uint8)[:, None]).T.astype(np.int8)

@@ -1,4 +1,4 @@
-"""The kernels' source, and the shapes and structs that they share with Python."""
+"""Assembles the kernels' source, with the shapes and structs that they share with Python."""
 
 import functools
 from importlib import resources
@@ -81,7 +81,7 @@ class KernelName(NamedTuple):
 
 
 def has_kernel(task: Description) -> bool:
-    """The kernels read a repacked copy of the weights and per-channel operands."""
+    """Tell whether a kernel takes this task. The kernels read a repacked copy of its weights and operands."""
     if not isinstance(task, DpuTask):
         return True
     if task.computed_constants:
@@ -105,7 +105,7 @@ def kernel_for(task: Description) -> KernelName:
 
 @functools.cache
 def program_source(device: OpenClDevice, types: Types) -> str:
-    """Tasks are data, so one program for each set of types serves every job."""
+    """Write the OpenCL program for a set of types. Tasks are data, so it serves every job."""
     defines = {
         "FLOATS": int(types.input.is_float),
         "INPUT_BYTES": types.input.bytes,

@@ -1,4 +1,4 @@
-"""The tasks that write another shape than they read. Each function returns the bytes in the order written."""
+"""Runs the tasks that write another shape than they read. Each function returns the bytes in the order written."""
 
 from typing import Any
 
@@ -12,7 +12,7 @@ from pydelegate.simulator.memory import Memory
 
 
 def rearrange(memory: Memory, task: MoveTask) -> NDArray[np.uint8]:
-    """A reshaping copy and a scatter leave the stream as it is: the shapes of the two cubes do their work."""
+    """Reorder a task's bytes. A reshaping copy and a scatter leave them be, since the cubes' shapes do their work."""
     lanes = task.element.lanes
     stream: NDArray[Any] = memory.gather(task.features).view(task.element.dtype).reshape(-1, lanes)
     if task.move == Move.TRANSPOSE:
@@ -23,7 +23,7 @@ def rearrange(memory: Memory, task: MoveTask) -> NDArray[np.uint8]:
 
 
 def channel_maxima(memory: Memory, task: ChannelMaxTask) -> NDArray[np.uint8]:
-    """Unused lanes take part."""
+    """Take maxima over channels. Unused lanes take part."""
     return _in_whole_atoms(narrow(load(memory, task.features, FLOAT16).max(axis=2), FLOAT16))
 
 

@@ -1,4 +1,4 @@
-"""Between the types that memory holds and the two that arithmetic uses: int64 and float32."""
+"""Converts between the types that memory holds and the two that arithmetic uses: int64 and float32."""
 
 import enum
 from collections.abc import Iterator
@@ -46,7 +46,7 @@ def _tie_goes_up(floor: TaskValues) -> TaskValues | bool:
 
 
 def round_shift(values: TaskValues, shift: int | TaskValues) -> TaskValues:
-    """values / 2^shift, to the nearest integer."""
+    """Divide by 2^shift, rounding to the nearest integer."""
     unit = np.left_shift(np.int64(1), shift)
     floor = values >> shift
     result: TaskValues = floor + (2 * (values & (unit - 1)) + _tie_goes_up(floor) > unit)
@@ -58,7 +58,7 @@ def saturate(values: TaskValues, bits: int) -> TaskValues:
 
 
 def to_integers(floats: TaskValues) -> TaskValues:
-    """To the nearest 32-bit integer. Nobody has measured ties or NaNs; we take those of the integers, and 0."""
+    """Round to the nearest 32-bit integer. Nobody has measured ties or NaNs; we take those of the integers, and 0."""
     values = saturate(np.nan_to_num(floats.astype(np.float64)), 32)
     floor = np.floor(values).astype(np.int64)
     result: TaskValues = floor + np.where(values - floor == 0.5, _tie_goes_up(floor), values - floor > 0.5)
@@ -74,7 +74,7 @@ def widen(stored: TaskValues, element: Element) -> TaskValues:
 
 
 def narrow(values: TaskValues, element: Element) -> TaskValues:
-    """Floats round to nearest, ties to even, and integers saturate."""
+    """Convert to a stored type. Floats round to nearest, ties to even, and integers saturate."""
     if element is BFLOAT16:
         floats = values.astype(np.float32)
         bits = np.where(np.isnan(floats), np.float32(np.nan), floats).view(np.uint32)  # or a NaN might carry

@@ -1,4 +1,4 @@
-"""Everything that the DPU does to the values that reach it."""
+"""Computes everything that the DPU does to the values that it is given."""
 
 import numpy as np
 
@@ -38,7 +38,7 @@ _FLOAT16_FRACTION_BITS, _FLOAT16_SIGN = 10, np.uint16(0x8000)
 
 
 def post_process(memory: Memory, task: DpuTask, x: TaskValues) -> TaskValues:
-    """From int64 or float32 to the output's type."""
+    """Take int64 or float32 values through the DPU's stages to the output's type."""
     if task.bs:
         x = _stage(memory, task, task.bs, x, adds_first=True)
     if task.bn:
@@ -56,7 +56,10 @@ def post_process(memory: Memory, task: DpuTask, x: TaskValues) -> TaskValues:
 
 
 def _stage_bits(task: DpuTask) -> int:
-    """The width of an integer between stages. The vendor's int16 sums need more than 32; nobody knows how many."""
+    """Return the width of an integer between stages.
+
+    The vendor's int16 sums need more than 32 bits; nobody knows how many.
+    """
     return 48 if task.types.working is INT16 else 32
 
 

@@ -1,4 +1,4 @@
-"""Convolutions and pools: what is summed or compared over a window of pixels."""
+"""Computes convolutions and pools: what is summed or compared over a window of pixels."""
 
 import itertools
 from collections.abc import Iterator
@@ -31,7 +31,7 @@ def convert_input(converter: InputConverter, stored: NDArray[np.uint8]) -> TaskV
 
 
 def convolve(memory: Memory, task: DpuTask, conv: Convolution) -> TaskValues:
-    """Σ x·(w + weight offset). Sums of int16 are exact, and those of narrower integers wrap at 32 bits."""
+    """Compute Σ x·(w + weight offset). Sums of int16 are exact, and those of narrower integers wrap at 32 bits."""
     element = task.types.input
     if conv.converter:
         x = convert_input(conv.converter, channels_last(memory, conv.features))
@@ -61,7 +61,7 @@ def convolve(memory: Memory, task: DpuTask, conv: Convolution) -> TaskValues:
 
 
 def is_reduction(task: DpuTask) -> bool:
-    """A float convolution of the shape that sums over channels, as in a softmax or a norm of an 8-bit model.
+    """Tell whether a float convolution just sums over channels, as in a softmax or a norm of an 8-bit model.
 
     Every engine adds these up as `convolve` does, so that such a model gives the same bytes on all.
     """
@@ -92,7 +92,7 @@ def pool(memory: Memory, task: PoolTask) -> TaskValues:
 def _taps(
     x: TaskValues, pad: TaskValues, task: PoolTask | Convolution, output: Cube
 ) -> Iterator[tuple[tuple[int, int], TaskValues]]:
-    """For each kernel position, the input pixel that each output pixel reads there."""
+    """Yield, for each kernel position, the input pixel that each output pixel reads there."""
     dilation, upsampling = (task.dilation, task.upsampling) if isinstance(task, Convolution) else ((1, 1), (1, 1))
     # One more row and column stand for every position outside the input.
     padded = np.empty((x.shape[0] + 1, x.shape[1] + 1, x.shape[2]), x.dtype)
