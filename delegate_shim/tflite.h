@@ -12,6 +12,7 @@ enum {
     kTfLiteDynamic = 4,
     kTfLitePersistentRo = 5
 };
+enum { kTfLiteString = 5, kTfLiteResource = 14, kTfLiteVariant = 15 };
 enum { kTfLiteNullBufferHandle = -1 };
 enum { kTfLiteAffineQuantization = 1, kTfLiteBlockwiseQuantization = 2 };
 enum { kTfLiteDimDense = 0 };

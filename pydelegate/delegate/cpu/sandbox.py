@@ -156,6 +156,6 @@ class Sandbox:
 
 
 def _free_data(tensor: Pointer) -> None:
-    if tensor.allocation_type in (lib.kTfLiteDynamic, lib.kTfLitePersistentRo):  # TFLite took these from malloc
+    if tensor.allocation_type in (lib.kTfLiteDynamic, lib.kTfLitePersistentRo):  # sandbox.c takes these from malloc
         lib.free(tensor.data)
     tensor.data = ffi.NULL
