@@ -14,7 +14,7 @@ from interop.real_kernel.build import GUEST_SCRIPTS, OLD_SOURCE, ROOT, Guest
 from interop.real_kernel.qemu import boot
 
 OLD_KILL = "kill-on-7.2"
-SCENARIOS = ("ioctls", "demo", "doctor", "three-interpreters", "hang", "dead-core", "kill", OLD_KILL)
+SCENARIOS = ("ioctls", "demo", "doctor", "three-interpreters", "hang", "dead-core", "memory-limit", "kill", OLD_KILL)
 _POISON = "slub_debug=FZP"
 _UNSIGNED_MODULE = "12288"  # the taint of a module from outside the tree. A warning would add to it.
 _COMPLAINT = re.compile(r"WARNING:|BUG\b|Oops|Call trace|Kernel panic|not clean during takedown")

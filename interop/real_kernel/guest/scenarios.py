@@ -1,4 +1,7 @@
-"""The scenarios, as the guest runs them. Each fails with an AssertionError."""
+"""The scenarios, as the guest runs them. Each fails with an AssertionError.
+
+Only those that need the package import it, since that takes the guest seconds.
+"""
 
 import json
 import os
@@ -8,6 +11,7 @@ import sys
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -38,7 +42,6 @@ class SmallModel:
     """An interpreter that has all of the small model on the NPU."""
 
     def __init__(self, **options: object) -> None:
-        # Imported here, since NumPy takes the guest seconds, and the other scenarios only start commands.
         import numpy as np
 
         import pydelegate
@@ -110,6 +113,34 @@ def dead_core() -> None:
     assert report["images"][0]["top"][0]["label"] == expected["images"][0]["top"][0]["label"], report
     assert 1 <= hangs() <= 2 and "core 1" in notices, f"{hangs()} jobs hung; {notices}"
     print(f"jobs that hung: {hangs()};", next(line for line in notices.splitlines() if "core 1" in line))
+
+
+def memory_limit() -> None:
+    """The guest has room for two large programs, and its cgroup only for one."""
+    from pydelegate.compiler import compile_nodes
+    from pydelegate.compiler.plan import Settings
+    from pydelegate.compiler.target import Target
+    from pydelegate.driver.device import Device
+    from pydelegate.driver.system import Linux
+    from pydelegate.errors import DeviceError
+    from pydelegate.program import Region
+    from pydelegate.verify.cases import CASES
+
+    (group := Path("/sys/fs/cgroup/limited")).mkdir()
+    (group.parent / "cgroup.subtree_control").write_text("+memory")
+    (group / "memory.max").write_text("100M")
+    (group / "cgroup.procs").write_text("0")
+    device, graph = Device(Linux()), CASES["ReLU"].graph()
+    program = compile_nodes(graph, range(len(graph.operations)), Settings(Target.of(device.target), "all"))
+    large = replace(program, sizes={**program.sizes, Region.SCRATCH: 60 << 20})
+    device.load(large)
+    try:
+        device.load(large)
+    except DeviceError as error:
+        assert "MB is free" in str(error), error
+        print(f"a second program was refused: {error}")
+    else:
+        raise AssertionError("two programs of 60 MiB were loaded under a limit of 100 MiB")
 
 
 def kill() -> None:
