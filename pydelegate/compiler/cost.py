@@ -4,11 +4,13 @@ A layer's shape gives its workload, and the target's timing turns that into a ti
 workload by decoding a finished stream, which takes as long as compiling it.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
-from pydelegate.compiler.ir.layers import Conv, Elementwise, Layer, MaxPool
-from pydelegate.compiler.ir.views import View
+import numpy as np
+
+from pydelegate.compiler.ir.layers import Conv, Elementwise, Layer, MaxPool, PostOps, Weights
+from pydelegate.compiler.ir.views import Pair, View
 from pydelegate.compiler.ir.weights import weight_bytes
 from pydelegate.compiler.target import Target
 from pydelegate.npu.alignment import Amount, ceil_div, larger
@@ -108,13 +110,20 @@ def layer_ms(layer: Layer, target: Target, portion: Portion | None = None, cores
     return tasks_ms(layer, portion, target, cores)
 
 
-def layers_ms(layers: Iterable[Layer], target: Target) -> float:
-    return float(sum(layer_ms(layer, target) for layer in layers))
-
-
 def pass_ms(view: View, target: Target) -> float:
     """Return the time of an elementwise layer, such as a copy, over a view."""
     return float(layer_ms(Elementwise.copy(view, view), target))
+
+
+def convolution_ms(source: View, output: View, kernel: Pair, target: Target, depthwise: bool = False) -> float:
+    """Return the time of a convolution whose weights and post-ops are not yet made."""
+    weights = Weights((output.channels, *kernel, source.channels), np.empty(0))
+    return float(layer_ms(Conv(source, output, weights, PostOps(source.element), depthwise), target))
+
+
+def is_worth_a_strategy(saved_ms: float, target: Target) -> bool:
+    """Tell whether a saving repays one more strategy to check on a board. Less than a task's start is noise."""
+    return saved_ms > target.timing.task_ms
 
 
 def is_mostly_overhead(ms: float, target: Target) -> bool:

@@ -35,8 +35,8 @@ COUNTS = {
     "ssd_mobilenet_v3_int8": ((2, 16, 270), (1, 142, 954)),
     "ssdlite_mobiledet_coco_qat_postprocess": ((1, 107, 3307), (1, 108, 3306)),
     "tf2_mobilenet_v2_1.0_224_ptq": ((1, 63, 1228), (1, 66, 1297)),
-    "vww_96_int8": ((0, 0, 0), (1, 27, 67)),
-    "yolo-fastest_192_face_v4": ((0, 0, 0), (1, 94, 722)),
+    "vww_96_int8": ((0, 0, 0), (1, 27, 62)),
+    "yolo-fastest_192_face_v4": ((0, 0, 0), (1, 94, 717)),
 }
 
 

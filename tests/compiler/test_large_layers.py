@@ -43,7 +43,7 @@ CASES = {
     "depth multiplier": (1, lambda net: net.conv(net.input((1, 100, 100, 40)), multiplier=3, stride=(2, 2))),
     "padding past its field": (1, lambda net: net.conv(net.input((1, 33, 33, 80)), 8, dilation=(18, 18))),
     "dilated and deep": (1, lambda net: net.conv(net.input((1, 33, 33, 320)), 8, dilation=(18, 18))),
-    "dilated, with a table": (2, lambda net: net.silu(net.conv(net.input((2, 40, 40, 256)), 4, dilation=(12, 6)))),
+    "dilated, with a table": (2, lambda net: net.silu(net.conv(net.input((2, 48, 48, 256)), 4, dilation=(12, 6)))),
     "dilated without padding": (
         1,
         lambda net: net.conv(net.input((1, 52, 60, 200)), 4, (2, 3), dilation=(24, 24), same=False),
@@ -57,7 +57,7 @@ CASES = {
     "add after split columns": (2, lambda net: with_add(net, net.conv(net.input((1, 2, 2100, 8)), 8, (1, 3)))),
     "add after interlaced rows": (
         2,
-        lambda net: with_add(net, net.conv(net.input((1, 33, 33, 320)), 24, dilation=(14, 14))),
+        lambda net: with_add(net, net.conv(net.input((1, 48, 48, 256)), 24, dilation=(12, 12))),
     ),
     "add after 16 deep kernels": (2, lambda net: with_add(net, net.conv(net.input((1, 4, 4, 1600)), 40))),
     "add after 8 deep kernels": (2, lambda net: with_add(net, net.conv(net.input((1, 5, 5, 1024)), 21, (5, 5)))),
@@ -108,10 +108,10 @@ def test_a_tiled_mean_does_not_amplify_its_rounding(value):
 @pytest.mark.parametrize("seed", range(8))
 def test_a_strided_image_comes_in_blocks_on_rocket_and_packed_on_rknpu(seed):
     net = Net(seed)
-    x = net.input((net.pick(1, 2), 128, 130, net.pick(1, 3)))
+    x = net.input((net.pick(1, 2), 192, 194, net.pick(1, 3)))
     same = net.pick(True, False)
     x = x if same else net.pad(x, [(0, 0), (1, 1), (1, 0), (0, 0)])
-    model = net.build(net.conv(x, 5, (net.between(2, 7), net.between(2, 7)), (2, 2), same=same))
+    model = net.build(net.conv(x, 5, (net.between(3, 7), net.between(2, 7)), (2, 2), same=same))
     plans = [assert_matches_reference(model, 1, target=target) for target in TARGETS]
     bindings = [plan.partitions[0].program.inputs[0].features[0] for plan in plans]
     assert [(binding.blocks, binding.packed) for binding in bindings] == [(True, False), (False, True)]
@@ -129,7 +129,9 @@ def test_a_large_strided_image_comes_in_blocks_on_rknpu_too():
 def test_a_narrow_pointwise_layer_fills_the_mac_array(seed):
     net = Net(seed)
     x = net.input((net.pick(1, 2), 64, 64, net.between(5, 40)))
-    plan = assert_matches_reference(net.build(net.conv(x, net.between(1, 16), (1, 1), activation=net.activation())), 1)
+    plan = assert_matches_reference(
+        net.build(net.conv(x, net.between(1, 16), (1, 1), activation=net.activation())), 1, target="rknpu"
+    )
     (tasks,) = registers_of(plan.partitions[0].program)
     assert tasks[0][CNA.WEIGHT_SIZE2].weight_kernels == 32
 

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from pydelegate.compiler import cost
 from pydelegate.compiler.ir.layers import Affine, Conv, Elementwise, Merge, PostOps, SecondInput, Weights
 from pydelegate.compiler.ir.values import ACTIVATION_RANGES, FULL_RANGE, Quant
 from pydelegate.compiler.ir.views import Pair, View, like
@@ -17,12 +18,10 @@ from pydelegate.graph import Activation
 from pydelegate.npu.description import Combine
 from pydelegate.npu.elements import INT8, INT16, Element
 
-FEWEST_COMBINED_PIXELS = (
-    12  # after a convolution, Mesa addresses smaller second inputs in a way that nobody has explained
-)
+# After a convolution, Mesa addresses smaller second inputs in a way that nobody has explained.
+FEWEST_COMBINED_PIXELS = 12
 _ERASE = Affine(multiplier=0)
-_SELECT_CHANNELS = 256  # 64 KiB of weights, which two banks hold
-_WHOLE_FILL_BYTES = 1 << 17  # what the NPU writes in about the time that rocket takes to start three more tasks
+SELECT_CHANNELS = 256  # 64 KiB of weights, which two banks hold
 
 COPY = Strategy(
     "copy",
@@ -135,7 +134,7 @@ def pad_into(layers: LayerList, source: View, output: View, corner: Pair, value:
         (top, right, source.height, output.width - right),
     ]
     areas = [output.window(*border) for border in borders if border[2] and border[3]]
-    if len(areas) > 1 and output.pixels * output.atoms * output.pixel_bytes <= _WHOLE_FILL_BYTES:
+    if cost.pass_ms(output, layers.target) < sum(cost.pass_ms(area, layers.target) for area in areas):
         areas = [output]
     for area in areas:
         fill(layers, area, value)
@@ -182,10 +181,10 @@ def select(
     depthwise = np.array_equal(indices, np.arange(source.channels))
     if depthwise and stride == (1, 1):
         copy(layers, source.window(0, 0, output.height, output.width), output)
-    elif not depthwise and output.channels > _SELECT_CHANNELS:
+    elif not depthwise and output.channels > SELECT_CHANNELS:
         # In pieces, so that the weights do not grow with the square of the channels.
-        for start in range(0, output.channels, _SELECT_CHANNELS):
-            part = indices[start : start + _SELECT_CHANNELS]
+        for start in range(0, output.channels, SELECT_CHANNELS):
+            part = indices[start : start + SELECT_CHANNELS]
             if part.max() < 0:
                 fill(layers, output.channel_range(start, len(part)), zero)
             else:
@@ -198,6 +197,6 @@ def select(
 
 def selection_bytes(indices: NDArray[Any], element: Element) -> int:
     """Return about how many bytes of weights `select` makes for these indices."""
-    pieces = np.split(indices, range(_SELECT_CHANNELS, len(indices), _SELECT_CHANNELS))
+    pieces = np.split(indices, range(SELECT_CHANNELS, len(indices), SELECT_CHANNELS))
     spans = (len(piece) * (np.ptp(piece[piece >= 0]) + 1) for piece in pieces if piece.max() >= 0)
     return int(sum(spans)) * element.bytes

@@ -1,13 +1,17 @@
 """The layers so far, each marked with the nodes and strategies that it comes from."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import TypeVar
 
+from pydelegate.compiler import cost
 from pydelegate.compiler.ir.layers import Conv, Elementwise, Layer, ScheduledTask
 from pydelegate.compiler.refusals import check_task_count
 from pydelegate.compiler.strategy import Strategy, joined
 from pydelegate.compiler.target import Target
 from pydelegate.npu.elements import BFLOAT16, FLOAT16, INT8, INT16, INT32
+
+_Result = TypeVar("_Result")
 
 # The input, working and output types that captures show together.
 _PROVEN_TYPES = {
@@ -44,6 +48,20 @@ class LayerList:
             yield
         finally:
             self._strategies = outer
+
+    def cheapest(self, *ways: Callable[[], _Result]) -> _Result:
+        """Try each way to add some layers. Keep those of the quickest, or of the first in a tie, and return its result.
+
+        A way must change nothing but this list.
+        """
+        start, tried = len(self.entries), []
+        for way in ways:
+            result = way()
+            added, self.entries[start:] = self.entries[start:], []
+            tried.append((sum(cost.layer_ms(each.layer, self.target) for each in added), added, result))
+        _, added, result = min(tried, key=lambda trial: trial[0])
+        self.entries += added
+        return result
 
     def expect(self, layers: int) -> None:
         """Refuses a node before the time goes into making its layers."""

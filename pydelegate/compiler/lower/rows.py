@@ -18,8 +18,7 @@ from pydelegate.compiler.strategy import Proof, Strategy
 from pydelegate.npu.description import Combine
 from pydelegate.npu.elements import FLOAT16
 
-_LONGEST_SHARED_ROW = 16  # the weights, mostly zeros, set the pace for longer ones
-_FEWEST_SHARED_PIXELS = 256  # below it, the three more tasks cost more than they save
+_LONGEST_SHARED_ROW = 16  # the weights, mostly zeros, grow with the square of a row
 
 SHARED_PIXELS = Strategy(
     "rows-side-by-side",
@@ -109,13 +108,14 @@ class SharedRows(Rows):
         return (real * np.eye(self.count)[:, None, :]).reshape(-1, self.count)
 
 
-def rows_of(layers: LayerList, view: View) -> Rows:
+def row_arrangements(layers: LayerList, view: View) -> list[Rows]:
+    """Return the ways to work on the rows of a view: a pixel for each, and perhaps several to a pixel."""
     if view.channels <= _LONGEST_SHARED_ROW and layers.allows(SHARED_PIXELS):
         for count in (FLOAT16.lanes, FLOAT16.lanes // 2):
             pixels, rest = divmod(view.pixels, count)
-            if not rest and _FEWEST_SHARED_PIXELS <= pixels == surface_pixels(pixels):
-                return SharedRows(layers, count)
-    return Rows(layers)
+            if not rest and 1 < pixels == surface_pixels(pixels):
+                return [Rows(layers), SharedRows(layers, count)]
+    return [Rows(layers)]
 
 
 def _larger_than(view: View) -> PostOps:

@@ -9,12 +9,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pydelegate.binding import BLOCK_ROW_BYTES
+from pydelegate.compiler import cost
 from pydelegate.compiler.ir.layers import dilated_size, leading_padding
 from pydelegate.compiler.ir.layout import Factor, Layout
 from pydelegate.compiler.ir.network import Node
 from pydelegate.compiler.ir.values import Image
 from pydelegate.compiler.ir.views import Pair, View, new_view
-from pydelegate.compiler.lower.basics import pad_into, select
+from pydelegate.compiler.lower.basics import SELECT_CHANNELS, pad_into, select
 from pydelegate.compiler.lower.builder import Builder
 from pydelegate.compiler.ops.support import Support
 from pydelegate.compiler.ops.weighted import PASSES_BY_SCALE, Filter, Geometry, Weighted, weight_rules
@@ -24,11 +25,6 @@ from pydelegate.compiler.target import Chip
 from pydelegate.graph import Operation
 from pydelegate.npu.alignment import ceil_div, round_up
 from pydelegate.npu.elements import ATOM_BYTES
-from pydelegate.npu.groups import CHANNEL_GROUP
-
-_FEWEST_STACKED = 4  # stacking takes up to three tasks of its own
-_MOST_STACKED_PIXELS = 1024  # copying a larger image takes longer than starting a task for it
-
 
 DEPTH_MULTIPLIER = Strategy(
     "depth-multiplier",
@@ -74,8 +70,8 @@ class Conv2D(Weighted):
     def geometry(self, builder: Builder, node: Node) -> Geometry:
         source, before, after = builder.image(node.source), Image.of(node.source.shape), Image.of(node.output.shape)
         grid, layout = (after.batch * after.height, after.width, after.channels), Layout.plain(node.output.shape)
-        steps = (self.stride, self.dilation, self.upsampling, self.padding)
-        geometry = Geometry([source], after[1:3], grid, layout, np.asarray, self.depthwise, *steps)
+        window = (self.stride, self.dilation, self.upsampling, self.padding)
+        geometry = Geometry([source], after[1:3], grid, layout, np.asarray, self.depthwise, *window)
         if source.blocks:
             arrange = partial(_for_blocks, padding=self.padding, blank=self.filter.zero)
             padding = (ceil_div(self.padding[0], 2), ceil_div(self.padding[1], 2))
@@ -88,11 +84,7 @@ class Conv2D(Weighted):
             geometry = self._grouped(geometry, before.channels // self.filter.values.shape[3])
         if self.is_pointwise and before[1:3] == after[1:3] and not source.packed:
             return geometry._replace(output_size=grid[:2])
-        if (
-            before.batch >= _FEWEST_STACKED
-            and before.height * before.width <= _MOST_STACKED_PIXELS
-            and self._may_stack(builder, source)
-        ):
+        if before.batch > 1 and self._may_stack(builder, source) and self._gains_from_stacking(builder, node, geometry):
             return self._stacked(builder, node, geometry)
         builder.expect(before.batch)
         return geometry._replace(sources=geometry.sources[0].items(before.batch))
@@ -100,15 +92,30 @@ class Conv2D(Weighted):
     def _may_stack(self, builder: Builder, source: View) -> bool:
         return builder.allows(STACKED_BATCH) and self.upsampling == (1, 1) and not (source.packed or source.blocks)
 
+    def _pitch(self, node: Node) -> int:
+        """Return the rows from one image of a stack to the next: its own, and as many as a window overhangs."""
+        height, outputs = Image.of(node.source.shape).height, Image.of(node.output.shape).height
+        below = (outputs - 1) * self.stride[0] + self.receptive_field[0] - self.padding[0] - height
+        return round_up(height + max(self.padding[0], below), self.stride[0])
+
+    def _gains_from_stacking(self, builder: Builder, node: Node, geometry: Geometry) -> bool:
+        (source,), before, after = geometry.sources, Image.of(node.source.shape), Image.of(node.output.shape)
+
+        def ms(rows: int, output_rows: int) -> float:
+            output = new_view(output_rows, after.width, after.channels, node.output.element)
+            return cost.convolution_ms(source.rows(0, rows), output, self.kernel, builder.target, geometry.depthwise)
+
+        rows = before.batch * self._pitch(node)
+        stacked_ms = ms(rows, rows // self.stride[0])
+        if rows > source.height:  # a fill and a copy make the stack, and a copy later closes the result's gaps
+            result = new_view(*geometry.grid, node.output.element)
+            stacked_ms += sum(cost.pass_ms(view, builder.target) for view in (source, source, result))
+        return stacked_ms < before.batch * ms(before.height, after.height)
+
     def _stacked(self, builder: Builder, node: Node, geometry: Geometry) -> Geometry:
-        """The images one below the other, with as many blank rows between them as a window overhangs."""
-        (source,), (batch, height, *_), after = (
-            geometry.sources,
-            Image.of(node.source.shape),
-            Image.of(node.output.shape),
-        )
-        below = (after.height - 1) * self.stride[0] + self.receptive_field[0] - self.padding[0] - height
-        pitch = round_up(height + max(self.padding[0], below), self.stride[0])
+        """Put the images one below the other, with blank rows between them."""
+        (source,), before, after = geometry.sources, Image.of(node.source.shape), Image.of(node.output.shape)
+        batch, height, pitch = before.batch, before.height, self._pitch(node)
         if pitch > height:
             stack = new_view(batch, pitch * source.width, source.channels, source.element)
             with builder.using(STACKED_BATCH):
@@ -138,12 +145,16 @@ class Conv2D(Weighted):
     def _multiplied(self, builder: Builder, geometry: Geometry, channels: NDArray[Any]) -> Geometry:
         """Kernel k reads channels[k]."""
         (source,), geometry = geometry.sources, geometry._replace(strategies=(DEPTH_MULTIPLIER,))
-        if source.channels <= CHANNEL_GROUP:
+        repeated = new_view(source.height, source.width, len(channels), source.element)
+        output, target = new_view(*geometry.grid, source.element), builder.target
+        selecting_ms = cost.convolution_ms(
+            source._replace(channels=min(source.channels, SELECT_CHANNELS)), repeated, (1, 1), target
+        )
+        depthwise_ms = selecting_ms + cost.convolution_ms(repeated, output, self.kernel, target, depthwise=True)
+        if cost.convolution_ms(source, output, self.kernel, target) <= depthwise_ms:
             own = (channels[:, None] == np.arange(source.channels))[:, None, None, :]
             blank = self.filter.values.dtype.type(self.filter.zero)
             return geometry._replace(arrange=lambda values: np.where(own, values, blank), depthwise=False)
-        # Dense weights would grow with the square of the channels.
-        repeated = new_view(source.height, source.width, len(channels), source.element)
         select(builder, source, repeated, channels)
         return geometry._replace(sources=[repeated])
 

@@ -1,17 +1,18 @@
 """SOFTMAX, which works in half precision whatever its type."""
 
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
 from pydelegate.compiler.ir.layers import SecondInput
 from pydelegate.compiler.ir.network import Node, Operator
-from pydelegate.compiler.ir.views import surface_pixels
+from pydelegate.compiler.ir.views import View, surface_pixels
 from pydelegate.compiler.lower import float16
 from pydelegate.compiler.lower.basics import copied
 from pydelegate.compiler.lower.builder import Builder
 from pydelegate.compiler.lower.functions import looked_up
-from pydelegate.compiler.lower.rows import rows_of
+from pydelegate.compiler.lower.rows import Rows, row_arrangements
 from pydelegate.compiler.ops.common import MAX_ROW
 from pydelegate.compiler.ops.support import Support
 from pydelegate.compiler.quantize.floats import linear
@@ -39,27 +40,29 @@ class Softmax(Operator):
     beta: float
 
     def lower(self, builder: Builder, node: Node) -> None:
-        depth, is_float, result = node.source.shape[-1], node.source.element.is_float, node.output.quant
-        x, places = builder.in_rows(node.source, depth)
-        squares = depth > _LONGEST_PLAIN_ROW[is_float]
+        x, places = builder.in_rows(node.source, node.source.shape[-1])
         with builder.using(SOFTMAX):
-            rows = rows_of(builder, x)
-            if is_float:
-                x = x if x.surface == surface_pixels(x.pixels) or x.atoms == 1 else copied(builder, x)
-                largest = rows.maxima(x)
-            else:
-                largest, x = float16.widened(builder, rows.maxima(x)), float16.widened(builder, x)
-            x = rows.spread(largest, -1, Combine.ADD, x)
-            gain = self.beta * node.source.quant.scale / (2 if squares else 1)
-            x = looked_up(builder, x, np.exp, _LOWEST_EXPONENT, 0, 1 / _LARGEST_ENTRY, gain)
-            x = float16.combined(builder, x, Combine.MULTIPLY, x, 1 / _LARGEST_ENTRY) if squares else x
-            total = rows.sums(x, linear(1 / _LARGEST_ENTRY))
-            # A table would hide an overflow before it. Zero times the maximum carries that on to the result.
-            one = float16.mapped(builder, largest._replace(channels=total.channels), linear(0, after=1.0))
-            reciprocal = float16.divided(builder, one, SecondInput(total, Combine.DIVIDE))
-            x = rows.spread(reciprocal, 1, Combine.MULTIPLY, x, 1 / _LARGEST_ENTRY)
-            x = x if is_float else float16.narrowed(builder, x, 1 / result.scale, result.zero)
-        builder.assign_rows(node.output, x, places)
+            ways = (partial(self._of_rows, builder, node, x, rows) for rows in row_arrangements(builder, x))
+            builder.assign_rows(node.output, builder.cheapest(*ways), places)
+
+    def _of_rows(self, builder: Builder, node: Node, x: View, rows: Rows) -> View:
+        is_float, result = node.source.element.is_float, node.output.quant
+        squares = node.source.shape[-1] > _LONGEST_PLAIN_ROW[is_float]
+        if is_float:
+            x = x if x.surface == surface_pixels(x.pixels) or x.atoms == 1 else copied(builder, x)
+            largest = rows.maxima(x)
+        else:
+            largest, x = float16.widened(builder, rows.maxima(x)), float16.widened(builder, x)
+        x = rows.spread(largest, -1, Combine.ADD, x)
+        gain = self.beta * node.source.quant.scale / (2 if squares else 1)
+        x = looked_up(builder, x, np.exp, _LOWEST_EXPONENT, 0, 1 / _LARGEST_ENTRY, gain)
+        x = float16.combined(builder, x, Combine.MULTIPLY, x, 1 / _LARGEST_ENTRY) if squares else x
+        total = rows.sums(x, linear(1 / _LARGEST_ENTRY))
+        # A table would hide an overflow before it. Zero times the maximum carries that on to the result.
+        one = float16.mapped(builder, largest._replace(channels=total.channels), linear(0, after=1.0))
+        reciprocal = float16.divided(builder, one, SecondInput(total, Combine.DIVIDE))
+        x = rows.spread(reciprocal, 1, Combine.MULTIPLY, x, 1 / _LARGEST_ENTRY)
+        return x if is_float else float16.narrowed(builder, x, 1 / result.scale, result.zero)
 
 
 @rule(advice=NoChangeNeeded("Nothing, at the end of a model."))

@@ -1,5 +1,6 @@
 """Replaces each convolution that no split into tasks could run, or that boards get wrong, by layers that they run."""
 
+import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from functools import partial
@@ -7,21 +8,20 @@ from typing import TypeVar
 
 import numpy as np
 
+from pydelegate.compiler import cost
 from pydelegate.compiler.ir.layers import Conv, Elementwise, Layer, ScheduledTask, SecondInput, Weights
 from pydelegate.compiler.ir.views import View, new_view
 from pydelegate.compiler.lower.basics import fill, pad_into, select
 from pydelegate.compiler.lower.layer_list import LayerList
 from pydelegate.compiler.modes import LONG_PAD, MAX_SHOWN_PAD, TRANSPOSED
-from pydelegate.compiler.passes.splits import fits_buffer
+from pydelegate.compiler.passes.splits import fits_buffer, tiled_ms
 from pydelegate.compiler.passes.tile import KERNEL_TILES
-from pydelegate.compiler.refusals import Blame
+from pydelegate.compiler.refusals import MAX_PIECES, Blame
 from pydelegate.compiler.strategy import Proof, Strategy
 from pydelegate.compiler.target import Chip, Target
 from pydelegate.npu.alignment import ceil_div
-from pydelegate.npu.groups import DEPTHWISE_GROUP_ATOMS
 
 _SURELY_FITS_BYTES = 2048  # of one kernel: 32 of them take two banks
-_FEW_OUTPUTS = 8  # up to here, a task for each is no dearer than two layers
 
 _PixelByPixel = TypeVar("_PixelByPixel", Conv, Elementwise)
 
@@ -48,6 +48,7 @@ INTERLACED = Strategy(
     "Every n-th row of a widely dilated convolution is made from every n-th row of its input.",
     Proof.COMBINED,
     "The vendor's column tiles, which also read and write rows with gaps.",
+    otherwise="column-tiles",
 )
 FEW_KERNELS = Strategy(
     "few-kernels",
@@ -142,31 +143,37 @@ def _stride_in_two(layers: LayerList, conv: Conv) -> bool:
         max(part for part in range(1, layers.chip.max_stride + 1) if stride % part == 0) for stride in conv.stride
     )
     output, rest = conv.output, (conv.stride[0] // down, conv.stride[1] // across)
-    if (down, across) == (1, 1) or output.pixels <= _FEW_OUTPUTS:
+    if (down, across) == (1, 1):
         return False
     finer = new_view(
         (output.height - 1) * rest[0] + 1, (output.width - 1) * rest[1] + 1, output.channels, output.element
     )
-    layers.add(replace(conv, output=finer, stride=(down, across)))
+    first, target = replace(conv, output=finer, stride=(down, across)), layers.target
+    selecting_ms = cost.convolution_ms(finer, output, (1, 1), target, depthwise=True)
+    if output.pixels <= MAX_PIECES and tiled_ms(conv, target) <= cost.layer_ms(first, target) + selecting_ms:
+        return False
+    layers.add(first)
     select(layers, finer, output, np.arange(output.channels), stride=rest)
     return True
 
 
 def _interlaced(layers: LayerList, conv: Conv) -> bool:
-    """The buffer would also hold all the rows that a dilated kernel skips."""
-    source, skip = conv.source, conv.dilation[0]
-    if not (1 < skip <= source.height and conv.stride[0] == 1):
+    """Make every n-th row apart, where that is quicker: the buffer also holds the rows that a dilated kernel skips."""
+    source, skip, target = conv.source, conv.dilation[0], layers.target
+    if not (1 < skip <= source.height and conv.stride[0] == 1 and conv.upsampling == (1, 1)):
         return False
-    atoms = min(source.atoms, DEPTHWISE_GROUP_ATOMS) if conv.depthwise else source.atoms
-    crowded = layers.chip.banks * layers.chip.bank_entries // 2  # past half of the buffer, most of each tile is overlap
-    if min(conv.receptive_field[0], source.height) * layers.chip.row_entries(source.width, atoms) <= crowded:
+    parts = []
+    for row in range(min(skip, conv.output.height)):
+        above, first = divmod(row - conv.padding[0], skip)
+        layer = _writing(conv, partial(View.every_nth_row, first=row, n=skip))
+        dilation, padding = (1, conv.dilation[1]), (-above, conv.padding[1])
+        parts.append(replace(layer, source=source.every_nth_row(first, skip), dilation=dilation, padding=padding))
+    whole_ms = tiled_ms(conv, target)
+    if whole_ms < math.inf and not (layers.allows(INTERLACED) and len(parts) * tiled_ms(parts[0], target) < whole_ms):
         return False
     with layers.using(INTERLACED):
-        for row in range(min(skip, conv.output.height)):
-            above, first = divmod(row - conv.padding[0], skip)
-            layer = _writing(conv, partial(View.every_nth_row, first=row, n=skip))
-            dilation, padding = (1, conv.dilation[1]), (-above, conv.padding[1])
-            layers.add(replace(layer, source=source.every_nth_row(first, skip), dilation=dilation, padding=padding))
+        for part in parts:
+            layers.add(part)
     return True
 
 

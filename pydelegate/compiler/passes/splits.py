@@ -10,7 +10,7 @@ from pydelegate.compiler.ir.layers import Conv
 from pydelegate.compiler.ir.views import Storage, View
 from pydelegate.compiler.ir.weights import weight_bytes
 from pydelegate.compiler.passes.cut import COLUMNS, ROWS, Band, Sweep
-from pydelegate.compiler.refusals import STRATEGY_IS_ON, WINDOW_FITS
+from pydelegate.compiler.refusals import STRATEGY_IS_ON, WINDOW_FITS, CompileError
 from pydelegate.compiler.target import Chip, Target
 from pydelegate.npu.alignment import ceil_div, round_up
 from pydelegate.npu.groups import DENSE_GROUP_ATOMS, DEPTHWISE_GROUP_ATOMS, KERNEL_GROUP
@@ -68,6 +68,16 @@ def best_splits(conv: Conv, target: Target, allowed: Callable[[Split], bool] = l
     if fits_buffer(conv, chip):
         raise STRATEGY_IS_ON.error("each way to split it into tasks is turned off")
     raise WINDOW_FITS.error(f"a window spans {math.prod(conv.receptive_field) * conv.source.channels} values")
+
+
+def tiled_ms(conv: Conv, target: Target) -> float:
+    """Return the time of the layer when it is cut in the cheapest way, or infinity if no way fits."""
+    try:
+        return float(
+            sum(cost.tasks_ms(conv, portion, target) for portion in _portions(conv, best_splits(conv, target)))
+        )
+    except CompileError:
+        return math.inf
 
 
 def _cheapest(conv: Conv, choices: list[list[Split]], target: Target) -> list[Split]:

@@ -6,15 +6,12 @@ from typing import Any
 
 import numpy as np
 
+from pydelegate.compiler import cost
 from pydelegate.compiler.ir.layers import Affine, Conv, ScheduledTask, Weights
 from pydelegate.compiler.ir.views import View
 from pydelegate.compiler.strategy import Proof, Strategy, joined
 from pydelegate.compiler.target import Target
 from pydelegate.npu.elements import ATOM_BYTES
-
-_FEWEST_PIXELS = 4096
-_MOST_INPUT_ATOMS = 6  # past this the sums, not the DPU, set the pace
-
 
 TWO_HALVES = Strategy(
     "two-halves",
@@ -26,18 +23,21 @@ TWO_HALVES = Strategy(
 STRATEGIES = (TWO_HALVES,)
 
 
-def widen(work: Sequence[ScheduledTask], target: Target) -> list[ScheduledTask]:
-    return [
-        each._replace(layer=_widened(each.layer), strategies=joined(each.strategies, TWO_HALVES))
-        if isinstance(each.layer, Conv) and target.allows(TWO_HALVES) and _can_halve(each.layer)
-        else each
-        for each in work
-    ]
+def widen(layers: Sequence[ScheduledTask], target: Target) -> list[ScheduledTask]:
+    widened = list(layers)
+    for index, each in enumerate(layers):
+        if isinstance(each.layer, Conv) and target.allows(TWO_HALVES) and _can_halve(each.layer):
+            layer = _widened(each.layer)
+            if cost.is_worth_a_strategy(cost.layer_ms(each.layer, target) - cost.layer_ms(layer, target), target):
+                widened[index] = each._replace(layer=layer, strategies=joined(each.strategies, TWO_HALVES))
+    return widened
 
 
 def _widened(layer: Conv) -> Conv:
-    """A 1x1 convolution with up to 16 kernels takes as long as one with 32. So the two halves of the image are
-    treated as two sets of channels, and each gets its own copy of the kernels."""
+    """Treat the two halves of the image as two sets of channels, each with its own copy of the kernels.
+
+    A 1x1 convolution with up to 16 kernels takes as long as one with 32.
+    """
     kernels, atoms, channels = layer.weights.shape[0], layer.source.atoms, layer.source.channels
     own = np.full((ATOM_BYTES, atoms * ATOM_BYTES), layer.weights.zero, np.int8)
     own[:kernels, :channels] = layer.weights.values[:, 0, 0]
@@ -67,8 +67,7 @@ def _can_halve(conv: Conv) -> bool:
         and view.surface == pixels
         for view in (source, output)
     )
-    gains = output.atoms == 1 and source.atoms <= _MOST_INPUT_ATOMS and pixels >= _FEWEST_PIXELS
-    return pointwise and plain and whole and gains and output.height % 2 == 0 and pixels % 8 == 0
+    return pointwise and plain and whole and output.atoms == 1 and output.height % 2 == 0 and pixels % 8 == 0
 
 
 def _halves(view: View) -> View:

@@ -3,18 +3,19 @@
 from collections.abc import Iterator
 
 from pydelegate.binding import BLOCK_ROW_BYTES
+from pydelegate.compiler import cost
 from pydelegate.compiler.ir.network import Network, Node
 from pydelegate.compiler.ir.values import Image, Value
+from pydelegate.compiler.ir.views import new_view
 from pydelegate.compiler.lower.builder import PACKED_WIDTH_MULTIPLE, ImageForm
 from pydelegate.compiler.modes import BLOCKS, LONG_PAD, MAX_SHOWN_PAD, PACKED
 from pydelegate.compiler.ops.activations import Rescale
 from pydelegate.compiler.ops.convolution import Conv2D
 from pydelegate.compiler.target import Chip, Target
-from pydelegate.npu.alignment import round_up
+from pydelegate.npu.alignment import ceil_div, round_up
 from pydelegate.npu.elements import ATOM_BYTES
 from pydelegate.npu.groups import KERNEL_GROUP
 
-_FEWEST_BLOCKED_PIXELS = 128 * 128  # a smaller packed image is one task anyway
 # Blocks save cycles and tasks, but move a third more bytes. Where tasks are cheap, a smaller image stays packed, so
 # that a classifier takes no more of the shared memory bus than the vendor's program does.
 _FEWEST_CHAINED_PIXELS = 256 * 256
@@ -41,9 +42,7 @@ def choose_image_forms(network: Network, target: Target) -> dict[Value, ImageFor
         grouped = any(conv.filter.values.shape[3] < image.channels for conv in convs)
         if grouped or len(convs) < len(readers) or len(zeros) != 1:
             continue
-        fewest = _FEWEST_CHAINED_PIXELS if target.kernel.chains_tasks else _FEWEST_BLOCKED_PIXELS
-        wanted = target.allows(BLOCKS) and image.height * image.width >= fewest
-        if wanted and all(_gains_from_blocks(image, conv) for conv in convs):
+        if target.allows(BLOCKS) and all(node and _gains_from_blocks(node, target) for node in readers):
             forms[value] = ImageForm(True, 0)
         elif target.allows(PACKED) and all(_fits_packed(image, conv, target.chip) for conv in convs):
             forms[value] = ImageForm(False, zeros.pop())
@@ -55,9 +54,21 @@ def _is_plain(conv: Conv2D, target: Target) -> bool:
     return not conv.depthwise and conv.dilation == conv.upsampling == (1, 1) and pads_itself
 
 
-def _gains_from_blocks(image: Image, conv: Conv2D) -> bool:
-    fits = image.height % 2 == image.width % 2 == 0 and 2 * image.channels <= BLOCK_ROW_BYTES and conv.stride == (2, 2)
-    return fits and min(conv.kernel) > 1
+def _gains_from_blocks(node: Node, target: Target) -> bool:
+    conv, image, result = node.op, Image.of(node.source.shape), Image.of(node.output.shape)
+    if not isinstance(conv, Conv2D) or conv.stride != (2, 2) or min(conv.kernel) == 1:
+        return False
+    if image.height % 2 or image.width % 2 or 2 * image.channels > BLOCK_ROW_BYTES:
+        return False
+    if target.kernel.chains_tasks and image.height * image.width < _FEWEST_CHAINED_PIXELS:
+        return False
+    element = node.source.element
+    pixels = new_view(image.height, image.width, image.channels, element)._replace(packed=True)
+    blocks = new_view(image.height // 2, image.width // 2, ATOM_BYTES, element)
+    output = new_view(result.height, result.width, result.channels, element)
+    rows, columns = (ceil_div(padding % 2 + side, 2) for padding, side in zip(conv.padding, conv.kernel, strict=True))
+    by_blocks_ms = cost.convolution_ms(blocks, output, (rows, columns), target)
+    return cost.is_worth_a_strategy(cost.convolution_ms(pixels, output, conv.kernel, target) - by_blocks_ms, target)
 
 
 def _fits_packed(image: Image, conv: Conv2D, chip: Chip) -> bool:

@@ -70,7 +70,7 @@ CASES_BY_STRATEGY: dict[str, tuple[Case, ...]] = {
     ),
     "patches": (Case("patches of 14x14", "int8", graphs.convolution((1, 28, 42, 3), size=14, stride=14)),),
     "two-halves": (Case("convolution 1x1 in two halves", "uint8", graphs.convolution((1, 64, 64, 16), 16, size=1)),),
-    "stacked-batch": (Case("convolution of a batch", "int8", graphs.convolution((4, 5, 5, 16), 16)),),
+    "stacked-batch": (Case("convolution of a batch", "int8", graphs.convolution((8, 5, 5, 16), 16)),),
     "fully-connected": (
         Case("fully connected", "int8", graphs.fully_connected(1, 96)),
         Case("fully connected, of a map", "int8", graphs.fully_connected(1, 3, 5, 20)),
@@ -207,7 +207,7 @@ CASES_BY_STRATEGY: dict[str, tuple[Case, ...]] = {
     "folded-pad": (Case("convolution with folded pad", "int8", graphs.pad_and_convolution),),
     "shared-table": (Case("two layers with one table", "int8", graphs.two_layers_with_one_table),),
     "interlaced-rows": (
-        Case("convolution in interlaced rows", "int8", graphs.convolution((1, 30, 32, 256), 16, dilation=12)),
+        Case("convolution in interlaced rows", "int8", graphs.convolution((1, 48, 48, 256), 16, dilation=12)),
     ),
     "few-kernels": (Case("convolution a few kernels at a time", "int8", graphs.convolution((1, 5, 5, 1024), 21, 5)),),
     "several-cores": (
