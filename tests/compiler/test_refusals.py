@@ -130,7 +130,7 @@ def test_the_fast_policy_keeps_a_network_and_drops_an_island():
     net = Net(0, "int8")
     x = net.conv(net.input((1, 32, 32, 128)), 64)
     on_cpu = net.model.op("REVERSE_V2", [x, net.model.integers([1])], net.same_as(x, x.shape))
-    model = net.build(net.unary("TANH", net.unary("RELU", on_cpu)))
+    model = net.build(net.unary("TANH", net.unary("LOGISTIC", on_cpu)))
     assert list(delegated(model, policy="all")[1].refusals) == [1]
     refusals = delegated(model)[1].refusals
     assert list(refusals) == [1, 2, 3]

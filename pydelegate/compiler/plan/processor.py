@@ -5,7 +5,7 @@ then scaled by the speed of the target's own CPU.
 """
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 import numpy as np
 
@@ -20,46 +20,113 @@ READ_BYTES_PER_MS = 13e6  # memchr, likewise
 # Fitted to published times of whole networks, by the type of the weights.
 MACS_PER_MS = {"int8": 55e6, "uint8": 12e6, "float32": 18e6}
 RESULT_NS = 1.8  # for each value that a layer with weights gives: loading, requantising and storing
+FOUR_CORE_GAIN = 3  # of whole networks on four Cortex-A76 cores
 
-# The rest is assumed, from the instructions that a value needs in NEON.
-_RUN_MS = 0.1  # the callback and the ioctls of one partition
+_RUN_MS = 0.1  # the callback and the ioctls of one partition; assumed
 _NODE_MS = 0.001
-_OTHER_NS = 2.0
-_NS_FOR_EACH_VALUE = {
-    0.0: "RESHAPE SQUEEZE EXPAND_DIMS CONCATENATION PACK UNPACK SPLIT SPLIT_V SLICE STRIDED_SLICE PAD PADV2 SHAPE FILL "
-    "RESIZE_NEAREST_NEIGHBOR",
-    0.4: "ADD SUB MUL MAXIMUM MINIMUM SQUARED_DIFFERENCE SQUARE ABS NEG RELU RELU6 RELU_N1_TO_1 LEAKY_RELU PRELU "
-    "HARD_SWISH QUANTIZE DEQUANTIZE CAST MEAN SUM REDUCE_MAX",
-    0.6: "TRANSPOSE DEPTH_TO_SPACE SPACE_TO_DEPTH",
-    1.0: "LOGISTIC TANH GELU ELU EXP SQRT RSQRT DIV RESIZE_BILINEAR ARG_MAX ARG_MIN",
-    3.0: "SOFTMAX",
-}
-_VALUE_NS = {op: ns for ns, ops in _NS_FOR_EACH_VALUE.items() for op in ops.split()}
-_POOL_TAP_NS = 0.1
+
+
+def _by_operation(groups: Mapping[float, str]) -> dict[str, float]:
+    return {op: ns for ns, ops in groups.items() for op in ops.split()}
+
+
+# Nanoseconds for each value, or in a pool for each tap. `python -m benchmarks --only nodes` checks them.
+# These are for vector kernels, and are assumed from the instructions that a value needs in NEON.
+_VECTOR_NS = _by_operation(
+    {
+        0.0: "RESHAPE SQUEEZE EXPAND_DIMS CONCATENATION PACK SHAPE FILL RESIZE_NEAREST_NEIGHBOR TILE GATHER "
+        "EMBEDDING_LOOKUP REVERSE_V2 SPACE_TO_BATCH_ND BATCH_TO_SPACE_ND",
+        0.1: "MAX_POOL_2D AVERAGE_POOL_2D",
+        0.2: "UNPACK SPLIT SPLIT_V SLICE STRIDED_SLICE",
+        0.4: "ADD SUB MUL MAXIMUM MINIMUM SQUARED_DIFFERENCE SQUARE ABS NEG RELU RELU6 RELU_N1_TO_1 LEAKY_RELU PRELU "
+        "HARD_SWISH QUANTIZE DEQUANTIZE CAST MEAN SUM REDUCE_MAX DEPTH_TO_SPACE SPACE_TO_DEPTH",
+        0.6: "TRANSPOSE PAD PADV2",
+        1.0: "LOGISTIC TANH GELU ELU EXP SQRT RSQRT DIV RESIZE_BILINEAR ARG_MAX ARG_MIN",
+        3.0: "SOFTMAX",
+    }
+)
+_EIGHT_BIT_VECTOR_NS = _by_operation({0.2: "AVERAGE_POOL_2D", 0.4: "LOGISTIC TANH ELU", 1.5: "HARD_SWISH"})
+# Where TFLite has only a plain loop, which runs on one thread. These were timed on a PC against a convolution.
+_LOOP_NS = _by_operation({6: "POW", 11: "MIRROR_PAD"})
+_EIGHT_BIT_LOOP_NS = _by_operation(
+    {
+        0.8: "MAXIMUM MINIMUM",
+        4: "SQRT L2_NORMALIZATION",
+        12: "ABS RELU RELU6 RELU_N1_TO_1 RELU_0_TO_1 PRELU SQUARED_DIFFERENCE",
+        60: "DIV",
+        100: "RSQRT",
+    }
+)
+_INT16_LOOP_NS = _by_operation(
+    {
+        1: "MAXIMUM MINIMUM",
+        2: "GELU EXP LOG RSQRT MAX_POOL_2D AVERAGE_POOL_2D",
+        5: "ABS RELU RELU6 RELU_N1_TO_1 RELU_0_TO_1 LEAKY_RELU PRELU LOGISTIC TANH SQRT RESIZE_BILINEAR",
+        10: "ADD SUB MUL QUANTIZE SOFTMAX MEAN",
+        60: "DIV",
+    }
+)
+_LOOP_NS_BY_TYPE = {"int8": _EIGHT_BIT_LOOP_NS, "uint8": _EIGHT_BIT_LOOP_NS, "int16": _INT16_LOOP_NS}
+_OTHER_LOOP_NS = 2.0
+_INT16_MAC_NS, _INT16_RESULT_NS = 0.6, 10
+_OFFSET_PRODUCT_MAC_NS = 0.2  # of an int8 BATCH_MATMUL whose second operand has a zero point, which XNNPACK declines
 _PICKS_FROM_ITS_INPUT = {"SLICE", "STRIDED_SLICE", "GATHER", "GATHER_ND", "EMBEDDING_LOOKUP", "SHAPE"}
 
 
 def node_ms(op: Operation, target: Target) -> float:
-    """With XNNPACK where it has the operation, on one thread."""
+    """Estimate a node's time on one thread, with XNNPACK where it has the operation."""
     return _a76_node_ms(op) / target.timing.cpu_speed
 
 
 def _a76_node_ms(op: Operation) -> float:
     if op.precomputed:
         return 0.0
+    if op.macs:
+        return _NODE_MS + _layer_ms(op)
     inputs = [] if op.op in _PICKS_FROM_ITS_INPUT else [tensor for tensor in op.inputs if tensor]
     results = sum(tensor.size for tensor in op.outputs)
-    if op.macs:
-        weights = op.optional_input(1) or op.input(0)
-        rate = MACS_PER_MS.get(weights.dtype, MACS_PER_MS["float32"])
-        computing = op.macs / rate + results * RESULT_NS / 1e6
-        return _NODE_MS + max(computing, tensor_bytes(weights) / READ_BYTES_PER_MS)
     if "filter_height" in op.attributes:
-        ns = results * math.prod(op.window) * _POOL_TAP_NS
+        values = results * math.prod(op.window)
     else:
-        ns = max([results, *(tensor.size for tensor in inputs)]) * _VALUE_NS.get(op.op, _OTHER_NS)
+        values = max([results, *(tensor.size for tensor in inputs)])
     moved = sum(map(tensor_bytes, (*inputs, *op.outputs)))
-    return _NODE_MS + max(ns / 1e6, moved / 2 / COPY_BYTES_PER_MS)
+    return _NODE_MS + max(values * (_loop_ns(op) or _vector_ns(op)) / 1e6, moved / 2 / COPY_BYTES_PER_MS)
+
+
+def four_core_gain(op: Operation) -> float:
+    """Estimate how many times as fast a node is on four threads."""
+    is_shared = _activation_type(op) != "int16" and (op.macs or not _loop_ns(op))
+    return FOUR_CORE_GAIN if is_shared else 1
+
+
+def _layer_ms(op: Operation) -> float:
+    weights, results = op.optional_input(1) or op.input(0), sum(tensor.size for tensor in op.outputs)
+    if _activation_type(op) == "int16":
+        return (op.macs * _INT16_MAC_NS + results * _INT16_RESULT_NS) / 1e6
+    if op.op == "BATCH_MATMUL" and weights.zero_points.any():
+        return (op.macs * _OFFSET_PRODUCT_MAC_NS + results * RESULT_NS) / 1e6
+    computing = op.macs / MACS_PER_MS.get(weights.dtype, MACS_PER_MS["float32"]) + results * RESULT_NS / 1e6
+    return max(computing, tensor_bytes(weights) / READ_BYTES_PER_MS)
+
+
+def _activation_type(op: Operation) -> str:
+    """Return the type that picks the node's kernel. One int16 operand or result is enough to need the int16 one."""
+    types = [tensor.dtype for tensor in (*op.inputs, *op.outputs) if tensor and tensor.data is None]
+    return "int16" if "int16" in types else next(iter(types), "float32")
+
+
+def _loop_ns(op: Operation) -> float | None:
+    """Return a value's time if the node's kernel is a plain loop, and None if it is a vector kernel."""
+    if ns := _LOOP_NS_BY_TYPE.get(_activation_type(op), {}).get(op.op) or _LOOP_NS.get(op.op):
+        return ns
+    gathers_single_values = op.op == "GATHER" and op.attributes.get("axis") in (-1, len(op.input(0).shape) - 1)
+    return _OTHER_LOOP_NS if gathers_single_values or op.op not in _VECTOR_NS else None
+
+
+def _vector_ns(op: Operation) -> float:
+    if _activation_type(op) in ("int8", "uint8") and op.op in _EIGHT_BIT_VECTOR_NS:
+        return _EIGHT_BIT_VECTOR_NS[op.op]
+    return _VECTOR_NS[op.op]
 
 
 def nodes_ms(operations: Iterable[Operation], target: Target) -> float:
