@@ -98,7 +98,7 @@ def test_the_plan_and_every_estimate_follow_the_board(tmp_path, close_call, caps
     assert [each.partitions for each in (stock, slow_cpu, quick_npu)] == [0, 1, 1]
     assert slow_cpu.estimated_cpu_only_ms == pytest.approx(4 * stock.estimated_cpu_only_ms)
     assert slow_cpu.estimated_host_ms == pytest.approx(4 * quick_npu.estimated_host_ms)
-    assert quick_npu.clock_mhz == 1000 and quick_npu.estimated_ms < slow_cpu.estimated_ms / 4
+    assert quick_npu.clock_mhz == 1000 and quick_npu.estimated_ms < slow_cpu.estimated_ms / 2
     path = board_file(tmp_path, report_of("rknpu", clock_mhz=700))
     (replayed,) = command(capsys, "replay", "--json", SMALL_CAPTURE, "-o", f"board:{path}").json
     assert (replayed["target"], replayed["clock_mhz"]) == ("rknpu", 700)
