@@ -101,7 +101,7 @@ class Program:
         return [self.jobs[submit.start : submit.stop] for submit in submits(self.job_cores)]
 
     def linked_commands(self, addresses: Mapping[Region, int]) -> NDArray[np.uint64]:
-        """The commands as the NPU must see them when the regions lie at these addresses."""
+        """Return the commands as the NPU must see them when the regions lie at these addresses."""
         linked = self.commands.copy()
         for region, indices in self.relocations.items():
             linked[indices] += np.uint64(addresses[region] << VALUE_SHIFT)

@@ -108,7 +108,7 @@ def check_task_count(tasks: int, of_one_node: bool) -> None:
 
 
 def refusal_for(error: Exception) -> Refusal:
-    """A model that runs on the CPU must not fail because of us, so any fault is a reason to decline."""
+    """Turn any error into a reason to decline: a model that runs on the CPU must not fail because of us."""
     if isinstance(error, CompileError):
         return error.refusal
     if isinstance(error, FieldOverflowError):
@@ -124,7 +124,7 @@ class Blame:
         self._nodes: Iterable[int] = ()
 
     def on(self, nodes: tuple[int, ...]) -> "Blame":
-        """A context manager. Only the main node is blamed, since the others may do without it."""
+        """Blame the errors of a `with` block on the first of these nodes, since the others may do without it."""
         self._nodes = nodes[:1]
         return self
 

@@ -46,12 +46,12 @@ def argument_size(request: int) -> int:
 
 
 def heap_request(request: int) -> int:
-    """An rknpu request as RKNPU_HEAP_NODE numbers it."""
+    """Return an rknpu request as RKNPU_HEAP_NODE numbers it."""
     return request & ~0xFFFF | ord("r") << 8 | (request & 0xFF) - _FIRST_DRIVER_COMMAND
 
 
 def uevent_path(node: str) -> str:
-    """Where sysfs describes the device behind a DRM node."""
+    """Return where sysfs describes the device behind a DRM node."""
     name = PurePosixPath(node).name
     return f"/sys/class/{'accel' if name.startswith('accel') else 'drm'}/{name}/device/uevent"
 

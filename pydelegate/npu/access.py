@@ -17,7 +17,7 @@ _MOST_UNMERGED = 1 << 20  # bounds memory when many tasks each touch many separa
 
 
 def cubes_read(task: Description) -> list[Cube]:
-    """The features, and then the element-wise operand if there is one."""
+    """Return the features, and then the element-wise operand if there is one."""
     operand = task.elementwise.operand if isinstance(task, DpuTask) and task.elementwise else None
     return [task.features, operand] if isinstance(operand, Cube) else [task.features]
 
@@ -27,7 +27,7 @@ def cubes_written(task: Description) -> list[Cube]:
 
 
 def constants_read(task: Description) -> list[Cube]:
-    """The weights and each per-channel operand."""
+    """Return the weights and each per-channel operand."""
     if not isinstance(task, DpuTask):
         return []
     cubes = []
@@ -58,7 +58,7 @@ class ByteSet:
         return int((self.ranges[:, 1] - self.ranges[:, 0]).sum())
 
     def first_shared(self, other: "ByteSet") -> int | None:
-        """The lowest address that both sets hold."""
+        """Return the lowest address that both sets hold."""
         few, many = sorted((self.ranges, other.ranges), key=len)
         following = np.searchsorted(many[:, 1], few[:, 0], "right")  # the first of many that ends past each start
         inside = following < len(many)
@@ -87,7 +87,7 @@ class Conflict(NamedTuple):
 
 
 def find_conflict(left: Sequence[Description], right: Sequence[Description]) -> Conflict | None:
-    """A byte that a task of one list writes and a task of the other reads or writes, if there is any.
+    """Return a byte that a task of one list writes and a task of the other reads or writes, if there is any.
 
     It takes about as long as sorting the lists' ranges: no task is compared with another.
     """
@@ -100,7 +100,7 @@ def find_conflict(left: Sequence[Description], right: Sequence[Description]) -> 
 
 
 def waves(tasks: Sequence[Description]) -> list[list[Description]]:
-    """Groups whose tasks may run at once. Each task joins the first after all those that it conflicts with."""
+    """Group the tasks that may run at once. Each joins the first group after all those that it conflicts with."""
     # Memory is cut at both ends of every range, and each piece remembers how many waves precede its next use.
     cubes = (cube for task in tasks for cube in cubes_read(task) + constants_read(task) + cubes_written(task))
     cuts = _fold((_ranges(cube).ravel() for cube in cubes), np.unique)
@@ -118,7 +118,7 @@ def waves(tasks: Sequence[Description]) -> list[list[Description]]:
 
 
 def writes_twice(task: Description) -> bool:
-    """Whether two of the task's atoms share an address, so that the order of its writes matters."""
+    """Tell whether two of the task's atoms share an address, so that the order of its writes matters."""
     cubes = cubes_written(task)
     if len(cubes) == 1 and _ascends(cubes[0]):
         return False
@@ -126,7 +126,7 @@ def writes_twice(task: Description) -> bool:
 
 
 def overwrites_input(task: Description, index: int) -> bool:
-    """Whether writing one pixel may spoil `cubes_read(task)[index]` for another."""
+    """Tell whether writing one pixel may spoil `cubes_read(task)[index]` for another."""
     cube, written = cubes_read(task)[index], cubes_written(task)
     pixel_by_pixel = isinstance(task, DpuTask) and (index > 0 or isinstance(task.source, Fetch))
     if pixel_by_pixel and cube == task.output:
@@ -136,19 +136,19 @@ def overwrites_input(task: Description, index: int) -> bool:
 
 
 def is_order_free(task: Description) -> bool:
-    """Whether the task's pixels may be computed in any order, each stored as soon as it is known."""
+    """Tell whether the task's pixels may be computed in any order, each stored as soon as it is known."""
     return not (writes_twice(task) or any(overwrites_input(task, index) for index in range(len(cubes_read(task)))))
 
 
 def _ascends(cube: Cube) -> bool:
-    """Whether each pixel lies past the one before. That is the usual case, and needs no arrays."""
+    """Tell whether each pixel lies past the one before. That is the usual case, and needs no arrays."""
     span = cube.surface_span
     in_rows = cube.pixel_stride >= cube.pixel_bytes and cube.line_stride >= cube.width * cube.pixel_stride
     return in_rows and all(following - start >= span for start, following in itertools.pairwise(cube.surfaces))
 
 
 def _ranges(cube: Cube) -> Addresses:
-    """Pixels or rows that touch make one range, so a dense cube has one for each surface."""
+    """Return a cube's address ranges. Pixels or rows that touch make one, so a dense cube has one a surface."""
     starts, size = np.array(cube.surfaces, np.int64), cube.pixel_bytes
     for stride, count in sorted([(cube.pixel_stride, cube.width), (cube.line_stride, cube.height)]):
         if stride <= size or count == 1:
@@ -167,7 +167,7 @@ def _merge(ranges: Addresses) -> Addresses:
 
 
 def _fold(parts: Iterable[Addresses], reduce: Callable[[Addresses], Addresses]) -> Addresses:
-    """`reduce` of all the parts together, without ever holding very many."""
+    """Apply `reduce` to all the parts together, without ever holding very many."""
     held: list[Addresses] = []
     room = _MOST_UNMERGED
     for part in parts:
@@ -180,7 +180,7 @@ def _fold(parts: Iterable[Addresses], reduce: Callable[[Addresses], Addresses]) 
 
 
 def _pieces(cuts: Addresses, accessed: ByteSet) -> NDArray[np.intp]:
-    """The index of each cut that starts a piece of the set."""
+    """Return the index of each cut that starts a piece of the set."""
     first, end = cuts.searchsorted(accessed.ranges).T
     counts = end - first
     pieces: NDArray[np.intp] = np.repeat(end - counts.cumsum(), counts) + np.arange(counts.sum())

@@ -81,22 +81,22 @@ class Stream(NamedTuple):
 
 
 def write(register: Register, value: int) -> int:
-    """The command word that sets a register."""
+    """Return the command word that sets a register."""
     return register.target << 48 | value << VALUE_SHIFT | register.address
 
 
 def task_length(words: Sequence[int]) -> int | None:
-    """The words up to the first start command, where a task ends even if its word count runs on."""
+    """Return the words up to the first start command, where a task ends even if its word count runs on."""
     return next((count for count, word in enumerate(words, 1) if word & ~_VALUE_BITS == _START), None)
 
 
 def link_amount(words: int) -> int:
-    """How PC is told the length of a task: it fetches pairs of words, and counts from zero."""
+    """Return how PC is told the length of a task: it fetches pairs of words, and counts from zero."""
     return (words + 1) // 2 - 1
 
 
 def trailer(enable: Enable, following: Stream | None = None) -> list[int]:
-    """A task's last four words. With `following`, PC goes on to that task by itself."""
+    """Return a task's last four words. With `following`, PC goes on to that task by itself."""
     link, amount = 0, 0
     if following is not None:
         link = write(PC.BASE_ADDRESS, following.address)

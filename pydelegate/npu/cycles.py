@@ -13,7 +13,7 @@ DPU_CYCLES_PER_ATOM = DRAIN_CYCLES // DENSE_GROUP_ATOMS
 
 
 def convolution_cycles(pixels: int, taps: int, channels: int, kernels: int, element: Element) -> int:
-    """`element` is that of the features and weights."""
+    """Return the cycles of a dense convolution whose features and weights have this element type."""
     groups = ceil_div(kernels, kernel_group(element))
     return round_up(pixels, PIXEL_BATCH) * groups * max(DRAIN_CYCLES, taps * ceil_div(channels, channel_group(element)))
 
@@ -23,5 +23,5 @@ def depthwise_cycles(pixels: int, taps: int, channels: int, element: Element) ->
 
 
 def pass_cycles(atoms: int) -> int:
-    """For the DPU alone, or the pooling unit."""
+    """Return the cycles in which the DPU alone, or the pooling unit, passes so many atoms."""
     return atoms * DPU_CYCLES_PER_ATOM

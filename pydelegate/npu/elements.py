@@ -29,7 +29,7 @@ class Element:
         return 8 * ATOM_BYTES // self.bits
 
     def encode(self, values: NDArray[Any]) -> NDArray[Any]:
-        """As they are stored. A bfloat16 is the upper half of a float32; the lower half is dropped."""
+        """Return values as they are stored. A bfloat16 is the upper half of a float32; the lower half is dropped."""
         if self.precision == Precision.BFLOAT16:
             return (np.asarray(values, np.float32).view(np.uint32) >> 16).astype(self.dtype)
         return np.asarray(values).astype(self.dtype)

@@ -52,7 +52,7 @@ class Register:
         return self.name
 
     def pack(self, **values: int) -> int:
-        """The register's value with these fields set and the others zero. Nothing is ever truncated."""
+        """Return the register's value with these fields set and the others zero. Nothing is ever truncated."""
         packed = 0
         for name, value in values.items():
             low, mask, minimum, maximum = self.fields[name]

@@ -41,7 +41,7 @@ def compute_cycles(task: Description) -> int:
 
 
 def traffic_bytes(task: Description) -> int:
-    """Bytes read and written, apart from the commands."""
+    """Return the bytes that a task reads and writes, apart from its commands."""
     total = sum(map(_bytes, cubes_read(task))) + _bytes(task.output) + _covered(constants_read(task))
     if isinstance(task, DpuTask) and isinstance(task.source, Convolution):
         total -= task.source.weight_bytes if task.source.keeps_weights else 0
@@ -56,7 +56,7 @@ def _bytes(cube: Cube) -> int:
 
 
 def _covered(constants: list[Cube]) -> int:
-    """Per-channel operands are interleaved, so their spans overlap and are fetched together."""
+    """Return the bytes that these spans cover. Per-channel operands are interleaved, so their spans overlap."""
     total = reached = 0
     for start, stop in sorted((cube.start, cube.stop) for cube in constants):
         total += max(0, stop - max(start, reached))

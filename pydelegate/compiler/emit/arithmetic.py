@@ -47,7 +47,7 @@ _ALU = {
 
 
 def has_channel_scales(layer: Conv | Elementwise) -> bool:
-    """Such a convolution also takes its weight offsets from memory, as the vendor's do."""
+    """Tell whether a convolution has a multiplier for each channel. It then fetches its weight offsets too."""
     return isinstance(layer, Conv) and layer.post.bs is not None and isinstance(layer.post.bs.multiplier, np.ndarray)
 
 
@@ -80,7 +80,7 @@ def emit_post_ops(task: TaskWriter, layer: Conv | Elementwise, channels: int, co
 
 
 def _emit_affine(task: TaskWriter, prefix: str, affine: Affine | None, working: Element) -> dict[DataUse, NDArray[Any]]:
-    """Returns the operands that BS or BN reads from memory."""
+    """Write the registers of BS or BN, and return the operands that it reads from memory."""
     config, addend, multiplier, limit, *_ = _AFFINE_REGISTERS[prefix]
 
     def write(register: Any, **fields: int) -> None:

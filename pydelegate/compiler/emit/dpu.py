@@ -32,7 +32,7 @@ def _line_notch(view: View) -> int:
 
 
 def _surface_notch(view: View, surfaces: int = 1) -> int:
-    """Atoms from the end of the view's last row to its start, so many surfaces on."""
+    """Return the atoms from the end of the view's last row to its start, so many surfaces on."""
     return surfaces * view.surface - (view.height - 1) * view.line - view.width
 
 
@@ -50,7 +50,7 @@ def emit_elementwise(layer: Elementwise, constants: Constants) -> TaskWriter:
 
 
 def emit_transpose(layer: BlockTranspose, constants: Constants) -> TaskWriter:
-    """The DPU scatters what it has transposed to eight surfaces an atom apart, in blocks of two such rows."""
+    """Emit a transpose. The DPU scatters the result to eight surfaces an atom apart, two such rows to a block."""
     source, output, is_16_bits = (
         layer.source.as_type(INT16),
         layer.output.as_type(INT16),
@@ -78,7 +78,7 @@ def emit_transpose(layer: BlockTranspose, constants: Constants) -> TaskWriter:
 
 
 def append_table(task: TaskWriter, table: NDArray[np.int16]) -> None:
-    """Commands that load both halves of a table."""
+    """Append the commands that upload a lookup table."""
     task.table = task.loads_table = True
     for half, entries in enumerate((table[:TABLE_ENTRIES], table[-TABLE_ENTRIES:])):
         task.words.append(write(DPU.LUT_ACCESS_CFG, DPU.LUT_ACCESS_CFG.pack(lut_table_id=half, lut_access_type=1)))
@@ -164,7 +164,7 @@ def _operand(task: TaskWriter, view: View, broadcast: bool, alone: bool, constan
 
 
 def _in_pairs(task: TaskWriter, view: View, constants: Constants) -> None:
-    """Two engines share the view: one fetches the even surfaces and one the odd."""
+    """Have two engines fetch a view: one the even surfaces, and one the odd."""
     task.write_address(DPU_RDMA.SRC_BASE_ADDR, constants.memory.address(view))
     task.write_address(DPU_RDMA.EW_BASE_ADDR, constants.memory.address(view.channel_range(view.lanes, view.lanes)))
     task.write(DPU_RDMA.SURF_NOTCH, surf_notch_addr=_surface_notch(view, 2))

@@ -11,7 +11,7 @@ from pydelegate.program import Region
 
 
 def _settings(block: type[Block], *without: Register) -> list[Register]:
-    """A block's registers past the two that the kernel or the trailer own: S_POINTER and OPERATION_ENABLE."""
+    """Return a block's registers, without S_POINTER and OPERATION_ENABLE, which the kernel or the trailer own."""
     return [register for register in block.registers[2:] if register not in without]
 
 
@@ -51,7 +51,7 @@ class TaskWriter:
         self._positions = _POSITIONS[enable]
 
     def write(self, register: Register, **fields: int) -> None:
-        """Raises if a value does not fit its field."""
+        """Set a register. Raises FieldOverflowError if a value does not fit its field."""
         word = _command(register, **fields)
         for position in self._positions[register]:
             self.words[position] = word

@@ -14,7 +14,7 @@ from pydelegate.npu.modes import OPERAND_BYTES, DataUse
 
 
 def pack_weights(conv: Conv) -> NDArray[np.uint8]:
-    """The weights of one task. Padding holds the weights' zero point, so that it cancels whatever it meets."""
+    """Pack one task's weights. Padding holds their zero point, so that it cancels whatever it meets."""
     count, lanes = conv.output.channels, conv.output.lanes
     weights = conv.weights.values[conv.first_channel : conv.first_channel + count]
     weights = weights.reshape(count, -1, weights.shape[3])
@@ -34,7 +34,7 @@ def pack_weights(conv: Conv) -> NDArray[np.uint8]:
 
 
 def _chunked(groups: NDArray[Any], chunk: int) -> NDArray[np.uint8]:
-    """[group, kernel, tap, channel] to [group][chunk of channels][tap][kernel][channel], the last chunk short."""
+    """Reorder [group, kernel, tap, channel] to [group, chunk of channels, tap, kernel, channel]."""
     count, kernels, taps, channels = groups.shape
     whole = channels // chunk * chunk
     parts = []

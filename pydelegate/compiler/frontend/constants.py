@@ -8,7 +8,7 @@ from pydelegate.graph import Graph, Operation, Tensor
 
 
 def fold_constants(graph: Graph, floats: bool) -> Graph:
-    """Every node keeps its index and its place. Without `floats`, nothing could read a dequantised constant."""
+    """Replace tensors that follow from constants by their values. Dequantised ones are only folded with `floats`."""
     folded: dict[Tensor | None, Tensor] = {}
     operations = []
     for op in graph.operations:

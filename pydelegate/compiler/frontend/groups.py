@@ -57,7 +57,7 @@ def _as_one(split: Operation, convs: Sequence[Operation], join: Operation) -> Id
 
 
 def _stacked(parts: Sequence[Tensor]) -> Tensor:
-    """Weights or biases, with a scale for each kernel if they have any."""
+    """Stack the groups' weights or biases, with a scale for each kernel if they have any."""
     data, count = np.concatenate([constant(part) for part in parts]), parts[0].shape[0] if len(parts[0].scales) else 0
     scales = np.concatenate([np.resize(part.scales, count) for part in parts])
     zero_points = np.concatenate([np.resize(part.zero_points, count) for part in parts])

@@ -14,7 +14,7 @@ Idiom = tuple[Operation, tuple[int, ...]]  # the operation, and the nodes that i
 
 
 def find_idioms(graph: Graph) -> Iterator[Idiom]:
-    """Some may share nodes."""
+    """Yield each chain of nodes that stands for one operation. Two chains may share nodes."""
     for first in graph.operations:
         if not first.precomputed and first.op in (*RESHAPES, "SPACE_TO_BATCH_ND"):
             chain = _chain_from(graph, first)
@@ -23,7 +23,7 @@ def find_idioms(graph: Graph) -> Iterator[Idiom]:
 
 
 def _chain_from(graph: Graph, op: Operation) -> list[Operation]:
-    """Nodes that each pass one result to the next alone, and read only constants otherwise."""
+    """Return the nodes from `op` on that each pass one result to the next alone, and otherwise read constants."""
     chain: list[Operation] = []
     while len(chain) < _LONGEST_CHAIN and len(op.outputs) == 1 and not op.output.dynamic:
         if any(tensor and tensor.data is None for tensor in op.inputs[1:]):
@@ -43,7 +43,7 @@ def _standing_for(op: Operation, chain: Sequence[Operation], *parameters: Tensor
 
 
 def _upsampling(chain: Sequence[Operation]) -> Idiom | None:
-    """Keras's UpSampling2D: for rows and for columns, a new axis, a TILE along it, and a reshape that merges it."""
+    """Match Keras's UpSampling2D: for rows and for columns, a new axis, a TILE, and a reshape that merges it."""
     length = max(_upsampling_lengths(chain), default=0)
     # Pixel centres keep the resize's float arithmetic away from the edges between repeats.
     resize = Operation(0, "RESIZE_NEAREST_NEIGHBOR", (), (), {"half_pixel_centers": True})
@@ -73,7 +73,7 @@ def _without(shape: list[int], axis: int) -> list[int]:
 
 
 def _dilated(chain: Sequence[Operation]) -> Idiom | None:
-    """A plain convolution between SPACE_TO_BATCH_ND and BATCH_TO_SPACE_ND. In one dimension, reshapes flank it."""
+    """Match a convolution between SPACE_TO_BATCH_ND and BATCH_TO_SPACE_ND. In one dimension, reshapes flank it."""
     rank = len(chain[0].output.shape) if chain else 0
     length = {3: 5, 4: 3}.get(rank, 0)
     if not 0 < length <= len(chain):

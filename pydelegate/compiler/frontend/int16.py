@@ -45,7 +45,7 @@ def _as_float(tensor: Tensor) -> Tensor:
 
 
 def _put_real_bias(op: Operation, inputs: list[Tensor | None]) -> None:
-    """TFLite counts a bias in units of the operand's scale times the weights', whatever its own scale says."""
+    """Make the bias real. TFLite counts it in the operand's scale times the weights', whatever its own scale says."""
     operand, place = _BIASED[op.op]
     bias, units = op.optional_input(place), op.input(1).scales
     if bias and bias.data is not None and _is_int16(op.input(operand)) and units.size in (1, bias.size):

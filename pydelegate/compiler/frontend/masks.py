@@ -80,7 +80,7 @@ def find_masks(graph: Graph) -> Masks:
 
 
 def _is_float32(tensor: Tensor) -> bool:
-    """An int16 holds no value that half precision cannot."""
+    """Tell whether a tensor is float32 in the model. An int16 holds no value that half precision cannot."""
     return is_float(tensor) and not tensor.stands_for
 
 
@@ -138,7 +138,7 @@ class _MaskFinder:
         return not constants or bool(constants[0].min(initial=0) < CLOSED)
 
     def _keeps_rows(self, tensor: Tensor, softmax: Operation) -> bool:
-        """Whether the tensor's one reader hands each row on as it is."""
+        """Tell whether the tensor's one reader hands each row on as it is."""
         reader, *others = self._graph.consumers[tensor]
         is_scaled = softmax.attributes.get("beta", 0) < _LEAST_BETA
         return not (others or is_scaled or reader.op == "TRANSPOSE") and tensor.shape[-1:] == softmax.output.shape[-1:]

@@ -39,7 +39,7 @@ def find_norms(graph: Graph) -> Iterator[Idiom]:
 
 
 def _possible_sources(graph: Graph, op: Operation) -> Iterator[Tensor]:
-    """What a mean is taken of, or of whose square."""
+    """Yield the tensors that a mean is taken of, or of whose square it is."""
     if op.op in ("MEAN", "SUM") and not op.precomputed:
         square = graph.producers.get(op.input(0))
         yield square.input(0) if square and square.op in ("SQUARE", "POW", "MUL") and square.inputs else op.input(0)
@@ -79,7 +79,7 @@ def _as_variance(terms: Polynomial) -> _Variance | None:
 
 
 def _negates_truly(op: Operation) -> bool:
-    """TFLite's 8-bit NEG negates the stored bytes, whatever their scales and zero points say."""
+    """Tell whether a NEG negates real values. In 8 bits TFLite negates the bytes, whatever their scales say."""
     source, result = quant_of(op.input(0)), quant_of(op.output)
     return source.scale == result.scale and source.zero == -result.zero
 
@@ -108,7 +108,7 @@ class _Search:
         return tensor.size == self._x.size and tensor.shape[-1:] == self._x.shape[-1:]
 
     def _operand(self, tensor: Tensor | None, result: Tensor) -> Polynomial | None:
-        """None unless each of its values meets the right row and channel of the result."""
+        """Return an operand's polynomial, or None unless each value meets the right row and channel of the result."""
         if tensor is None or tensor.dtype not in ("uint8", "int8", "float32"):
             return None
         if tensor.data is None:
@@ -200,7 +200,7 @@ class _Search:
         return {"centred": centred, "epsilon": epsilon, "gains": np.broadcast_to(gains, depth), "offsets": offsets}
 
     def _idiom(self, last: Operation, attributes: dict[str, object]) -> Idiom | None:
-        """None if anything else needs a result from inside the chain."""
+        """Return the chain as an idiom, or None if anything else needs a result from inside it."""
         members, pending = {last}, [last]
         while pending:
             inner = {self._graph.producers[t] for t in pending.pop().inputs if t in self._known and t is not self._x}

@@ -22,7 +22,7 @@ def reads(layer: Layer) -> list[View]:
 
 
 def writes(layer: Layer) -> View:
-    """With the surfaces that pad a convolution's last group of kernels."""
+    """Return what a layer writes, with the surfaces that pad a convolution's last group of kernels."""
     return _with_spare_surfaces(layer, layer.output)
 
 

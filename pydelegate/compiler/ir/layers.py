@@ -187,5 +187,5 @@ def dilated_size(kernel: int, dilation: int) -> int:
 
 
 def leading_padding(size: int, outputs: int, field: int, stride: int) -> int:
-    """TFLite's padding before the first row or column, for SAME and VALID alike."""
+    """Return TFLite's padding before the first row or column, for SAME and VALID alike."""
     return max((outputs - 1) * stride + field - size, 0) // 2

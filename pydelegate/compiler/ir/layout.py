@@ -33,11 +33,11 @@ class Order(NamedTuple):
 
     @classmethod
     def plain(cls, rank: int) -> "Order":
-        """Channels last."""
+        """Return the order with the channels last."""
         return cls(tuple(range(rank - 1)), tuple(range(rank))[-1:])
 
     def grid(self, shape: Shape) -> tuple[int, int, int]:
-        """The rows, columns and channels of a view that holds it."""
+        """Return the rows, columns and channels of a view that holds it."""
         sizes = [shape[axis] for axis in self.pixels]
         return math.prod(sizes[:-1]), math.prod(sizes[-1:]), math.prod(shape[axis] for axis in self.lanes)
 
@@ -59,7 +59,7 @@ class Layout:
 
     @classmethod
     def of(cls, factors: Iterable[Factor], first_pixel: int = 0, first_channel: int = 0) -> "Layout":
-        """With neighbours merged wherever they can be, so that equal layouts compare equal."""
+        """Make a layout with its neighbouring factors merged, so that equal layouts compare equal."""
         merged: list[Factor] = []
         for factor in factors:
             if merged and merged[-1][1:] == (factor.size * factor.stride, factor.in_lanes):
@@ -73,7 +73,7 @@ class Layout:
         return Order.plain(len(shape)).layout(shape)
 
     def by_axis(self, shape: Sequence[int]) -> list[list[Factor]] | None:
-        """Each axis's factors. None where an axis ends inside a factor that it does not divide."""
+        """Return each axis's factors, or None where an axis ends inside a factor that it does not divide."""
         rest, axes = list(self.factors), []
         for size in reversed(shape):
             own: list[Factor] = []
@@ -95,7 +95,7 @@ class Layout:
         return Layout.of((f for axis in permutation for f in axes[axis]), self.first_pixel, self.first_channel)
 
     def sliced(self, shape: Shape, kept: Sequence[range]) -> "Layout | None":
-        """None where an axis that is cut has more than one factor."""
+        """Return the layout of a slice, or None where an axis that is cut has more than one factor."""
         sizes, cuts = _merge_whole_axes(shape, kept)
         if (axes := self.by_axis(sizes)) is None:
             return None
@@ -124,7 +124,7 @@ def _merge_whole_axes(shape: Shape, kept: Sequence[range]) -> tuple[list[int], l
 
 
 def paired(first: Layout, second: Layout) -> list[tuple[Factor, Factor]] | None:
-    """Two layouts of the same values, cut into factors of the same sizes. None where there are no such factors."""
+    """Cut two layouts of the same values into factors of the same sizes. Returns None if there are none."""
     left, right, pairs = list(first.factors), list(second.factors), []
     while left:
         one, other = left.pop(), right.pop()
@@ -141,7 +141,7 @@ def paired(first: Layout, second: Layout) -> list[tuple[Factor, Factor]] | None:
 
 
 def positions(factors: Iterable[Factor], first: int = 0) -> NDArray[np.intp]:
-    """Every position that the factors reach, in their order."""
+    """Return every position that the factors reach, in their order."""
     reached = np.array([first], np.intp)
     for factor in factors:
         reached = (reached[:, None] + factor.stride * np.arange(factor.size)).ravel()
@@ -149,5 +149,5 @@ def positions(factors: Iterable[Factor], first: int = 0) -> NDArray[np.intp]:
 
 
 def extent(factors: Iterable[Factor]) -> int:
-    """From the first position that the factors reach to just past the last."""
+    """Return the distance from the first position that the factors reach to just past the last."""
     return 1 + sum((factor.size - 1) * factor.stride for factor in factors)

@@ -87,5 +87,5 @@ class Network:
         return Network(tuple(new for node in self.nodes for new in changes.get(node, [node])), self.outputs)
 
     def only_readers(self, value: Value) -> list[Node]:
-        """None, if the value also leaves the network."""
+        """Return the nodes that read a value, or none if it also leaves the network."""
         return [] if value in self._outputs else self.readers.get(value, [])

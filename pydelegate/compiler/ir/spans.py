@@ -42,7 +42,7 @@ class Span:
 
     @classmethod
     def joined(cls, source: int, axes: Sequence[Along], strides: Sequence[int], destination: int = 0) -> "Span":
-        """The counterpart of `by_axis`, for a destination whose axes have these strides."""
+        """Put a span together from its axes, in a destination with these strides. It undoes `by_axis`."""
         pairs = list(zip(axes, strides, strict=True))
         loops = [
             loop._replace(destination=loop.destination * stride) for along, stride in pairs for loop in along.loops
@@ -81,7 +81,7 @@ class Span:
         return axes
 
     def untangled(self, shape: Shape) -> Iterator[tuple[int, list[Along]]]:
-        """As `by_axis`, with each source's start, but in as many smaller spans as it takes."""
+        """Take a span apart as `by_axis` does, but in as many smaller spans as it takes. Yields each one's start too."""
         try:
             yield self.source, self.by_axis(shape)
         except TangledError:
@@ -97,11 +97,11 @@ class Span:
         return Span.joined(self.source, [axes[axis] for axis in permutation], strides)
 
     def placed(self, rows: int, row: int, longer_row: int, first: int) -> "Span":
-        """With each of the destination's rows put at `first` in a longer one."""
+        """Return the span with each of the destination's rows put at `first` in a longer one."""
         return Span.joined(self.source, self.by_axis((rows, row)), (longer_row, 1), first)
 
     def sliced(self, shape: Shape, axis: int, kept: range) -> "Span | None":
-        """None if nothing of it is kept."""
+        """Return what a slice of the destination keeps of the span, if anything."""
         inner = math.prod(shape[axis + 1 :])
         before, along, after = self.by_axis((math.prod(shape[:axis]), shape[axis], inner))
         inside = range(

@@ -33,7 +33,7 @@ class Quant(NamedTuple):
     zero: int = 0
 
     def bounds(self, activation: Activation) -> tuple[int, int]:
-        """The stored values that TFLite clamps to."""
+        """Return the stored values that TFLite clamps to."""
         low, high = (self._nearest(limit) for limit in ACTIVATION_RANGES[activation])
         return low, high
 
@@ -78,7 +78,7 @@ class Image(NamedTuple):
 
     @classmethod
     def of(cls, shape: Shape) -> "Image":
-        """With leading ones, as TFLite broadcasts a shape; axes before the last three all count as the batch."""
+        """Read a shape as an image. Missing axes are 1, and all before the last three count as the batch."""
         return cls(math.prod(shape[:-3]), *(1, 1, 1, *shape)[-3:])
 
 
@@ -106,6 +106,6 @@ def integers(tensor: Tensor) -> list[int]:
 
 
 def signed(tensor: Tensor) -> NDArray[Any]:
-    """A constant's values, with uint8 as the int8 that is 128 less."""
+    """Return a constant's values, with uint8 as the int8 that is 128 less."""
     data = constant(tensor)
     return (data ^ np.uint8(0x80)).view(np.int8) if tensor.dtype == "uint8" else data

@@ -14,7 +14,7 @@ Pair = tuple[int, int]  # rows, columns
 
 
 def surface_pixels(pixels: int) -> int:
-    """The pitch of a tensor's surfaces, padded as the vendor pads them."""
+    """Return the pitch of a tensor's surfaces, padded as the vendor pads them."""
     return 1 if pixels == 1 else round_up(pixels, 4)
 
 
@@ -64,7 +64,7 @@ class View(NamedTuple):
         return self.channels if self.packed else ATOM_BYTES
 
     def end(self, atoms: int) -> int:
-        """The offset past the last byte of so many surfaces."""
+        """Return the offset past the last byte of so many surfaces."""
         last = (atoms - 1) * self.surface + (self.height - 1) * self.line + (self.width - 1) * self.column_pitch
         return self.offset + (last + 1) * self.pixel_bytes
 
@@ -88,17 +88,17 @@ class View(NamedTuple):
         return self._replace(offset=offset, channels=count)
 
     def reshaped(self, height: int, width: int) -> "View":
-        """The same pixels, which must lie back to back, in other rows."""
+        """Return the same pixels, which must lie back to back, in other rows."""
         assert self.pixels == height * width and self.is_dense
         return self._replace(height=height, width=width, line=width)
 
     def items(self, batch: int) -> list["View"]:
-        """A batch's images, which lie one below the other."""
+        """Return a batch's images, which lie one below the other."""
         height = self.height // batch
         return [self.rows(index * height, height) for index in range(batch)]
 
     def as_type(self, element: Element) -> "View":
-        """The same atoms, whole, taken for numbers of another type."""
+        """Return the same atoms, whole, taken for numbers of another type."""
         return self._replace(channels=self.atoms * element.lanes, element=element)
 
 
@@ -113,7 +113,7 @@ def like(view: View) -> View:
 
 
 def constant_view(values: NDArray[Any], element: Element) -> View:
-    """[rows, columns, channels], laid out as features."""
+    """Lay a constant of [rows, columns, channels] out as features."""
     height, width, channels = values.shape
     view = new_view(height, width, channels, element)
     padded = np.zeros((view.surface, view.atoms * view.lanes), element.dtype)

@@ -12,7 +12,7 @@ def stored_atoms(conv: Conv, channels: int) -> int:
 
 
 def kernel_bytes(conv: Conv, channels: int) -> int:
-    """The size of one stored kernel, in a task with so many output channels."""
+    """Return the size of one stored kernel, in a task with so many output channels."""
     return conv.kernel[0] * conv.kernel[1] * stored_atoms(conv, channels) * ATOM_BYTES
 
 
@@ -25,5 +25,5 @@ def stored_kernels(conv: Conv, channels: int) -> int:
 
 
 def real_channels(conv: Conv, channels: int) -> int:
-    """Nobody knows what a convolution leaves in spare lanes. A float there must be finite, so they get zero kernels."""
+    """Return the channels to compute. Spare float lanes must be finite, so they get kernels of zeros."""
     return round_up(channels, conv.output.lanes) if conv.output.element.is_float else channels

@@ -82,7 +82,7 @@ def copied(layers: LayerList, source: View) -> View:
 def requantize(
     layers: LayerList, source: View, output: View, before: Quant, after: Quant, merge: Merge | None = None
 ) -> None:
-    """A copy, which allocation may drop if it changes nothing."""
+    """Move 8-bit values to another scale. If that changes nothing it is a copy, which allocation may drop."""
     if changes_no_byte(before, after):
         copy(layers, source, output, merge)
     else:
@@ -91,7 +91,7 @@ def requantize(
 
 
 def fill(layers: LayerList, output: View, value: float) -> None:
-    """The DPU needs a source, so it reads the destination: as integers, since infinity times zero is no number."""
+    """Fill a view by multiplying it by zero and adding. Floats go as integers, since infinity times zero is NaN."""
     if output.element.is_float:
         value = int(np.array(value, output.element.dtype).view(np.int16))
         output = output.as_type(INT16 if value else INT8)
@@ -99,7 +99,7 @@ def fill(layers: LayerList, output: View, value: float) -> None:
 
 
 def mask_lanes(layers: LayerList, surfaces: View, real: int, value: int = 0) -> None:
-    """In each of the surfaces, the lanes from `real` on become `value`, which in float16 must be zero."""
+    """Set each surface's lanes from `real` on to `value`, which in float16 must be zero."""
     kept = np.tile(np.arange(INT8.lanes) < real * surfaces.element.bytes, surfaces.atoms).astype(np.int16)
     bn = Affine(np.where(kept, 0, value).astype(np.int32)) if value else None
     layers.add(
@@ -113,7 +113,7 @@ def fill_spare_lanes(layers: LayerList, view: View, value: int = 0) -> None:
 
 
 def broadcast(layers: LayerList, pixel: View) -> View:
-    """A broadcast reads its channels back to back, which one pixel of a larger tensor's are not."""
+    """Return a pixel with its channels back to back, as a broadcast reads them. It may need a copy."""
     return pixel if pixel.surface == 1 or pixel.atoms == 1 else copied(layers, pixel)
 
 
@@ -142,7 +142,7 @@ def pad_into(layers: LayerList, source: View, output: View, corner: Pair, value:
 
 
 def clamped(layers: LayerList, source: View, quant: Quant, activation: Activation) -> View:
-    """Applies an activation in tasks of its own, unless saturation to 8 bits has already done so."""
+    """Apply an activation in tasks of its own, unless saturation to 8 bits has already done so."""
     element, posts = source.element, []
     if element.is_float and activation != Activation.NONE:
         low, high = ACTIVATION_RANGES[activation]
@@ -163,7 +163,7 @@ def clamped(layers: LayerList, source: View, quant: Quant, activation: Activatio
 def weighted_sum(
     weights: NDArray[Any], scale: float, zeros: Pair, element: Element, bias: int = 0
 ) -> tuple[Weights, PostOps]:
-    """Weights and post-ops for scale·(Σ w·(x - input zero) + bias) + output zero, with small whole weights."""
+    """Return weights and post-ops for scale·(Σ w·(x - input zero) + bias) + output zero, for small whole weights."""
     if element.is_float:
         return Weights.of(weights.astype(np.float16)), linear(scale, np.zeros(len(weights), np.float32))
     addends = bias - zeros[0] * weights.reshape(len(weights), -1).sum(axis=1, dtype=np.int32)
@@ -175,7 +175,7 @@ def weighted_sum(
 def select(
     layers: LayerList, source: View, output: View, indices: NDArray[Any], zero: int = 0, stride: Pair = (1, 1)
 ) -> None:
-    """Output channel k becomes source channel indices[k], or `zero` where that is negative."""
+    """Set output channel k to source channel indices[k], or to `zero` where that is negative."""
     first = int(indices[indices >= 0].min()) // source.lanes * source.lanes
     source, indices = source.channel_range(first, int(indices.max()) + 1 - first), indices - first
     depthwise = np.array_equal(indices, np.arange(source.channels))

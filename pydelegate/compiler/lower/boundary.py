@@ -48,7 +48,7 @@ def cross_in(value: Value, view: View, form: ImageForm | None, parts: Sequence[P
 
 
 def place_output(builder: Builder, value: Value, parts: Sequence[Part]) -> Placed:
-    """Where it lies now, if the host can fetch those parts from there. Otherwise with its channels last."""
+    """Place an output where it lies, if the host can fetch those parts from there, or else with its channels last."""
     placed = builder.placed(value)
     if _is_foreign(placed.view) or not all(_is_handy(part.span.reversed, placed) for part in parts):
         view = builder.image(value)
@@ -79,7 +79,7 @@ def _pieces(spans: Sequence[Span], part: Part, view: View) -> list[Piece]:
 
 
 def _features(placed: Placed) -> Features:
-    """The box around the value."""
+    """Return the box around the value."""
     view, layout = placed
     surface, lane = divmod(layout.first_channel, view.lanes)
     pixels = extent(factor for factor in layout.factors if not factor.in_lanes)
@@ -94,7 +94,7 @@ def _in_image(span: Span, shape: tuple[int, ...], strides: Sequence[int]) -> lis
 
 
 def _in_surfaces(span: Span, placed: Placed) -> Iterator[Span]:
-    """From the host's tensor to a value, into spans from the same tensor to that value's memory."""
+    """Turn a span from the host's tensor to a value into spans from that tensor to the value's memory."""
     view, layout = placed
     lanes, factors = view.lanes, layout.factors
 
@@ -116,7 +116,7 @@ def _in_surfaces(span: Span, placed: Placed) -> Iterator[Span]:
 
 
 def _by_atoms(source: int, channel: int, loops: list[Axis], lanes: int) -> Iterator[tuple[int, int, list[Axis]]]:
-    """Cuts loops over channels until each either stays inside one atom or goes by whole atoms."""
+    """Cut loops over channels until each either stays inside one atom or goes by whole atoms."""
     whole = [loop for loop in loops if loop.destination % lanes == 0]
     inner = [loop for loop in loops if loop.destination % lanes and loop.size > 1]
     room = lanes - 1 - channel % lanes

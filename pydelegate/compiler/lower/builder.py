@@ -49,26 +49,26 @@ class Builder(LayerList):
         self._placed_by[value] = self.nodes
 
     def assign(self, value: Value, view: View, order: Order | None = None, shape: Shape | None = None) -> None:
-        """The view holds the value in that order, which may be one of another shape. By default, channels are last."""
+        """Record that the view holds the value, by default with its channels last. `order` may be one of `shape`."""
         shape = value.shape if shape is None else shape
         self.place(value, Placed(view, order.layout(shape) if order else Layout.plain(shape)))
 
     def assign_rows(self, value: Value, view: View, rows: list[Factor]) -> None:
-        """The counterpart of `in_rows`."""
+        """Record that the view holds the value as `in_rows` arranged it."""
         self.place(value, Placed(view, Layout.of([*rows, Factor(view.channels, 1, in_lanes=True)])))
 
     def result(self, value: Value, order: Order | None = None) -> View:
-        """New memory for the value."""
+        """Allocate a view for the value, and record that it lies there."""
         view = new_view(*(order or Order.plain(len(value.shape))).grid(value.shape), value.element)
         self.assign(value, view, order)
         return view
 
     def image(self, value: Value) -> View:
-        """With its channels last, and a batch's images one below the other."""
+        """Return the value with its channels last, and a batch's images one below the other."""
         return self.arranged(value, Order.plain(len(value.shape)))
 
     def arranged(self, value: Value, order: Order, shape: Shape | None = None) -> View:
-        """The value in that order, which may be one of another shape of the same size."""
+        """Return the value in that order, which may be one of another shape of the same size."""
         shape = value.shape if shape is None else shape
         if value.data is not None:
             return constant_in_order(value.data.reshape(shape), order, value.element)
@@ -89,7 +89,7 @@ class Builder(LayerList):
         return self._moved[placed, layout].reshaped(*grid[:2])
 
     def in_rows(self, value: Value, depth: int) -> tuple[View, list[Factor]]:
-        """Each run of `depth` values as the channels of a pixel. The pixels stay in the order that they have."""
+        """Return the value with each run of `depth` values as a pixel's channels, and the order that the pixels have."""
         shape: Shape = (value.size // depth, depth)
         rows = (self.placed(value).layout.by_axis(shape) or [[Factor(shape[0], 1)]])[0]
         shape = (*(factor.size for factor in rows), depth)
@@ -101,7 +101,7 @@ class Builder(LayerList):
         return self.laid_out(value, layout, grid), [factor for factor in layout.factors if not factor.in_lanes]
 
     def natural_order(self, value: Value, shape: Shape | None = None) -> Order:
-        """The order by whole axes that is nearest to how the value lies now."""
+        """Return the order by whole axes that is nearest to how the value lies now."""
         shape = value.shape if shape is None else shape
         plain = Order.plain(len(shape))
         if value.data is not None or (layout := self.placed(value).layout).factors == plain.layout(shape).factors:

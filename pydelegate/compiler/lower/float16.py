@@ -74,17 +74,17 @@ def mapped(layers: LayerList, source: View, post: PostOps, element: Element = FL
 def combined(
     layers: LayerList, first: View, how: Combine, second: View, scale: float = 1.0, before: float | None = None
 ) -> View:
-    """(first + before)·scale, combined with the second."""
+    """Combine (first + before)·scale with the second."""
     return mapped(layers, first, linear(scale, before, second=SecondInput(second, how)))
 
 
 def betraying_overflow(layers: LayerList, result: View, source: View, scale: float = 1.0) -> View:
-    """result·scale, but NaN where the source is not finite. Otherwise a table or a quotient would hide an overflow."""
+    """Compute result·scale, or NaN where the source is not finite, since a table or a quotient hides overflows."""
     return mapped(layers, source, linear(0, after=scale, second=SecondInput(result, Combine.MULTIPLY)))
 
 
 def divided(layers: LayerList, numerator: View, divisor: SecondInput) -> View:
-    """The divider takes float16 as it is, so no other post-op can share its task."""
+    """Divide in float16. The divider takes its values as they are, so no other post-op can share its task."""
     output = like(numerator)
     layers.add(Elementwise(numerator, output, PostOps(FLOAT16, second=divisor)), DIVISION)
     fill_spare_lanes(layers, output)
@@ -92,7 +92,7 @@ def divided(layers: LayerList, numerator: View, divisor: SecondInput) -> View:
 
 
 def widened(layers: LayerList, source: View) -> View:
-    """The stored integers themselves."""
+    """Turn 8-bit integers into the same numbers in float16."""
     output = new_view(source.height, source.width, source.atoms * source.lanes, FLOAT16)
     layers.add(Elementwise(source.as_type(INT8), output, PostOps(INT8)), WIDENING)
     return output._replace(channels=source.channels)
@@ -103,7 +103,7 @@ def dequantized(layers: LayerList, source: View, quant: Quant) -> View:
 
 
 def narrowed(layers: LayerList, source: View, scale: float, after: float | NDArray[np.float32]) -> View:
-    """x·scale + after, to the nearest 8-bit integer."""
+    """Round x·scale + after to the nearest 8-bit integer."""
     output = new_view(source.height, source.width, source.channels, INT8)
     whole = output.as_type(INT8)
     layers.add(Elementwise(source._replace(channels=whole.channels), whole, linear(scale, after=after)), NARROWING)
@@ -111,7 +111,7 @@ def narrowed(layers: LayerList, source: View, scale: float, after: float | NDArr
 
 
 def mixed(layers: LayerList, source: View, matrix: NDArray[Any], post: PostOps) -> View:
-    """Each pixel's channels times the rows of the matrix, and then `post`."""
+    """Multiply each pixel's channels by the rows of the matrix, and then apply `post`."""
     output = new_view(source.height, source.width, len(matrix), source.element)
     weights = Weights.of(source.element.encode(matrix)[:, None, None, :])
     if post.second and source.pixels < FEWEST_COMBINED_PIXELS:
@@ -123,17 +123,17 @@ def mixed(layers: LayerList, source: View, matrix: NDArray[Any], post: PostOps) 
 
 
 def row_sums(layers: LayerList, source: View, post: PostOps) -> View:
-    """One atom for each pixel, with the sum of its channels in every lane."""
+    """Sum each pixel's channels, into every lane of one atom."""
     return mixed(layers, source, np.ones((source.lanes, source.channels)), post)
 
 
 def spread(layers: LayerList, atom: View, gains: NDArray[Any], how: Combine, second: View, scale: float = 1.0) -> View:
-    """Each pixel's first lane, times a gain for each channel, combined with the second."""
+    """Multiply each pixel's first lane by a gain for each channel, and combine that with the second."""
     return mixed(layers, atom._replace(channels=1), gains[:, None], linear(scale, second=SecondInput(second, how)))
 
 
 def guess_inverse_root(layers: LayerList, source: View) -> View:
-    """Of positive bfloat16 values, in bfloat16. It suits the first of `refine_inverse_root`."""
+    """Guess 1/√x of positive bfloat16 values, for the first call of `refine_inverse_root`."""
     guess = like(source)
     post = PostOps(INT16, Affine(multiplier=-1, shift=1), Affine(_ROOT_BITS))
     layers.add(Elementwise(source.as_type(INT16), guess.as_type(INT16), post), INVERSE_ROOT)
@@ -141,7 +141,7 @@ def guess_inverse_root(layers: LayerList, source: View) -> View:
 
 
 def refine_inverse_root(layers: LayerList, root: View, guess: View, first: bool) -> View:
-    """One of Newton's steps. `root` is the number times the guess, which unlike the guess squared cannot overflow."""
+    """Refine a guess by Newton's method. `root` is x times the guess, which unlike its square cannot overflow."""
     addend, factor = _FIRST_STEP if first else _NEWTON_STEP
     with layers.using(INVERSE_ROOT):
         return combined(
@@ -150,7 +150,7 @@ def refine_inverse_root(layers: LayerList, root: View, guess: View, first: bool)
 
 
 def inverse_root(layers: LayerList, source: View) -> View:
-    """1/√x. The first guess overflows for zero and for negative numbers, so the CPU takes over."""
+    """Compute 1/√x. The first guess overflows for zero and for negative numbers, so the CPU takes over."""
     coarse = mapped(layers, source, PostOps(FLOAT16, Affine(relu=True), Affine(TINY**2)), BFLOAT16)
     guess = mapped(layers, guess_inverse_root(layers, coarse), PostOps(BFLOAT16))
     for first in (True, False):

@@ -54,7 +54,7 @@ def logistic(x: Floats) -> Floats:
 def looked_up(
     layers: LayerList, source: View, function: Function, low: float, high: float, unit: float = UNIT, gain: float = 1.0
 ) -> View:
-    """function(gain·x) / unit. The function must be flat past the ends."""
+    """Look function(gain·x) / unit up in a table. The function must be flat past the ends."""
     output = like(source)
     layers.add(
         Elementwise(source, output, look_up(_entries(function, low, high, unit), low, high, gain)), FLOAT16_TABLE
@@ -63,7 +63,7 @@ def looked_up(
 
 
 def gated(gate: Function, limit: float) -> Recipe:
-    """x·gate(x), for a gate that goes from 0 to 1 within the limit."""
+    """Return the recipe for x·gate(x), for a gate that goes from 0 to 1 within ±limit."""
     return lambda layers, x: combined(layers, looked_up(layers, x, gate, -limit, limit), Combine.MULTIPLY, x, UNIT)
 
 
@@ -72,7 +72,7 @@ def _logistic_less_one_count(x: Floats) -> Floats:
 
 
 def float16_logistic(layers: LayerList, source: View) -> View:
-    """The one recipe that scales in the table's own task. With 1 added to each entry, none is zero."""
+    """Compute the logistic function, scaled in the table's own task. With 1 added to each entry, none is zero."""
     entries = _entries(_logistic_less_one_count, -16, 16, 2.0**-MAX_MINUS_EXP)
     output, post = like(source), replace(look_up(entries, -16, 16), offset=1, minus_exp=MAX_MINUS_EXP)
     layers.add(Elementwise(source, output, post), FLOAT16_TABLE)
@@ -84,7 +84,7 @@ def float16_tanh(layers: LayerList, source: View) -> View:
 
 
 def float16_elu(layers: LayerList, source: View) -> View:
-    """Below zero, e^x - 1 is the larger."""
+    """Compute ELU as a maximum, since below zero e^x - 1 is the larger."""
     below = betraying_overflow(layers, looked_up(layers, source, np.expm1, -16, 0), source, UNIT)
     return combined(layers, below, Combine.MAX, source)
 
@@ -100,7 +100,7 @@ def float16_root(layers: LayerList, source: View) -> View:
 
 
 def float16_exponential(layers: LayerList, source: View) -> View:
-    """2^k·e^f, for the whole number k that leaves |f| below 0.35."""
+    """Compute e^x as 2^k·e^f, for the whole number k that leaves f within ±0.35."""
     whole = mapped(layers, source, linear(1 / math.log(2), after=_WHOLE_NUMBERS))
     rest = combined(layers, whole, Combine.ADD, source, -math.log(2), -_WHOLE_NUMBERS)
     # The float's last bits hold k. Moved into the exponent, they are 2^k: zero below its range, infinity above.

@@ -31,7 +31,7 @@ class LayerList:
         self._first_of_node = 0
 
     def begin(self, nodes: tuple[int, ...], strategies: frozenset[Strategy] = frozenset()) -> None:
-        """The layers that follow belong to these nodes."""
+        """Attribute the layers that follow to these nodes and strategies."""
         for strategy in strategies:
             self.target.require(strategy)
         self.nodes, self._strategies, self._first_of_node = nodes, strategies, len(self.entries)
@@ -41,7 +41,7 @@ class LayerList:
 
     @contextmanager
     def using(self, strategy: Strategy) -> Iterator[None]:
-        """For the layers that are added meanwhile. If the strategy is turned off, the node stays on the CPU."""
+        """Mark the layers added meanwhile with a strategy. If it is turned off, the node stays on the CPU."""
         self.target.require(strategy)
         outer, self._strategies = self._strategies, joined(self._strategies, strategy)
         try:
@@ -64,7 +64,7 @@ class LayerList:
         return result
 
     def expect(self, layers: int) -> None:
-        """Refuses a node before the time goes into making its layers."""
+        """Refuse a node that is about to add too many layers, before the time goes into making them."""
         check_task_count(len(self.entries) - self._first_of_node + layers, of_one_node=True)
         check_task_count(len(self.entries) + layers, of_one_node=False)
 

@@ -34,7 +34,7 @@ STRATEGIES = (GATHER, BLOCK_TRANSPOSE)
 
 
 def transposed_blocks(layers: LayerList, source: View) -> View:
-    """Pixels become channels, and channels pixels. Both are padded to 16, with whatever follows them in memory."""
+    """Turn pixels into channels and channels into pixels. Both are padded to 16 with whatever follows them."""
     lanes, element = source.lanes, source.element
     output = new_view(1, round_up(source.channels, INT8.lanes), round_up(source.pixels, INT8.lanes), element)
     # One task takes a row of squares or a column of them. The longer makes fewer tasks.
@@ -55,7 +55,7 @@ def transposed_blocks(layers: LayerList, source: View) -> View:
 
 
 def move_atoms(layers: LayerList, source: View, output: View, loops: Sequence[Axis]) -> None:
-    """Copies the atoms that the loops reach from each view's start. One task takes three loops."""
+    """Copy the atoms that the loops reach from each view's start. One task takes three loops."""
     loops = merged_axes(loops)
     columns = loops.pop() if loops and loops[-1][1:] == (1, 1) else Axis(1, 1, 1)
     rows, surfaces = _largest_task(loops, columns.size, layers.target)
@@ -80,7 +80,7 @@ def _gathers(rows: Axis, surfaces: Axis, width: int) -> bool:
 
 
 def _largest_task(loops: Sequence[Axis], width: int, target: Target) -> tuple[Axis, Axis]:
-    """The loops for rows and for surfaces. Writes keep their usual order, which is all that captures show."""
+    """Choose the loops for a task's rows and surfaces. Writes keep their usual order, as in all captures."""
     one_row, choices, may_gather = Axis(1, width, width), [], target.allows(GATHER)
     for index, rows in enumerate([*loops, one_row]):
         if rows.source >= width and max(rows.source, rows.destination) - width <= target.chip.max_notch:

@@ -16,7 +16,7 @@ def _atoms(count: int) -> View:
 
 
 def as_weights(layers: LayerList, matrices: list[View], zero: int) -> list[Weights]:
-    """Each pixel becomes a kernel. The matrices lie evenly spaced, and their spare lanes hold `zero`.
+    """Turn each pixel into a kernel. The matrices lie evenly spaced, and their spare lanes hold `zero`.
 
     Kernels are padded to whole groups with whatever follows them, which spoils only channels past the result's last.
     """

@@ -131,7 +131,7 @@ def _loop(view: View, source: Factor, destination: int) -> Axis:
 
 
 def _at(placed: Placed, grid: Grid, surface: int) -> View:
-    """A view that starts with the atom of the first value."""
+    """Return a view that starts with the atom of the first value."""
     view, layout = placed
     offset = view.offset + (layout.first_channel // view.lanes * view.surface + layout.first_pixel) * ATOM_BYTES
     return View(view.storage, offset, *grid, grid[1], surface, view.element)
@@ -176,7 +176,7 @@ def _lined_up(layers: LayerList, placed: Placed, pairs: Pairs, grid: Grid, budge
 
 
 def _transposed(layers: LayerList, placed: Placed, pairs: Pairs, budget: int) -> Placed:
-    """With what the destination has in the lanes there, and the pixels that stay pixels whole atoms apart."""
+    """Transpose what the destination has in the lanes into them. The pixels that stay lie whole atoms apart."""
     lanes = placed.view.lanes
     leaving = sorted((one for one, _ in pairs if one.in_lanes), key=lambda factor: -factor.stride)
     arriving = [one for one, _ in sorted((pair for pair in pairs if pair[1].in_lanes), key=_destination_order)]
@@ -193,7 +193,7 @@ def _transposed(layers: LayerList, placed: Placed, pairs: Pairs, budget: int) ->
 
 
 def _by_common_factor(layers: LayerList, placed: Placed, destination: Layout) -> Placed:
-    """Rows of 6 and rows of 4 share no factors, but each shares them with rows of 2."""
+    """Move a value to a layout that shares factors with both: rows of 2, between rows of 6 and rows of 4."""
     size = math.prod(factor.size for factor in destination.factors)
     channels = math.gcd(placed.layout.factors[-1].size, destination.factors[-1].size)
     between = Layout.plain((size // channels, channels))

@@ -37,7 +37,7 @@ class Rows:
         self.layers = layers
 
     def maxima(self, source: View) -> View:
-        """Also in 8 bits."""
+        """Find each row's maximum, in float16 or in 8 bits."""
         best = self._one_atom(source)
         for shift in (1 << bit for bit in range(source.lanes.bit_length() - 1)):
             best = mixed(self.layers, best, np.roll(np.eye(source.lanes), shift, axis=1), _larger_than(best))
@@ -47,11 +47,11 @@ class Rows:
         return row_sums(self.layers, source, post)
 
     def spread(self, numbers: View, gain: float, how: Combine, second: View, scale: float = 1.0) -> View:
-        """Each row's number times the gain, combined with each of the second's values."""
+        """Combine each row's number, times the gain, with each of the second's values."""
         return spread(self.layers, numbers, np.full(second.channels, gain), how, second, scale)
 
     def _one_atom(self, source: View) -> View:
-        """Each row's largest value is among the atom's, and all of those are the row's."""
+        """Reduce each row to one atom of its own values, among which is its largest."""
         lanes = source.lanes
         whole, rest = divmod(source.channels, lanes)
         best = source.channel_range(0, whole * lanes) if whole else None
@@ -103,7 +103,7 @@ class SharedRows(Rows):
         )
 
     def _membership(self, view: View) -> NDArray[Any]:
-        """For each channel of the folded view, a one for the row that it belongs to."""
+        """Return a matrix with a one for each channel of the folded view and the row that it belongs to."""
         real = (np.arange(view.atoms * view.lanes) < view.channels).reshape(view.atoms, 1, view.lanes, 1)
         return (real * np.eye(self.count)[:, None, :]).reshape(-1, self.count)
 

@@ -96,7 +96,7 @@ class Leaky(Operator):
         builder.add(Elementwise(builder.arranged(node.source, order), builder.result(node.output, order), post), SLOPES)
 
     def _in_8_bits(self, before: Quant, after: Quant) -> PostOps:
-        """BS scales positive values up by a power of two; BN scales negative ones by the slope times that."""
+        """Return post-ops in which BS scales positive values by a power of two, and BN negative ones by the slope."""
         if not (steepest := float(np.abs(self.slopes).max())) <= STEEPEST_SLOPE:
             raise FIELDS_FIT.error(f"a slope is {steepest:g}")
         bits = min(_FRACTION_BITS, math.floor(math.log2(MAX_MULTIPLIER / max(steepest, 1))))

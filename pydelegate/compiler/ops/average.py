@@ -107,7 +107,7 @@ def _sum_windows(
 
 
 def _sum_all(builder: Builder, source: View, output: View, scale: float, zeros: Pair) -> None:
-    """One pixel: the sum of all of `source`, times `scale`. A large source is first averaged in tiles.
+    """Sum all of `source` into one pixel, times `scale`. A large source is first averaged in tiles.
 
     Tile averages are rounded to the input's steps, which a finer output would show. So they are then taken several
     times, with biases spread evenly over one step: the mean of n such roundings is exact to 1/n of a step.

@@ -24,7 +24,7 @@ class Concatenation(Movement):
     activation: Activation = Activation.NONE
 
     def shape_of(self, value: Value, node: Node) -> Shape:
-        """An input's, with the result's rank."""
+        """Return an input's shape, with the result's rank."""
         shape = node.output.shape
         return (*shape[: self.axis], value.size * shape[self.axis] // node.output.size, *shape[self.axis + 1 :])
 
@@ -45,7 +45,7 @@ class Concatenation(Movement):
             column += source.width
 
     def _join_channels(self, builder: Builder, node: Node, order: Order, output: View) -> None:
-        """Each input starts on a new surface. A selection then closes any gaps, and puts the channels in order."""
+        """Join the inputs, each from a new surface. A selection then closes any gaps, and orders the channels."""
         sources = [builder.arranged(value, order, self.shape_of(value, node)) for value in node.inputs]
         starts = [0, *itertools.accumulate(source.atoms * source.lanes for source in sources)]
         channels = [
@@ -66,7 +66,7 @@ class Concatenation(Movement):
 
 
 def _joined_neighbours(sources: list[View], starts: list[int], quants: list[Quant]) -> list[tuple[View, int, Quant]]:
-    """Slices of one tensor that lie side by side again count as one, so that their producer can write in place."""
+    """Join slices of one tensor that lie side by side again, so that their producer can write in place."""
     runs: list[tuple[View, int, Quant]] = []
     for source, start, quant in zip(sources, starts, quants, strict=False):
         if runs and runs[-1][2] == quant:

@@ -130,7 +130,7 @@ class Conv2D(Weighted):
         )
 
     def _grouped(self, geometry: Geometry, groups: int) -> Geometry:
-        """As many groups share a task as it takes to fill whole atoms. Each kernel is blank outside its own group."""
+        """Put as many groups in a task as fill whole atoms. Each kernel is blank outside its own group."""
         (kernels, *_, depth), lanes = self.filter.values.shape, geometry.sources[0].lanes
         filling = math.lcm(lanes // math.gcd(lanes, depth), lanes // math.gcd(lanes, kernels // groups))
         shared = filling if groups % filling == 0 else groups
@@ -143,7 +143,7 @@ class Conv2D(Weighted):
         return geometry._replace(arrange=arrange, groups=groups // shared, strategies=(GROUPS,))
 
     def _multiplied(self, builder: Builder, geometry: Geometry, channels: NDArray[Any]) -> Geometry:
-        """Kernel k reads channels[k]."""
+        """Lower a depth multiplier as a dense layer or on repeated channels. Kernel k reads channels[k]."""
         (source,), geometry = geometry.sources, geometry._replace(strategies=(DEPTH_MULTIPLIER,))
         repeated = new_view(source.height, source.width, len(channels), source.element)
         output, target = new_view(*geometry.grid, source.element), builder.target
@@ -160,7 +160,7 @@ class Conv2D(Weighted):
 
 
 def _for_blocks(weights: NDArray[Any], padding: Pair, blank: int) -> NDArray[Any]:
-    """The weights of a stride-2 convolution, as those of a stride-1 one over blocks of 2x2 pixels."""
+    """Turn the weights of a stride-2 convolution into those of a stride-1 one over blocks of 2x2 pixels."""
     kernels, rows, columns, channels = weights.shape
     top, left = padding[0] % 2, padding[1] % 2
     height, width = ceil_div(top + rows, 2), ceil_div(left + columns, 2)

@@ -42,7 +42,7 @@ class Dense(Weighted):
         return Geometry([source], size, (*size, kernels), layout, strategies=(DENSE,))
 
     def _flattened(self, builder: Builder, node: Node) -> Geometry | None:
-        """A map is read where it lies, in whatever order it has been flattened: the weights move instead."""
+        """Read a flattened map where it lies, in whatever order, by moving the weights. Returns None if that fails."""
         layout, element = builder.placed(node.source).layout, node.source.element
         in_lanes = [factor for factor in layout.factors if factor.in_lanes]
         channels = extent(in_lanes)
@@ -91,6 +91,6 @@ class Dense(Weighted):
 
 
 def _covering_kernel(pixels: int, longest_side: int) -> Pair | None:
-    """The squarest kernel with so many taps, if its sides fit their fields."""
+    """Return the squarest kernel with so many taps, if its sides fit their fields."""
     rows = next(rows for rows in range(math.isqrt(pixels), 0, -1) if pixels % rows == 0)
     return (rows, pixels // rows) if pixels // rows <= longest_side else None

@@ -110,7 +110,7 @@ class Binary(Operator):
         builder.assign(node.output, output if relu else clamped(builder, output, quant, self.activation), order)
 
     def _with_number(self, number: float, signs: tuple[int, int]) -> PostOps | None:
-        """BS and BN take a float32 more exactly than a tensor could hold it."""
+        """Return post-ops that apply a constant, if they can. BS and BN hold it more exactly than a tensor could."""
         if self.combine in (Combine.ADD, Combine.SUBTRACT):
             return linear(signs[0], after=signs[1] * number)
         if self.combine in (Combine.MULTIPLY, Combine.DIVIDE) and abs(number) > _SMALLEST_FACTOR:
@@ -118,7 +118,7 @@ class Binary(Operator):
         return None
 
     def _through_float16(self, builder: Builder, source: View, other: View, quants: tuple[Quant, Quant, Quant]) -> View:
-        """Whole numbers of steps are exact in half precision, so the scales are applied last."""
+        """Compute an 8-bit operation in float16. Whole numbers are exact there, so the scales are applied last."""
         if source.element.is_float:
             return float16.divided(builder, source, SecondInput(other, Combine.DIVIDE))
         first, second, result = quants
@@ -178,7 +178,7 @@ def _post(second: SecondInput, quants: tuple[Quant, Quant, Quant], signs: tuple[
 
 
 def _shared_order(builder: Builder, node: Node) -> Order:
-    """That of an input which is computed and as large as the result, so that it need not move."""
+    """Return the order of an input that is computed and as large as the result, so that it need not move."""
     shape = node.output.shape
     whole = [value for value in node.inputs if value.data is None and value.size == node.output.size]
     return builder.natural_order(whole[0], shape) if whole else Order.plain(len(shape))
@@ -189,7 +189,7 @@ def _with_rank(shape: Shape, rank: int) -> Shape:
 
 
 def _broadcast_parts(value: Value, shape: Shape, order: Order) -> Shape | None:
-    """The shape to expand a value to, if each of its pixels then serves a whole run of the result's."""
+    """Return the shape to expand a value to, if each of its pixels then serves a whole run of the result's."""
     own = _with_rank(value.shape, len(shape))
     varying = max((place + 1 for place, axis in enumerate(order.pixels) if own[axis] > 1), default=0)
     repeated = order.pixels[varying:]
@@ -204,7 +204,7 @@ def _in_parts(view: View, count: int) -> list[View]:
 
 
 def expanded(builder: Builder, value: Value, shape: Shape, order: Order) -> View:
-    """The value, repeated along its axes of length 1 to fill the shape."""
+    """Return the value, repeated along its axes of length 1 to fill the shape."""
     own, (height, width, channels) = _with_rank(value.shape, len(shape)), order.grid(shape)
     if value.data is not None:
         return constant_in_order(np.broadcast_to(value.data.reshape(own), shape), order, value.element)
@@ -222,7 +222,7 @@ def expanded(builder: Builder, value: Value, shape: Shape, order: Order) -> View
 
 
 def _repeated(builder: Builder, source: View, times: int) -> View:
-    """Each row, so many times side by side. What is done doubles with each copy."""
+    """Repeat each row so many times side by side. Each copy doubles what is done."""
     output = new_view(source.height, source.width * times, source.channels, source.element)
     copy(builder, source, output.window(0, 0, source.height, source.width))
     done = source.width

@@ -57,7 +57,7 @@ class _Operand(NamedTuple):
         return builder.natural_order(self.value, self.shape).lanes
 
     def matrices(self, builder: Builder, spare: int | None = None) -> list[View]:
-        """With `spare`, the lanes past each row's end hold that."""
+        """Return a view of each matrix. With `spare`, the lanes past each row's end hold that."""
         count, rows, depth = self.shape[0], self.shape[self.kept], self.shape[self.summed]
         # Heads that lie side by side in the lanes stay there, and so do those that are about to be transposed.
         if 0 in self.lanes(builder) and self.summed in self.lanes(builder) and depth % self.value.element.lanes == 0:
@@ -114,7 +114,7 @@ class Product(Operator):
         builder.assign(node.output, clamped(builder, output, node.output.quant, self.activation), order, shape)
 
     def _post(self, builder: Builder, features: Value, kernels: Value, result: Value, weights: Weights) -> PostOps:
-        """Σ (a - za)·(b - zb) = Σ a·(b - zb) - za·Σ b + n·za·zb. The hardware does the first, whatever n pads it to."""
+        """Return the post-ops that finish Σ (a - za)·(b - zb) = Σ a·(b - zb) - za·Σ b + n·za·zb from its first sum."""
         if result.element.is_float:
             return PostOps(result.element, None if self.bias is None else Affine(self.bias))
         zero, (count, *_, depth) = features.quant.zero, weights.shape
@@ -132,7 +132,7 @@ class Product(Operator):
 
 
 def _has_filter(op: Operation) -> bool:
-    """Whether the second input is one constant matrix, such as a fully connected layer takes."""
+    """Tell whether the second input is one constant matrix, such as a fully connected layer takes."""
     weights = op.input(1)
     if op.op == "FULLY_CONNECTED" or weights.data is None:
         return weights.data is not None

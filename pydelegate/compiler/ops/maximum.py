@@ -79,7 +79,7 @@ def _may_run(builder: Builder, pools: list[MaxPool]) -> bool:
 
 
 def _read_part(source: View, output: View, kernel: Pair, stride: Pair, padding: Pair) -> tuple[View, Pair]:
-    """The pixels that some window reaches, and the extent of the windows with their padding."""
+    """Return the pixels that some window reaches, and the extent of the windows with their padding."""
     height, width = (output.height - 1) * stride[0] + kernel[0], (output.width - 1) * stride[1] + kernel[1]
     read = source.window(0, 0, min(height - padding[0], source.height), min(width - padding[1], source.width))
     return read, (height, width)
@@ -88,7 +88,7 @@ def _read_part(source: View, output: View, kernel: Pair, stride: Pair, padding: 
 def _pools(
     source: View, output: View, kernel: Pair, stride: Pair, padding: Pair, largest: int, link: int
 ) -> list[MaxPool]:
-    """Pooling tasks with windows up to `largest`. Each window of `link` before the last widens that by one less."""
+    """Chain pools with windows up to `largest`. Each window of `link` before the last widens that by one less."""
     pools = []
     while max(kernel) > largest:
         source, extent = _read_part(source, output, kernel, stride, padding)
@@ -120,7 +120,7 @@ def _pools(
 
 
 def _is_safe(pool: MaxPool, target: Target) -> bool:
-    """Whether the task keeps clear of hazards 27 and 28."""
+    """Tell whether the task keeps clear of hazards 27 and 28."""
     for kernel, stride, *padding in zip(pool.kernel, pool.stride, pool.padding, pool.trailing_padding, strict=True):
         if stride > kernel or max(padding) >= kernel:
             return False
@@ -131,7 +131,7 @@ def _is_safe(pool: MaxPool, target: Target) -> bool:
 
 
 def _by_shifting(builder: Builder, source: View, output: View, kernel: Pair, stride: Pair, padding: Pair) -> None:
-    """Maxima of a tensor and a shifted view of itself, each of which can double the window; then every n-th pixel."""
+    """Pool by maxima of a tensor and shifted views of it, which double the window, and then take every n-th pixel."""
     read, extent = _read_part(source, output, kernel, stride, padding)
     if extent == (read.height, read.width):
         values = source.rows(0, read.height)

@@ -58,7 +58,7 @@ def _read_transpose(op: Operation) -> Transpose:
 
 
 def _read_blocks(op: Operation) -> Transpose:
-    """Between squares of pixels and their channels side by side."""
+    """Read a move between squares of pixels and their channels side by side as a transpose."""
     side, to_space = op.attributes["block_size"], op.op == "DEPTH_TO_SPACE"
     batch, height, width, channels = (op.input(0) if to_space else op.output).shape
     inner = (width, side) if to_space else (side, width)

@@ -76,7 +76,7 @@ class Norm(Operator):
         builder.assign_rows(node.output, x, rows)
 
     def _inverse_deviation(self, builder: Builder, x: View, addend: float, count: int) -> View:
-        """Squares overflow half precision from 256 on. bfloat16 has float32's range."""
+        """Compute the inverse deviation in bfloat16, since squares overflow half precision from 256 on."""
         squares = float16.mapped(builder, x, PostOps(FLOAT16, second=SecondInput(x, Combine.MULTIPLY)), BFLOAT16)
         variance = float16.row_sums(builder, squares, PostOps(BFLOAT16, Affine(addend, 1 / count)))
         guess = float16.guess_inverse_root(builder, variance)
@@ -91,7 +91,7 @@ class L2Norm(Norm):
 
 
 def _read_l2_norm(op: Operation) -> Norm:
-    """TFLite's epsilon matters only for rows so small that their inverse overflows, which the CPU then computes."""
+    """Read an L2 norm without its epsilon, which matters only where the inverse overflows and the CPU takes over."""
     depth = op.output.shape[-1]
     return L2Norm(False, 0, np.full(depth, depth**-0.5), np.zeros(depth))
 

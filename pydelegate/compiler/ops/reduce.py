@@ -39,7 +39,7 @@ def _reduced(shape: Shape, axes: tuple[int, ...]) -> Shape:
 
 
 def _as_channels(builder: Builder, value: Value, axes: tuple[int, ...]) -> Order:
-    """Everything else becomes pixels, and all stay in the order that they have."""
+    """Return the order with these axes as channels and the others as pixels, all in the order that they have."""
     now = builder.natural_order(value)
     ordered = (*(axis for axis in now.lanes if axis not in axes), *now.pixels, *(a for a in now.lanes if a in axes))
     return Order(tuple(a for a in ordered if a not in axes), tuple(a for a in ordered if a in axes))
@@ -64,7 +64,7 @@ class Sum(Operator):
         builder.assign(node.output, output, order, _reduced(source.shape, self.axes))
 
     def _axis_by_axis(self, builder: Builder, node: Node, count: int) -> None:
-        """The mean along one axis after another, in half precision."""
+        """Take the mean along one axis after another, in half precision."""
         value, quant = node.source, node.output.quant
         for axis in reversed(self.axes):
             order = _as_channels(builder, value, (axis,))

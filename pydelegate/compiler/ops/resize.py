@@ -84,7 +84,7 @@ class Resize(Operator):
         return doubles and builder.allows(INTERLEAVED)
 
     def _by_matrices(self, builder: Builder, node: Node) -> None:
-        """Each axis in turn goes into the lanes, and through a matrix with two weights in each row."""
+        """Resize each axis in turn: move it into the lanes, and multiply by a matrix with two weights in each row."""
         value = node.source
         for axis in (2, 1):
             order = Order((0, 3, 3 - axis), (axis,))
@@ -108,7 +108,7 @@ class Resize(Operator):
         return weights
 
     def _nearest_indices(self, size: int, outputs: int) -> NDArray[np.intp]:
-        """Which input each output copies, in the float32 arithmetic of TFLite's reference kernel."""
+        """Return the input that each output copies, in the float32 arithmetic of TFLite's reference kernel."""
         corners = int(self.align_corners and outputs > 1)
         scale = np.float32(size - corners) / np.float32(outputs - corners)
         positions = (np.arange(outputs, dtype=np.float32) + np.float32(self.half_pixel_centers / 2)) * scale

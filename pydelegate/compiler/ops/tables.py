@@ -102,7 +102,7 @@ def _read(op: Operation) -> Lookup:
 
 
 def _negation_of_bytes(source: Quant, result: Quant) -> Function:
-    """TFLite's 8-bit NEG ignores scales and zero points. It negates the stored byte, and -128 stays as it is."""
+    """Return TFLite's 8-bit NEG, which negates the stored byte whatever the scales, and leaves -128 as it is."""
 
     def negated(x: Floats) -> Floats:
         stored = np.rint(x / source.scale) + source.zero

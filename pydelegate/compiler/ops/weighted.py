@@ -168,7 +168,7 @@ class Weighted(Operator):
                 builder.add(conv, *geometry.strategies)
 
     def _by_scale(self, builder: Builder, node: Node, geometry: Geometry, sums: Sums, output: View) -> None:
-        """In each pass the other kernels give exactly zero, and the passes are added."""
+        """Convolve in passes, each for kernels of similar scales, and add them. The other kernels give exactly zero."""
         quant, pending = node.output.quant, np.ones(len(sums.ratios), bool)
         total: View | None = None
         while pending.any():

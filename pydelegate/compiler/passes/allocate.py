@@ -52,7 +52,7 @@ class MemoryMap:
         return Address(region, offset + view.offset)
 
     def reserve(self, region: Region, size: int, data: NDArray[np.uint8] | None = None) -> Address:
-        """Memory that is never reused."""
+        """Reserve memory that is never reused."""
         address = Address(region, self.sizes[region])
         self.sizes[region] += round_up(size, ALIGNMENT)
         if data is not None:
@@ -63,7 +63,7 @@ class MemoryMap:
 def allocate(
     tasks: Sequence[ScheduledTask], boundary: Iterable[View], target: Target
 ) -> tuple[list[ScheduledTask], MemoryMap]:
-    """The tasks that are still needed, and where everything lies. `boundary` is what the host reads and writes."""
+    """Place every storage, and drop the copies that this makes needless. The host reads and writes `boundary`."""
     sizes = {view.storage: view.storage.size for view in boundary}
     accesses = [list(_accesses(task.layer)) for task in tasks]
     for own in accesses:
@@ -98,7 +98,7 @@ def allocate(
 
 
 def _accesses(task: Layer) -> Iterator[tuple[Storage, int]]:
-    """Each storage that a task touches, and how far."""
+    """Yield each storage that a task touches, and how far."""
     (source, *others), output = reads(task), writes(task)
     # The vendor reserves four times the output after a table that runs alone. Nobody knows why, so we do too.
     lone_table = isinstance(task, Elementwise) and task.post.table is not None
@@ -108,7 +108,7 @@ def _accesses(task: Layer) -> Iterator[tuple[Storage, int]]:
 
 
 def _innermost_first(tasks: Sequence[ScheduledTask]) -> list[int]:
-    """The copies into concatenations. One core may copy a concatenation on before another has come to its parts."""
+    """Order the copies into concatenations, inner ones first. A core may copy one on before another fills it."""
     copies = {
         n: task.layer.merge for n, task in enumerate(tasks) if isinstance(task.layer, Elementwise) and task.layer.merge
     }
@@ -120,7 +120,7 @@ def _innermost_first(tasks: Sequence[ScheduledTask]) -> list[int]:
 
 
 def _is_merged_away(task: Layer, merges: dict[Storage, Merge], sizes: dict[Storage, int]) -> bool:
-    """Lets a concatenation's part be written in place, unless its spare surfaces would spill into the next."""
+    """Let a concatenation's part be written in place, unless its spare surfaces would spill into the next."""
     merge = task.merge if isinstance(task, Elementwise) else None
     if merge is None:
         return False
@@ -132,7 +132,7 @@ def _is_merged_away(task: Layer, merges: dict[Storage, Merge], sizes: dict[Stora
 
 
 def _place_scratch(slots: Sequence[Slot], lifetimes: Lifetimes, sizes: dict[Storage, int]) -> Placed:
-    """Only a barrier orders the tasks of different cores.
+    """Place the scratch storages, given that only a barrier orders the tasks of different cores.
 
     So in a stage for several, whatever one core alone uses lies in an arena of its own, where it is reused as usual.
     The arenas and all other storages are held from the stage's first task to its last.
@@ -161,7 +161,7 @@ def _place_scratch(slots: Sequence[Slot], lifetimes: Lifetimes, sizes: dict[Stor
 
 
 def _first_fit(lifetimes: Lifetimes, sizes: dict[Storage, int]) -> Placed:
-    """In the order of first use."""
+    """Put each storage in the first gap that holds it, in the order of first use."""
     live: list[tuple[int, int, int]] = []  # a heap of last use, offset and end
     gaps = [(0, sys.maxsize)]  # searched in place of the blocks, of which a batch of products keeps thousands alive
     offsets, total = {}, 0
@@ -177,7 +177,7 @@ def _first_fit(lifetimes: Lifetimes, sizes: dict[Storage, int]) -> Placed:
 
 
 def _release(gaps: list[tuple[int, int]], start: int, end: int) -> None:
-    """Joins the block to the gaps beside it."""
+    """Join the block to the gaps beside it."""
     place = bisect.bisect(gaps, (start, end))
     if gaps[place][0] == end:
         end = gaps.pop(place)[1]

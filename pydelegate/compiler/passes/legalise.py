@@ -85,7 +85,7 @@ def _is_too_deep(conv: Conv, chip: Chip) -> bool:
 
 
 def _spread_by_copy(layers: LayerList, conv: Conv) -> bool:
-    """Hazards 35 and 36."""
+    """Spread a transposed convolution's input out by a copy, where the hardware would fail (hazards 35 and 36)."""
     source, in_hardware = conv.source, layers.allows(TRANSPOSED) and not _is_too_deep(conv, layers.chip)
     for axis, stride in enumerate(conv.upsampling):
         if stride > 1 and not (in_hardware and conv.padding[axis] <= layers.chip.transposed_pads.get(stride, -1)):
@@ -136,7 +136,7 @@ def _rows_as_channels(layers: LayerList, conv: Conv) -> bool:
 
 
 def _stride_in_two(layers: LayerList, conv: Conv) -> bool:
-    """A stride past the field's range takes a task for each output. So a factor of it goes first, and then the rest."""
+    """Take a factor of a long stride first and then the rest, where that beats a task for each output."""
     if max(conv.stride) <= layers.chip.max_stride:
         return False
     down, across = (
@@ -178,7 +178,7 @@ def _interlaced(layers: LayerList, conv: Conv) -> bool:
 
 
 def _narrower_rows(layers: LayerList, conv: Conv) -> bool:
-    """A 1x1 convolution does not care where its rows end, and narrower ones need no split by columns."""
+    """Give a 1x1 convolution narrower rows, which need no split by columns."""
     source = conv.source
     if layers.chip.holds_rows(1, source.width, source.atoms) or not conv.is_pointwise or source.packed:
         return False
@@ -189,7 +189,7 @@ def _narrower_rows(layers: LayerList, conv: Conv) -> bool:
 
 
 def _in_other_rows(layer: _PixelByPixel, widths: Iterable[int]) -> _PixelByPixel | None:
-    """In rows of the first width that divides its pixels, if they lie back to back."""
+    """Return the layer in rows of the first width that divides its pixels, if those lie back to back."""
     source: View = layer.source
     second: SecondInput | None = None if layer.post.second and layer.post.second.broadcast else layer.post.second
     views = [source, layer.output, *([second.view] if second else [])]

@@ -30,7 +30,7 @@ class Lowered:
 
 
 def lower(edges: Edges, images: Mapping[Value, ImageForm], target: Target) -> Lowered:
-    """The results of a node that fails pass for inputs, so that the nodes after it are still tried."""
+    """Lower every node. The results of one that fails pass for inputs, so that those after it are still tried."""
     builder, blame, places = Builder(target, images), Blame(), {}
     fetched: dict[Value, list[Part]] = {}
     for part in (part for parts in edges.outputs.values() for part in parts):

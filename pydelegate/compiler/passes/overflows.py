@@ -76,7 +76,7 @@ def values_to_watch(network: Network, partly_fetched: Collection[Value]) -> set[
 
 
 def _may_hide(node: Node, place: int, trace: Trace) -> bool:
-    """Whether the node could turn such a trace in one of its inputs into a wrong result that shows nothing."""
+    """Tell whether the node could turn such a trace in one of its inputs into a wrong result that shows nothing."""
     op = node.op
     if not trace:
         return False
@@ -132,7 +132,7 @@ def _passed_on(node: Node, place: int, trace: Trace) -> Trace:
 
 
 def _mixes_signs(op: Weighted, source: Value) -> bool:
-    """Whether an infinity of either sign, at any tap of any channel, becomes +inf or NaN in some channel."""
+    """Tell whether an infinity of either sign, at any tap of any channel, becomes +inf or NaN in some channel."""
     kernels = op.filter.values[:_KERNELS_LOOKED_AT]
     reads_all = isinstance(op, Conv2D) and not op.depthwise and kernels.shape[3] == source.shape[-1]
     if not (reads_all or isinstance(op, Dense)):

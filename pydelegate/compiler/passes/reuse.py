@@ -29,7 +29,7 @@ def keep_weights(job: Sequence[ScheduledTask], target: Target) -> list[Scheduled
 
 
 def _follows(task: ScheduledTask, previous: ScheduledTask) -> bool:
-    """Captures keep weights only from one row tile to the next, and never with a table."""
+    """Tell whether a task is the next row tile, without a table. Captures keep weights in no other case."""
     if task.number != previous.number or not (isinstance(task.layer, Conv) and isinstance(previous.layer, Conv)):
         return False
     same_kernels = task.layer.first_channel == previous.layer.first_channel

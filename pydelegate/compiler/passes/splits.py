@@ -42,7 +42,7 @@ def shape_key(conv: Conv) -> Hashable:
 
 
 def fits_buffer(conv: Conv, chip: Chip) -> bool:
-    """Whether some split fits. The smallest group of channels leaves the most room."""
+    """Tell whether some split fits. The smallest group of channels leaves the most room."""
     channels = _channel_counts(conv, chip)[-1]
     return any(_split(conv, channels, chip.banks - banks, chip) for banks in _weight_banks(conv, channels, chip))
 
@@ -97,7 +97,7 @@ def _portions(conv: Conv, splits: list[Split]) -> list[cost.Portion]:
 
 
 def _channel_counts(conv: Conv, chip: Chip) -> list[int]:
-    """How many output channels a task might take, most first."""
+    """Return the numbers of output channels that a task might take, most first."""
     total, lanes = min(conv.output.channels, chip.max_task_channels), conv.source.lanes
     if conv.depthwise:
         group = DEPTHWISE_GROUP_ATOMS * lanes
@@ -113,7 +113,7 @@ def _channel_counts(conv: Conv, chip: Chip) -> list[int]:
 
 
 def _spills(conv: Conv, channels: int) -> bool:
-    """Whether tasks of so many channels would write past the layer's own spare surfaces.
+    """Tell whether tasks of so many channels would write past the layer's own spare surfaces.
 
     Each task writes whole groups of surfaces. Scheduling goes by what layers write, so it would miss those writes.
     """
@@ -125,7 +125,7 @@ def _spills(conv: Conv, channels: int) -> bool:
 
 
 def _weight_banks(conv: Conv, channels: int, chip: Chip) -> list[int]:
-    """Enough banks to hold the weights, and the fewest through which they can stream (hazard 9)."""
+    """Return the banks that would hold the weights, and the fewest through which they can stream (hazard 9)."""
     lanes = conv.source.lanes
     resident = ceil_div(weight_bytes(conv, channels), chip.bank_bytes)
     group = lanes * DEPTHWISE_GROUP_ATOMS if conv.depthwise else KERNEL_GROUP

@@ -8,7 +8,7 @@ Group = tuple[int, ...]
 
 
 def group_nodes(graph: Graph, declined: Collection[int]) -> list[Group]:
-    """The partitions that TFLite will make. It takes turns between the delegate and the CPU, starting with the first
+    """Return TFLite's partitions. It takes turns between the delegate and the CPU, starting with the first
     node's side, and each turn takes every node of that side whose inputs are ready."""
     groups: dict[int, list[int]] = {}
     ready_in: dict[Tensor | None, int] = {}

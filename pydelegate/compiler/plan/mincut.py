@@ -7,7 +7,7 @@ _NOTHING = 1e-12  # what rounding leaves of a capacity that is used up
 
 
 def cheapest_side(gains: Sequence[float], ties: Iterable[tuple[Collection[int], float]]) -> set[int]:
-    """The smallest set of items for which the sum of their gains, less the cost of each tie that it parts, is largest.
+    """Return the smallest set of items whose gains, less the cost of each tie that it parts, are largest.
 
     It is a minimum cut. Each item with a gain sends it along ties to the nearest items with losses. Those paths are
     short in a network's graph, so the time grows about as the graph does.
@@ -41,7 +41,7 @@ def cheapest_side(gains: Sequence[float], ties: Iterable[tuple[Collection[int], 
 
 
 def _send(source: int, left: list[float], room: list[dict[int, float]], side: set[int]) -> None:
-    """Along the shortest path to a loss. Where there is none, all that the source reaches joins the side for good."""
+    """Send flow along the shortest path to a loss. If there is none, all that the source reaches joins the side."""
     came_from, queue = {source: source}, [source]
     for sink in queue:
         if left[sink] < -_NOTHING:

@@ -69,7 +69,7 @@ def plan_graph(graph: Graph, settings: Settings) -> Plan:
 
 
 def compile_nodes(graph: Graph, node_indices: Iterable[int], settings: Settings) -> Program:
-    """One program for these nodes, whatever the policy. Raises NodesError or PartitionError."""
+    """Compile these nodes as one program, whatever the policy. Raises NodesError or PartitionError."""
     reading, group = read(graph, settings), tuple(node_indices)
     if refusals := {index: reading.refusals[index] for index in group if index in reading.refusals}:
         raise NodesError(refusals)
@@ -77,12 +77,12 @@ def compile_nodes(graph: Graph, node_indices: Iterable[int], settings: Settings)
 
 
 def compile_part(nodes: Sequence[Node], outputs: Iterable[Value], settings: Settings) -> Program:
-    """One program for some nodes of a partition's `network`, in their order."""
+    """Compile some nodes of a partition's `network` as one program, in their order."""
     return compile_network(Network(tuple(nodes), tuple(outputs)), settings)
 
 
 def _network(reading: Reading, group: Group) -> Network:
-    """Its outputs are what other nodes or the user read."""
+    """Return a group's network, whose outputs are what other nodes or the user read."""
     inside, graph = set(group), reading.graph
     # A chain runs where its last node stood, which is its first origin.
     nodes = [node for index in group if (node := reading.nodes.get(index)) and node.origins[0] == index]
@@ -117,7 +117,7 @@ class _Planner:
         return quickest_plan(everything, lambda declined: self.plan({**declined, **everything.refusals}))
 
     def plan(self, declined: Mapping[int, Refusal]) -> Plan:
-        """All that can run, but for these nodes. A group that an earlier plan had is not compiled again."""
+        """Plan all that can run, but for these nodes. A group that an earlier plan had is not compiled again."""
         self.refusals = {**self.reading.refusals, **dict(self.settings.kept_on_cpu), **declined}
         steps = (self.check_chains, self.check_constants, self.check_rounding, self.check_conversions, self.compile)
         while True:
@@ -131,7 +131,7 @@ class _Planner:
                 return Plan(self.graph, self.settings, tuple(map(self.partitions.__getitem__, groups)), self.refusals)
 
     def check_chains(self, group: Group) -> None:
-        """A chain's last node reads its first one's input, which TFLite hands only to the first one's partition."""
+        """Decline a chain that is parted. TFLite hands its input only to the partition of its first node."""
         inside = set(group)
         for index in inside & self.reading.nodes.keys():
             if outside := [node for node in self.reading.nodes[index].origins if node not in inside]:
@@ -139,7 +139,7 @@ class _Planner:
                 self._decline([index], cause)
 
     def check_constants(self, group: Group) -> None:
-        """A node that the NPU never runs can be claimed only if nothing else needs its result."""
+        """Decline a node that computes a constant, if anything outside the partition needs its result."""
         constants = [self.operations[index] for index in group if index not in self.reading.nodes]
         for op in reversed(constants):
             readers = [reader.index for tensor in op.outputs for reader in self.graph.consumers.get(tensor, [])]
@@ -163,7 +163,7 @@ class _Planner:
                 leaving.update(untouched.intersection(node.inputs))
 
     def check_conversions(self, group: Group) -> None:
-        """Without half precision, floats are converted only on the way to or from 8-bit work."""
+        """Without half precision, decline a conversion that is not on the way to or from 8-bit work."""
         if self.settings.fp16:
             return
         network = _network(self.reading, group)

@@ -64,7 +64,7 @@ class _Costs:
 
 
 def _without_losers(plan: Plan, declined: Mapping[int, Refusal], replan: Replan, costs: _Costs) -> Plan:
-    """Each partition that is left beats the CPU, and so does the plan."""
+    """Give partitions back until each that is left beats the CPU. The plan as a whole then does too."""
     while True:
         losers: dict[int, Refusal] = {}
         for part in plan.partitions:
@@ -78,7 +78,7 @@ def _without_losers(plan: Plan, declined: Mapping[int, Refusal], replan: Replan,
 
 
 def _best_cut(plan: Plan, costs: _Costs) -> dict[int, Refusal]:
-    """The nodes to give back, by what each costs in `plan`. Nothing, unless that promises a gain."""
+    """Return the nodes to give back, by what each costs in `plan`, or none if that promises no gain."""
     graph, units = plan.graph, _units(plan)
     place = {index: number for number, unit in enumerate(units) for index in unit}
     gains = [sum(costs.npu_ms[index] - costs.cpu_ms[index] for index in unit) for unit in units]
@@ -113,7 +113,7 @@ def _is_layer(op: Operation) -> bool:
 
 
 def _units(plan: Plan) -> list[list[int]]:
-    """The claimed nodes, in the sets that are computed as one. Those that give constants follow their readers."""
+    """Return the claimed nodes, in the sets that are computed as one. Those that give constants follow their readers."""
     unit_of: dict[int, list[int]] = {}
     for origins in (node.origins for part in plan.partitions for node in part.rewritten.nodes):
         unit = sorted({other for index in origins for other in unit_of.get(index, [index])})
@@ -122,7 +122,7 @@ def _units(plan: Plan) -> list[list[int]]:
 
 
 def _ties(plan: Plan, place: Mapping[int, int], cpu: int) -> Iterator[tuple[set[int], float]]:
-    """For each tensor: the units that make and read it, and what it costs to hand over."""
+    """Yield for each tensor the units that make and read it, and what it costs to hand over."""
     graph = plan.graph
     for tensor in dict.fromkeys((*graph.consumers, *graph.outputs)):
         producer = graph.producers.get(tensor)

@@ -134,18 +134,18 @@ def nodes_ms(operations: Iterable[Operation], target: Target) -> float:
 
 
 def run_ms(target: Target) -> float:
-    """What one partition costs the host, whatever its tensors."""
+    """Return what one partition costs the host, whatever its tensors."""
     return _RUN_MS / target.timing.cpu_speed
 
 
 def host_ms(program: Program, target: Target) -> float:
-    """All that one run costs beside the NPU's time."""
+    """Return all that one run costs beside the NPU's time."""
     tensors = sum(b.size * np.dtype(b.dtype).itemsize for b in program.inputs + program.outputs)
     return run_ms(target) + _handing_ms(tensors, program.sizes[Region.INPUT] + program.sizes[Region.OUTPUT], target)
 
 
 def crossing_ms(tensor: Tensor, target: Target, is_converted: bool = False) -> float:
-    """What one tensor at a partition's edge would add to `host_ms`. The NPU holds a converted float in 8 bits."""
+    """Return what a tensor at a partition's edge adds to `host_ms`. The NPU holds a converted float in 8 bits."""
     element = FLOAT16 if tensor.dtype == "float32" and not is_converted else INT8
     channels = max(math.prod(tensor.shape[-1:]), 1)
     stored = tensor.size // channels * round_up(channels, element.lanes) * element.bytes
@@ -157,5 +157,5 @@ def tensor_bytes(tensor: Tensor) -> int:
 
 
 def _handing_ms(host_bytes: int, stored_bytes: int, target: Target) -> float:
-    """Packing is taken to be half as quick as memcpy, and the kernel then syncs the whole buffer."""
+    """Return the time to hand bytes over. Packing is half as quick as memcpy, and the kernel then syncs them."""
     return (host_bytes + 2 * stored_bytes) / COPY_BYTES_PER_MS / target.timing.cpu_speed

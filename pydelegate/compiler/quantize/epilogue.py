@@ -67,7 +67,7 @@ def then_table(sums: Sums, activation: Activation, curve: Curve) -> Epilogue | N
 def then_add(
     sums: Sums, quants: tuple[Quant, Quant, Quant], activations: tuple[Activation, Activation]
 ) -> Epilogue | None:
-    """`quants` are those of the convolution's result, the second input and the sum. None where it would be too inexact.
+    """Return post-ops that add a second input, if exact enough. `quants` are the result's, its and the sum's.
 
     TFLite rounds and clamps the convolution's result before it adds, so BS and BN do too. The DPU clamps only from
     zero, which leaves the result too large by its lower bound. The operand's offset and the output's take that away

@@ -19,7 +19,7 @@ _SIGNIFICANDS = 1 + np.arange(1024) / 1024
 
 @lru_cache(maxsize=4096)
 def two_factors(value: float) -> tuple[float | None, float | None]:
-    """Half-precision multipliers for BS and BN, whose product is the value to about 20 bits. None stands for 1."""
+    """Split a value into float16 multipliers for BS and BN, exact to about 20 bits. None stands for 1."""
     if value == 0 or (_SMALLEST_NORMAL <= abs(value) <= 2**15 and float(np.float16(value)) == value):
         return None, None if value == 1 else value
     if not _SMALLEST_NORMAL**2 * 4 <= abs(value) <= 2**28:
@@ -36,21 +36,21 @@ def linear(
     after: float | NDArray[np.float32] | None = None,
     second: SecondInput | None = None,
 ) -> PostOps:
-    """(x + before)·scale + after, in float32."""
+    """Return the post-ops for (x + before)·scale + after, in float32."""
     first, other = two_factors(scale)
     bs = None if before is None and first is None else Affine(before, first)
     return PostOps(FLOAT16, bs, None if after is None and other is None else Affine(after, other), second=second)
 
 
 def table_entries(function: Function, low: float, high: float, unit: float) -> NDArray[np.int16]:
-    """Interpolation rounds down, which loses half a count on average, so entries are rounded nearly half a count up."""
+    """Tabulate a function. Interpolation loses half a count on average, so entries are rounded nearly that far up."""
     inputs: Floats = np.linspace(low, high, 2 * (TABLE_LIMIT >> TABLE_STEP_BITS) + 1)
     entries: NDArray[np.int16] = np.floor(function(inputs) / unit + 0.9).astype(np.int16)
     return entries
 
 
 def look_up(entries: NDArray[np.int16], low: float, high: float, gain: float = 1.0) -> PostOps:
-    """Gives the entry for gain·x, as a whole number. Past either end, that is the last entry."""
+    """Return the post-ops that look gain·x up, as a whole number. Past either end, that is the last entry."""
     per_unit = 2 * TABLE_LIMIT / (high - low)
     first, other = two_factors(gain * per_unit)
     # Boards have run a table only with BN's addend on, and with -0 there where there is nothing to add.

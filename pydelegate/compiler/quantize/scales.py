@@ -37,7 +37,7 @@ _OTHER_TOPS = np.arange(MAX_MULTIPLIER, MAX_MULTIPLIER // 2, -127)  # a sample o
 
 
 def scale_pair(value: float) -> Scale:
-    """The nearest multiplier and shift, with as many significant bits as the field holds."""
+    """Return the nearest multiplier and shift, with as many significant bits as the field holds."""
     shift = min(15 - math.frexp(value)[1], MAX_SHIFT)
     multiplier = round(math.ldexp(value, shift))
     if abs(multiplier) > MAX_MULTIPLIER:
@@ -48,7 +48,7 @@ def scale_pair(value: float) -> Scale:
 
 
 def changes_no_byte(before: Quant, after: Quant) -> bool:
-    """Whether requantising leaves every stored value as it is."""
+    """Tell whether requantising leaves every stored value as it is."""
     ends = ((value - before.zero) * before.scale / after.scale + after.zero - value for value in (INT8_MIN, INT8_MAX))
     return all(abs(error) < 0.25 for error in ends)  # well clear of the half step at which rounding would move it
 
@@ -75,7 +75,7 @@ class Fit:
 
 
 def fit(sums: Sums, window: tuple[int, int], origin: float = 0.0) -> Fit:
-    """`window` is the range of results, in steps, outside of which the output is clamped anyway."""
+    """Fit a layer's scales to BS. Outside `window`, which is in steps, the output is clamped anyway."""
     if len(sums.ratios) == 1:
         unit = float(sums.ratios[0])
         addends = _with_input_zero(sums, sums.weights, sums.bias - origin / unit)
@@ -89,7 +89,7 @@ def fit(sums: Sums, window: tuple[int, int], origin: float = 0.0) -> Fit:
 
 
 def fit_whole_steps(sums: Sums, window: tuple[int, int]) -> Fit:
-    """A fit whose unit is one step, so that BS rounds as the layer's own output would."""
+    """Fit with one step as the unit, so that BS rounds as the layer's own output would."""
     largest = scale_pair(float(sums.ratios.max()))
     if len(sums.ratios) == 1:
         addends = _with_input_zero(sums, sums.weights, sums.bias)
@@ -143,7 +143,7 @@ class _Channels:
         return (INT8_MIN + INT8_MAX) / 2 - self.sums.input_zero
 
     def best_step(self) -> float:
-        """The worth of one count of a multiplier that suits the faint channels best."""
+        """Return the worth of one count of a multiplier that suits the faint channels best."""
         ratios, spreads = self.ratios[self.coarse], self.spreads[self.coarse]
         steps = self.largest / _OTHER_TOPS[:, None]
         exact = ratios / steps
@@ -153,7 +153,7 @@ class _Channels:
         return float(steps[(np.minimum(by_rounding, by_rescaling) * steps).max(axis=1, initial=0).argmin(), 0])
 
     def fit(self, step: float, origin: float, shift: int | None = None) -> Fit:
-        """`step` is what one count of a multiplier is worth, in output steps."""
+        """Fit the channels, given what one count of a multiplier is worth in output steps."""
         shift = _shift_for(step) if shift is None else shift
         exact = self.ratios / step
         multipliers = np.maximum(np.rint(exact), 1)

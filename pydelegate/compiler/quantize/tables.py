@@ -46,13 +46,13 @@ class Curve:
         return cls(function, source, result, _in_steps(function(_real_values(source)), result), kernel_error)
 
     def keeps_bound(self, results: Floats, inputs: slice = slice(None)) -> bool:
-        """Whether results in steps, one row of them or several, round to within 2 of TFLite's for those inputs."""
+        """Tell whether results in steps, one row of them or several, round to within 2 of TFLite's for those inputs."""
         doubt = self.kernel_error + _TIE
         lowest, highest = (np.floor(self.steps[inputs] + 0.5 + error) for error in (-doubt, doubt))
         return bool(np.all((highest - _BUDGET <= results) & (results <= lowest + _BUDGET)))
 
     def times_input(self, product: Function, result: Quant) -> "Curve":
-        """With this curve as the gate, rounded as TFLite stores it."""
+        """Return the curve of the input times this one, which is first rounded as TFLite stores it."""
         steps = _in_steps(_real_values(self.source) * np.floor(self.steps + 0.5) * self.result.scale, result)
         return Curve(product, self.source, result, steps)
 
@@ -122,7 +122,7 @@ class TableUse:
         return 0 if self.rounding else self.curve.source.zero
 
     def _into(self, table: SharedTable) -> Affine:
-        """The BN post-op that turns steps into the table's indices, and clamps them if they are not yet clamped."""
+        """Return the BN post-op that turns steps into the table's indices, and clamps them if they are not yet clamped."""
         source, origin = self.curve.source, -table.low / table.per_index
         gain = source.scale / table.per_index
         # BN adds before it shifts, so the shift is no more than leaves its addend 31 bits.
@@ -135,7 +135,7 @@ class TableUse:
         return Affine(addend, multiplier, shift, relu=True, limit=limit)
 
     def can_share(self, table: SharedTable) -> bool:
-        """Whether the shared table gives nearly what the task's own would, for every input."""
+        """Tell whether the shared table gives nearly what the task's own would, for every input."""
         curve, kept = self.curve, slice(self.bounds[0] - INT8_MIN, self.bounds[1] - INT8_MIN + 1)
         scale = curve.source.scale
         if table.function is not curve.function or not table.per_index < scale < table.high:

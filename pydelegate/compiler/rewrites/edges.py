@@ -42,7 +42,7 @@ class Edges:
 
 
 def fold_edges(network: Network, fp16: bool) -> Edges:
-    """Nodes are folded only into the edges of real work, so what is asked of the NPU alone still runs there."""
+    """Hand the light nodes before and after real work to the host. Without such work they stay on the NPU."""
     inputs: Parts = {}
     before = _fold_inputs(network, fp16, inputs)
     stuck: set[Node] = set(before)
@@ -65,7 +65,7 @@ def fold_edges(network: Network, fp16: bool) -> Edges:
 
 
 def is_light(node: Node) -> bool:
-    """Whether it is of a kind that the host can do while it copies."""
+    """Tell whether the host can compute this kind of node while it copies."""
     if isinstance(node.op, Reshape | Transpose | Slice | Convert):
         return True
     if not node.output.element.is_float:
@@ -94,7 +94,7 @@ def _fold_inputs(network: Network, fp16: bool, made: Parts) -> list[Node]:
 
 
 def _empties_atoms(network: Network, node: Node) -> bool:
-    """A reshape to a few channels, which most readers are content to find in the atoms that they came in."""
+    """Tell whether a node reshapes to a few channels, which its readers would rather find in full atoms."""
     if not isinstance(node.op, Reshape):
         return False
     before, after = (min(math.prod(v.shape[-1:]), v.element.lanes) for v in (node.source, node.output))
@@ -103,7 +103,7 @@ def _empties_atoms(network: Network, node: Node) -> bool:
 
 
 def _last_nodes(network: Network, fp16: bool, stuck: Collection[Node]) -> list[Node]:
-    """The light nodes whose results only the host and other such nodes read."""
+    """Return the light nodes whose results only the host and other such nodes read."""
     worked: set[Value] = set()
     for node in network.nodes:
         if not is_light(node) or not worked.isdisjoint(node.inputs):
@@ -120,7 +120,7 @@ def _last_nodes(network: Network, fp16: bool, stuck: Collection[Node]) -> list[N
 
 
 def _fold(node: Node, made: Parts) -> bool:
-    """Adds its results to `made`, unless they are more than a few strided copies."""
+    """Add a node's results to `made`. Returns False if they are more than a few strided copies."""
     try:
         results = _results(node, [made.get(value) or [Part.whole(value)] for value in node.inputs])
         for value, parts in zip(node.outputs, results, strict=True):
@@ -187,7 +187,7 @@ def _rescaled(parts: list[Part], before: Quant, after: Quant, activation: Activa
 def _looked_up(
     parts: list[Part], steps: Floats, result: Quant, bounds: tuple[int, int] = (INT8_MIN, INT8_MAX)
 ) -> list[Part]:
-    """`steps` has the result for each byte, less its zero point and not yet rounded."""
+    """Add a table to each part. `steps` has the result for each byte, less its zero point and not yet rounded."""
     table: NDArray[np.int8] = np.clip(np.floor(steps + 0.5) + result.zero, *bounds).astype(np.int8)
 
     def then(earlier: bytes | None) -> bytes:

@@ -138,7 +138,7 @@ def fold_pads(network: Network, target: Target) -> Network:
 
 
 def _can_fold(pad: Node, op: Pad, reader: Node, target: Target) -> bool:
-    """Whether a convolution can pad for itself. Every window must still reach a real pixel."""
+    """Tell whether a convolution can pad for itself. Every window must still reach a real pixel."""
     conv, before, after = reader.op, pad.source.shape, pad.output.shape
     if not isinstance(conv, Conv2D) or pad.output in reader.inputs[1:] or conv.upsampling != (1, 1):
         return False

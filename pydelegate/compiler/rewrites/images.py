@@ -23,7 +23,7 @@ _PACKED_CHANNELS = (1, 3)  # four are reported to come out wrong (hazard 31)
 
 
 def choose_image_forms(network: Network, target: Target) -> dict[Value, ImageForm]:
-    """The inputs that only convolutions read, and that need not come as surfaces."""
+    """Choose a form for each input that only convolutions read, and that need not come as surfaces."""
 
     def final_readers(value: Value) -> Iterator[Node | None]:
         if not network.only_readers(value):
@@ -72,7 +72,7 @@ def _gains_from_blocks(node: Node, target: Target) -> bool:
 
 
 def _fits_packed(image: Image, conv: Conv2D, chip: Chip) -> bool:
-    """No capture shows a packed image split by columns, so a window's whole rows must fit the buffer."""
+    """Tell whether a window's whole rows fit the buffer. No capture shows a packed image split by columns."""
     (rows, columns), width = conv.kernel, round_up(image.width, PACKED_WIDTH_MULTIPLE)
     weight_banks = chip.streaming_banks(KERNEL_GROUP * rows * columns * ATOM_BYTES, spare=True)
     room = (chip.banks - weight_banks) * chip.packed_bank_pixels

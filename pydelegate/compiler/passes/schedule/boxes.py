@@ -37,7 +37,7 @@ def is_empty(boxes: Boxes) -> Flags:
 
 
 def cores_overlap(boxes: Boxes) -> Flags:
-    """Given boxes by side, core and candidate, tell for each candidate whether two of its cores' boxes meet."""
+    """Tell for each candidate whether two of its cores' boxes meet. They come by side, core and candidate."""
     neighbours = boxes[:, range(-1, boxes.shape[1] - 1)]  # of up to three cores, these are all the pairs
     return np.asarray(~is_empty(np.maximum(boxes, neighbours)).all(axis=0))
 
