@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.networks import SHARED
-from pydelegate.npu.commands import Target
+from pydelegate.npu.commands import KernelDriver
 from pydelegate.npu.latency import estimate
 from pydelegate.npu.timing import Estimate, TaskEstimate, stock_timing
 from pydelegate.streams.capture import load_capture
@@ -23,7 +23,7 @@ def _program(network: str) -> Path:
 @cache
 def vendor_estimate(network: str) -> Estimate:
     """Score the program that rknn-toolkit2 wrote for one core."""
-    return estimate(capture_jobs(load_capture(_program(network))), stock_timing(Target.RKNPU))
+    return estimate(capture_jobs(load_capture(_program(network))), stock_timing(KernelDriver.RKNPU))
 
 
 def tasks_by_layer(network: str) -> dict[int, list[TaskEstimate]]:

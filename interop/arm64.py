@@ -12,7 +12,7 @@ import sys
 from pathlib import Path
 
 from interop.debian import unpack
-from pydelegate.npu.commands import Target
+from pydelegate.npu.commands import KernelDriver
 from pydelegate.simulator.emulate.launch import CROSS_COMPILER
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -102,7 +102,7 @@ def check(python: Path, runtime: str) -> bool:
     machine, found, kernels, version, numpy = call(python, "-c", DESCRIBE).split()
     print(f"{machine}, {found} {version}, NumPy {numpy}, {kernels} kernels", flush=True)
     passed = (machine, found, kernels) == ("aarch64", runtime, "neon")
-    for target in Target:
+    for target in KernelDriver:
         emulator = [python, "-m", "pydelegate", "emulate", "-o", f"target:{target}", "--"]
         runs = {
             "the simulator": [python, *CLASSIFY, "--delegate", "sim", "-o", f"target:{target};engine:native"],

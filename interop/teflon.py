@@ -15,7 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from interop.debian import unpack
-from pydelegate.npu.commands import Target
+from pydelegate.npu.commands import KernelDriver
 from pydelegate.npu.elements import ATOM_BYTES
 from pydelegate.npu.latency import estimate
 from pydelegate.npu.timing import stock_timing
@@ -61,7 +61,7 @@ def classify(teflon: Teflon) -> bool:
     jobs = [[capture.words(stream) for stream in job] for capture in captures for job in capture.jobs]
     label = labels[scores.argmax()]
     print(f"{teflon.name} on the virtual NPU: {scores.max() / 255:.6f}: {label}")
-    milliseconds = estimate(jobs, stock_timing(Target.ROCKET)).ms
+    milliseconds = estimate(jobs, stock_timing(KernelDriver.ROCKET)).ms
     print(f"{len(jobs)} jobs, {sum(map(len, jobs))} tasks; estimated for a board: {milliseconds:.1f} ms")
     return label == EXPECTED_LABEL and abs(milliseconds / PUBLISHED_MS - 1) <= 0.25
 

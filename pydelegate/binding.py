@@ -12,7 +12,7 @@ NO_TENSOR = -1  # the index of an alarm, which only the driver reads
 
 
 class Conversion(NamedTuple):
-    """The NPU holds int8 as it is, uint8 minus 128, and float32 as float16. This is what happens besides.
+    """What the host does to values as it copies them, beyond storing uint8 less 128 and float32 as float16.
 
     Where one side is float and the other has 8 bits, `scale` and `zero` relate the floats to signed bytes. `table` then
     comes before dequantising or after quantising. It is indexed by a signed byte's bits, and holds a signed byte's.

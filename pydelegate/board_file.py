@@ -17,7 +17,7 @@ _DOCTORS_KEYS = ("measurements", "findings", "compatible")
 _FOREIGN = "it is not the output of `pydelegate doctor --json`"
 
 
-class _Report(msgspec.Struct):
+class _DoctorFile(msgspec.Struct):
     version: int = _VERSION
     compatible: list[str] = []
     target: KernelDriver | None = None
@@ -34,7 +34,7 @@ def read_board_file(path: Path) -> BoardTimes:
     if isinstance(version := content.get("version"), int) and version > _VERSION:
         raise ValueError(f"it has format version {version}, which needs a newer pydelegate")
     try:
-        report = msgspec.convert(content, _Report)
+        report = msgspec.convert(content, _DoctorFile)
     except msgspec.ValidationError as error:
         raise ValueError(f"it is damaged: {error}") from None
     if report.compatible and not is_rk3588(report.compatible):

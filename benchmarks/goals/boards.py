@@ -8,7 +8,7 @@ from benchmarks.goals import Row, Setup, Unmeasured
 from benchmarks.networks import SHARED
 from benchmarks.vendor import tasks_by_layer, vendor_estimate, vendor_table
 from pydelegate.npu.abi import RKNPU_CORES
-from pydelegate.npu.commands import Target
+from pydelegate.npu.commands import KernelDriver
 from pydelegate.npu.latency import estimate
 from pydelegate.npu.timing import TaskEstimate, stock_timing
 from pydelegate.streams.capture import load_capture
@@ -32,12 +32,12 @@ def _shared_layer_ms(layer: dict[str, str], tasks: Sequence[TaskEstimate]) -> fl
     # Each core reads all the features for its kernels, or all the weights for its rows.
     repeated = sizes[0] if layer["split_3core"] == "kernels" else sizes[1] if layer["op"].startswith("Conv") else 0
     traffic = (sum(task.traffic_bytes for task in tasks) + (RKNPU_CORES - 1) * repeated) / RKNPU_CORES
-    return max(share * alone, traffic * RKNPU_CORES / stock_timing(Target.RKNPU).shared_bytes_per_ms)
+    return max(share * alone, traffic * RKNPU_CORES / stock_timing(KernelDriver.RKNPU).shared_bytes_per_ms)
 
 
 def _three_core_ms(network: dict[str, str]) -> float:
     layers = [layer for layer in vendor_table("layers") if layer["network"] == network["network"]]
-    shared, timing = sum(int(layer["ends_split_chain"]) for layer in layers), stock_timing(Target.RKNPU)
+    shared, timing = sum(int(layer["ends_split_chain"]) for layer in layers), stock_timing(KernelDriver.RKNPU)
     barriers = shared * timing.barrier_ms(RKNPU_CORES) + (int(network["jobs_3core"]) - shared) * timing.submit_ms
     tasks = tasks_by_layer(network["network"])
     return barriers + sum(_shared_layer_ms(layer, tasks[int(layer["id"])]) for layer in layers)
@@ -57,7 +57,7 @@ def measure(setup: Setup) -> Iterator[Row | Unmeasured]:
             what = f"Rockchip's {name} on three cores: fitted"
             yield Row(what, _three_core_ms(network), "board", float(board_ms), "ms", _NEAR)
     mesa = estimate(
-        capture_jobs(load_capture(SHARED / "captures/mesa/mobilenet_v2_1.0_224.npz")), stock_timing(Target.ROCKET)
+        capture_jobs(load_capture(SHARED / "captures/mesa/mobilenet_v2_1.0_224.npz")), stock_timing(KernelDriver.ROCKET)
     )
     # The board's time includes Mesa's work on the CPU, and the estimate does not.
     yield Row(f"Mesa's mobilenet_v2: {_SUM}", mesa.ms, "board", _MESA_V2_MS, "ms", (0.8, 1.12), goal=_NEAR)

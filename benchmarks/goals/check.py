@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.goals import Row, Setup
-from pydelegate.npu.commands import Target
+from pydelegate.npu.commands import KernelDriver
 from pydelegate.simulator.board import Board
 from pydelegate.simulator.emulate.launch import emulate
 from pydelegate.simulator.engines import EngineChoice
@@ -41,14 +41,14 @@ seconds = [statistics.median(times) for times in zip(*turns)]
 """
 
 
-def _run(source: str, model: Path, target: Target, cache: Path) -> list[float]:
+def _run(source: str, model: Path, target: KernelDriver, cache: Path) -> list[float]:
     board, result = Board(target, Environment(EngineChoice(), shared_memory=True)), cache.with_suffix(".json")
     if emulate([sys.executable, "-W", "ignore", "-c", _HOST.format(source), *map(str, (model, cache, result))], board):
         raise SystemExit(f"{model.name} did not run under emulate")
     return [1000 * seconds for seconds in json.loads(result.read_text())]
 
 
-def _start_ms(model: Path, target: Target, cache: Path, verify: int) -> tuple[float, float]:
+def _start_ms(model: Path, target: KernelDriver, cache: Path, verify: int) -> tuple[float, float]:
     """From starting the process to its first result: by the clock, and in that process's CPU time."""
     started = 1000 * time.monotonic()
     now, cpu = _run(f"kept = start({verify})\nseconds = [time.monotonic(), time.process_time()]", model, target, cache)
@@ -57,7 +57,7 @@ def _start_ms(model: Path, target: Target, cache: Path, verify: int) -> tuple[fl
 
 def measure(setup: Setup) -> Iterator[Row]:
     model = setup.models.mobiledet
-    for target in Target:
+    for target in KernelDriver:
         name = f"{model.name} on {target}"
         caches = [setup.folder / f"verdicts-{target}-{turn}" for turn in range(min(setup.rounds, MOST_STARTS))]
         turns = [[_start_ms(model.path, target, cache, verify) for verify in (0, 1, 1)] for cache in caches]

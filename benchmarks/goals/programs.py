@@ -8,7 +8,7 @@ from benchmarks.networks import SHARED, shared_model
 from benchmarks.vendor import vendor_estimate
 from pydelegate.compiler import plan_graph
 from pydelegate.compiler.passes.widen import TWO_HALVES
-from pydelegate.npu.commands import Target
+from pydelegate.npu.commands import KernelDriver
 from pydelegate.npu.latency import estimate
 from pydelegate.npu.timing import Estimate, stock_timing
 from pydelegate.streams.capture import load_capture
@@ -32,7 +32,7 @@ _NETWORKS = (
 )
 
 
-def _ours(model: str, target: Target) -> Estimate:
+def _ours(model: str, target: KernelDriver) -> Estimate:
     (plan,) = plan_model(shared_model(model), {"device": "sim", "target": target})
     return estimate(
         [job for partition in plan.partitions for job in program_jobs(partition.program)], stock_timing(target)
@@ -44,18 +44,18 @@ def measure(setup: Setup) -> Iterator[Row | Unmeasured]:
         yield Unmeasured("our programs against Rockchip's and Mesa's")
         return
     for name, model, program, limit, goal in _NETWORKS:
-        ours = _ours(model, Target.RKNPU)
+        ours = _ours(model, KernelDriver.RKNPU)
         yield Row(f"{name} on rknpu", ours.ms, "Rockchip", vendor_estimate(program).ms, "ms", limit, goal)
 
-    ours, vendor = _ours(_V2_INT8, Target.RKNPU), vendor_estimate("mobilenet_v2")
+    ours, vendor = _ours(_V2_INT8, KernelDriver.RKNPU), vendor_estimate("mobilenet_v2")
     name = "MobileNetV2 int8 on rknpu"
     yield Row(f"{name}: tasks", len(ours.tasks), "Rockchip", len(vendor.tasks), "", 1)
     yield Row(f"{name}: cycles", ours.cycles, "Rockchip", vendor.cycles, "", 1)
     yield Row(f"{name}: traffic", ours.traffic_bytes / 1e6, "Rockchip", vendor.traffic_bytes / 1e6, "MB", 1)
 
-    ours = _ours("mobilenet_v2_1.0_224_quant", Target.ROCKET)
+    ours = _ours("mobilenet_v2_1.0_224_quant", KernelDriver.ROCKET)
     mesa = estimate(
-        capture_jobs(load_capture(SHARED / "captures/mesa/mobilenet_v2_1.0_224.npz")), stock_timing(Target.ROCKET)
+        capture_jobs(load_capture(SHARED / "captures/mesa/mobilenet_v2_1.0_224.npz")), stock_timing(KernelDriver.ROCKET)
     )
     yield Row("MobileNetV2 on rocket", ours.ms, "Mesa", mesa.ms, "ms", 1)
     yield Row("MobileNetV2 on rocket: jobs", len(ours.jobs), "Mesa", len(mesa.jobs), "", 1 / len(mesa.jobs))

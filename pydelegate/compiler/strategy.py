@@ -6,7 +6,7 @@ from functools import lru_cache
 
 
 class Proof(enum.IntEnum):
-    """The strongest first."""
+    """The kinds of evidence that silicon runs a strategy, the strongest first."""
 
     BOARD = 0  # someone has published results from a board
     VENDOR = 1  # Rockchip's compiler emits it

@@ -5,7 +5,7 @@ from typing import Any
 
 from pydelegate.compiler.plan import Plan
 from pydelegate.delegate.record import PlanRecord
-from pydelegate.npu.commands import Target
+from pydelegate.npu.commands import KernelDriver
 from pydelegate.options import Options
 from pydelegate.verify.verdicts import BoardIdentity
 
@@ -13,7 +13,7 @@ from pydelegate.verify.verdicts import BoardIdentity
 @dataclass(eq=False)
 class DelegateState:
     options: Options
-    target: Target
+    target: KernelDriver
     simulated: bool
     in_process: bool  # false under `emulate`, whose own options choose the engine
     board: BoardIdentity | None = None  # of a device that programs are checked on

@@ -13,7 +13,6 @@ from pydelegate.doctor.answers import NOT_RUN, PASSED, Answer
 from pydelegate.doctor.busy_files import count_cores
 from pydelegate.doctor.cores import ABSENT, CoreResult, worst_answers
 from pydelegate.doctor.examination import Examination, examine
-from pydelegate.doctor.measurements import Measurement
 from pydelegate.driver.chip import is_rk3588, npu_names, read_compatible
 from pydelegate.driver.device import Device
 from pydelegate.driver.discovery import DeviceNode, NoNpuError, list_nodes
@@ -21,6 +20,7 @@ from pydelegate.driver.system import System
 from pydelegate.errors import PydelegateError
 from pydelegate.host.opencl import list_devices
 from pydelegate.npu.commands import KernelDriver
+from pydelegate.npu.measurements import Measurement
 from pydelegate.options import Options
 from pydelegate.verify.workarounds import CURE_FOR_A_CORE
 

@@ -12,12 +12,13 @@ from pydelegate.doctor.answers import NOT_RUN, PASSED, known_answers
 from pydelegate.doctor.blame import blame
 from pydelegate.doctor.busy_files import answers_from_busy_files
 from pydelegate.doctor.cores import CoreResult, cores_to_test, judge_cores, worst_answers
-from pydelegate.doctor.measurements import Measurement, measure
+from pydelegate.doctor.measurements import measure
 from pydelegate.driver.base import Dispatch, check_cores
 from pydelegate.driver.device import Device
 from pydelegate.errors import DeviceError
 from pydelegate.npu.abi import RKNPU_CORE_GROUPS
 from pydelegate.npu.commands import KernelDriver
+from pydelegate.npu.measurements import Measurement
 from pydelegate.options import Options
 from pydelegate.verify import workarounds
 from pydelegate.verify.cases import CASES

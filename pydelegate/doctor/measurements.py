@@ -4,7 +4,6 @@ import statistics
 import time
 from collections.abc import Iterator
 from contextlib import closing
-from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
@@ -16,6 +15,7 @@ from pydelegate.graph import Graph
 from pydelegate.npu.abi import PAGE_BYTES
 from pydelegate.npu.commands import WORD_BYTES
 from pydelegate.npu.latency import estimate, uploads_table
+from pydelegate.npu.measurements import Measurement
 from pydelegate.npu.timing import stock_timing
 from pydelegate.program import Program
 from pydelegate.verify.cases.builder import GraphBuilder
@@ -26,14 +26,6 @@ RUNS = 15  # after one to warm up
 _CHAIN = 48  # enough tasks for their cost to stand clear of a job's
 _LARGE_BYTES = 1 << 21
 _PIXEL = (1, 1, 1, 16)
-
-
-@dataclass(frozen=True)
-class Measurement:
-    name: str
-    unit: str
-    measured: float
-    assumed: float | None  # by the latency model, if it has such a figure
 
 
 def measure(device: Device, budget: HangBudget, dispatch: Dispatch, together: tuple[int, ...]) -> Iterator[Measurement]:

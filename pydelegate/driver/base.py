@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from pydelegate.driver.system import DeviceFile
 from pydelegate.errors import DeviceError, InputError
 from pydelegate.npu.abi import PAGE_BYTES, RKNPU_CORE_GROUPS
-from pydelegate.npu.commands import Target
+from pydelegate.npu.commands import KernelDriver
 from pydelegate.program import Program, Region
 
 # Enough for a profiler's timer during the longest wait, and still a quick end if the call can never complete.
@@ -49,8 +49,8 @@ class Dispatch:
     plain: bool = False  # never let a core fetch one task's registers while the task before it runs
 
 
-def check_cores(cores: tuple[int, ...], target: Target) -> None:
-    if cores and target != Target.RKNPU:
+def check_cores(cores: tuple[int, ...], target: KernelDriver) -> None:
+    if cores and target != KernelDriver.RKNPU:
         why = f"on {target} cores cannot share a tensor" if len(cores) > 1 else f"{target} chooses the core by itself"
         raise InputError(
             f"option cores needs the rknpu driver, since {why}; leave it out, and run one interpreter for each core"

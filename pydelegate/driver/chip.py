@@ -5,7 +5,7 @@ from contextlib import suppress
 
 from pydelegate.driver.system import System
 from pydelegate.npu import abi
-from pydelegate.npu.commands import Target
+from pydelegate.npu.commands import KernelDriver
 
 
 def read_compatible(system: System) -> list[str]:
@@ -24,7 +24,7 @@ def linux_release(system: System) -> tuple[int, ...]:
         return ()
 
 
-def npu_names(system: System, target: Target, node: str = "") -> list[str]:
+def npu_names(system: System, target: KernelDriver, node: str = "") -> list[str]:
     """Read the device tree's names for the NPU that this driver has taken from sysfs, which containers can see."""
     folder = abi.DRIVER_FOLDERS[target]
     paths = [abi.uevent_path(node)] if node else []  # rocket's node hangs off a stand-in device, which has no name
@@ -37,7 +37,7 @@ def npu_names(system: System, target: Target, node: str = "") -> list[str]:
 def listed_driver(system: System, node: str) -> str:
     """Return the driver that sysfs gives for a node that will not open."""
     if node == abi.RKNPU_HEAP_NODE:
-        return Target.RKNPU.value
+        return KernelDriver.RKNPU.value
     return _read_uevent(system, abi.uevent_path(node)).get("DRIVER", "").lower()
 
 

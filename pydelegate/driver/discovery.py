@@ -10,9 +10,9 @@ from pydelegate.driver.rocket import RocketDriver
 from pydelegate.driver.system import DeviceFile, System
 from pydelegate.errors import DeviceError
 from pydelegate.npu import abi
-from pydelegate.npu.commands import Target
+from pydelegate.npu.commands import KernelDriver
 
-_TARGETS = {target.value: target for target in Target}
+_TARGETS = {target.value: target for target in KernelDriver}
 _NAME_BYTES = 64
 
 
@@ -32,7 +32,7 @@ class DeviceNode:
 @dataclass(frozen=True)
 class Npu:
     node: DeviceNode
-    target: Target
+    target: KernelDriver
     driver: Driver
     simulated: bool
     chip: tuple[str, ...]  # the device tree's names for the NPU, or else for the board
@@ -73,14 +73,14 @@ def find_npu(system: System) -> Npu:
 
 
 def _put_back(node: DeviceNode, file: DeviceFile) -> None:
-    if node.driver == Target.ROCKET:
+    if node.driver == KernelDriver.ROCKET:
         file.retire()  # it may be one that ran jobs before
     else:
         file.close()
 
 
 def _driver(system: System, node: DeviceNode, file: DeviceFile, simulated: bool) -> Driver:
-    if node.driver == Target.ROCKET:
+    if node.driver == KernelDriver.ROCKET:
         return RocketDriver(file, guards_kills=not simulated and linux_release(system) < abi.ROCKET_SAFE_CLOSE_SINCE)
     return RknpuHeapDriver(file) if node.path == abi.RKNPU_HEAP_NODE else RknpuDriver(file)
 
@@ -92,7 +92,7 @@ def _probe(system: System, path: str) -> tuple[DeviceNode, DeviceFile | None]:
         denied = isinstance(error, PermissionError)
         return DeviceNode(path, listed_driver(system, path), problem=str(error.strerror), denied=denied), None
     if path == abi.RKNPU_HEAP_NODE:  # not a DRM node, so it has no VERSION call
-        return DeviceNode(path, Target.RKNPU.value), file
+        return DeviceNode(path, KernelDriver.RKNPU.value), file
     name = ctypes.create_string_buffer(_NAME_BYTES)
     version = abi.Version(name_len=_NAME_BYTES - 1, name=ctypes.addressof(name))
     try:
@@ -119,7 +119,7 @@ def _check_chip(node: DeviceNode, compatible: list[str], names: list[str]) -> No
 
 
 def _why_none(system: System, nodes: list[DeviceNode], compatible: list[str]) -> DeviceError:
-    bound = [target for target in Target if is_rk3588(npu_names(system, target))]
+    bound = [target for target in KernelDriver if is_rk3588(npu_names(system, target))]
     on_chip = is_rk3588(compatible) or bool(bound)
     suspects = [node for node in nodes if node.driver in _TARGETS]
     suspects += [node for node in nodes if node.problem and not node.driver and (on_chip or "accel" in node.path)]
@@ -135,7 +135,7 @@ def _why_none(system: System, nodes: list[DeviceNode], compatible: list[str]) ->
         f"no node has the rocket or rknpu driver: {others}" if nodes else "there is no node in /dev/accel or /dev/dri"
     )
     if bound:
-        folder = "/dev/accel" if bound[0] == Target.ROCKET else "/dev/dri"
+        folder = "/dev/accel" if bound[0] == KernelDriver.ROCKET else "/dev/dri"
         return DeviceError(
             f"the {bound[0]} driver has this RK3588's NPU, but {found}; give a container --device {folder}"
         )

@@ -8,7 +8,7 @@ from ctypes import c_uint32 as u32
 from ctypes import c_uint64 as u64
 from pathlib import PurePosixPath
 
-from pydelegate.npu.commands import Target
+from pydelegate.npu.commands import KernelDriver
 
 PAGE_BYTES = 4096
 COMPATIBLE_PATH = "/proc/device-tree/compatible"
@@ -17,7 +17,10 @@ CHIP = "rockchip,rk3588"
 VIRTUAL_BOARD = "pydelegate,virtual-board"  # how the simulator's device tree owns up to being one
 RKNPU_HEAP_NODE = "/dev/rknpu"  # where builds without DRM put the vendor's driver
 # Each links to the devices that its driver has taken.
-DRIVER_FOLDERS = {Target.ROCKET: "/sys/bus/platform/drivers/rocket", Target.RKNPU: "/sys/bus/platform/drivers/RKNPU"}
+DRIVER_FOLDERS = {
+    KernelDriver.ROCKET: "/sys/bus/platform/drivers/rocket",
+    KernelDriver.RKNPU: "/sys/bus/platform/drivers/RKNPU",
+}
 
 ROCKET_JOB_SECONDS = 0.5
 ROCKET_CLOCK_HZ = 200_000_000

@@ -36,9 +36,6 @@ class KernelDriver(str, enum.Enum):
         return self is KernelDriver.RKNPU
 
 
-Target = KernelDriver
-
-
 class Enable(enum.IntFlag):
     """The blocks that a task's last command starts."""
 

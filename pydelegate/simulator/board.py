@@ -6,7 +6,7 @@ from collections.abc import Callable
 from functools import partial
 
 from pydelegate.npu import abi
-from pydelegate.npu.commands import Target
+from pydelegate.npu.commands import KernelDriver
 from pydelegate.simulator.faults import Faults
 from pydelegate.simulator.kernel.base import DrmFile, Environment, fail
 from pydelegate.simulator.kernel.rknpu import CURRENT_RELEASE, RknpuBuild, RknpuFile, RknpuKernel
@@ -29,14 +29,16 @@ def _board_names(faults: Faults) -> list[str]:
 
 
 class Board:
-    def __init__(self, target: Target, environment: Environment, rknpu_release: abi.Release = CURRENT_RELEASE) -> None:
+    def __init__(
+        self, target: KernelDriver, environment: Environment, rknpu_release: abi.Release = CURRENT_RELEASE
+    ) -> None:
         self.environment = environment
         names = _board_names(environment.faults)
         self.files = {abi.COMPATIBLE_PATH: "\0".join([*names, abi.CHIP, ""]).encode()}
         self.openers: dict[str, Callable[[], DrmFile]] = {}
         self._release = rknpu_release
         self._rknpu: RknpuKernel | None = None
-        if target == Target.ROCKET:
+        if target == KernelDriver.ROCKET:
             cores = environment.faults.core_count
             npu, devices = _uevent("rocket", f"{abi.CHIP}-rknn-core", *names), _NPU_DEVICES[:cores]
             opener = partial(RocketFile, environment, CoreScheduler(cores))

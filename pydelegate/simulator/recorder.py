@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from pydelegate.errors import StreamError
 from pydelegate.npu.access import ByteSet, constants_read, cubes_read, cubes_written
-from pydelegate.npu.commands import Stream, Target
+from pydelegate.npu.commands import KernelDriver, Stream
 from pydelegate.npu.description import Cube, Description, DpuTask, MoveTask, PoolTask
 from pydelegate.npu.elements import ATOM_BYTES, FLOAT16, FLOAT32
 from pydelegate.simulator.jobs import DecodedJob
@@ -26,7 +26,7 @@ class Recorder:
 
     folder: CaptureFolder
     producer: str
-    target: Target
+    target: KernelDriver
     _recorded: "weakref.WeakSet[DecodedJob]" = field(default_factory=weakref.WeakSet)
     _refused: set[str] = field(default_factory=set)
 

@@ -23,7 +23,7 @@ from numpy.typing import NDArray
 
 from pydelegate.errors import InputError
 from pydelegate.npu.alignment import ceil_div
-from pydelegate.npu.commands import WORD_BYTES, Stream, Target
+from pydelegate.npu.commands import WORD_BYTES, KernelDriver, Stream
 from pydelegate.streams.manifest import (
     ADDRESS_SPACE,
     BufferEntry,
@@ -81,7 +81,7 @@ class Capture:
     buffers: tuple[CapturedBuffer, ...]
     jobs: tuple[tuple[Stream, ...], ...]
     outputs: tuple[ExpectedOutput, ...]
-    target: Target | None = None  # the kernel driver that took the jobs, where the capture says
+    target: KernelDriver | None = None  # the kernel driver that took the jobs, where the capture says
     cores: tuple[int, ...] = ()  # for each job, as npu/cores.py counts them; none if each runs alone
 
     @property

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 
 from pydelegate.errors import HazardError, StreamError
-from pydelegate.npu.commands import MARKER_TARGET, NO_OPS, START_TARGET, Command, Enable, Target, write
+from pydelegate.npu.commands import MARKER_TARGET, NO_OPS, START_TARGET, Command, Enable, KernelDriver, write
 from pydelegate.npu.decode import CoreState, TaskRegisters, decode_task
 from pydelegate.npu.hazards import Standing, find_hazards
 from pydelegate.npu.latency import decoded_workload, uploads_table
@@ -69,7 +69,7 @@ def decode_command(word: int) -> ListedCommand:
 
 
 def list_job(
-    streams: Sequence[Sequence[int]], nodes: Sequence[str], target: Target, first_index: int = 0
+    streams: Sequence[Sequence[int]], nodes: Sequence[str], target: KernelDriver, first_index: int = 0
 ) -> tuple[ListedTask, ...]:
     """List one job's tasks. `nodes` has a label for each."""
     tasks = zip(streams, nodes, _states(streams), strict=True)
@@ -77,7 +77,7 @@ def list_job(
 
 
 def _list_task(
-    index: int, words: Sequence[int], node: str, state: TaskRegisters | StreamError, target: Target
+    index: int, words: Sequence[int], node: str, state: TaskRegisters | StreamError, target: KernelDriver
 ) -> ListedTask:
     commands = tuple(map(decode_command, words))
     if isinstance(state, StreamError):
@@ -119,9 +119,9 @@ def _states(streams: Sequence[Sequence[int]]) -> Iterator[TaskRegisters | Stream
             yield error
 
 
-def _hazards(state: TaskRegisters, target: Target, down_to: Standing) -> list[str]:
+def _hazards(state: TaskRegisters, target: KernelDriver, down_to: Standing) -> list[str]:
     found = []
-    if target == Target.ROCKET and state.enable == Enable.POOLING:
+    if target == KernelDriver.ROCKET and state.enable == Enable.POOLING:
         found.append("hazard 29: stock rocket never hears of a pooling task's end, and drops the rest of the job")
     try:
         for hazard in find_hazards(state, down_to):

@@ -8,7 +8,7 @@ import msgspec
 
 from pydelegate.errors import InputError
 from pydelegate.npu.abi import RKNPU_CORES
-from pydelegate.npu.commands import Target
+from pydelegate.npu.commands import KernelDriver
 
 FORMAT_VERSION = 1
 ADDRESS_SPACE = 1 << 32
@@ -57,7 +57,7 @@ class Manifest(_Versioned, kw_only=True):
     model: str
     note: str
     expected_from: str
-    target: Target | None = None
+    target: KernelDriver | None = None
     buffers: list[BufferEntry]
     jobs: list[JobEntry]
     outputs: list[OutputEntry]

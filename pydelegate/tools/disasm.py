@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from pydelegate.errors import InputError
 from pydelegate.host.model import FILE_IDENTIFIER, check_model
-from pydelegate.npu.commands import Target
+from pydelegate.npu.commands import KernelDriver
 from pydelegate.npu.cores import submits
 from pydelegate.options import resolve_options
 from pydelegate.streams import rknn
@@ -41,7 +41,7 @@ class Disassembly:
     file: str
     producer: str
     note: str
-    target: Target
+    target: KernelDriver
     jobs: tuple[ListedJob, ...]
     rknn: RknnCounts | None = None
 
@@ -92,7 +92,7 @@ class _JobToList(NamedTuple):
     multi_core: bool = False
 
 
-def _jobs(jobs: Iterable[_JobToList], target: Target) -> tuple[ListedJob, ...]:
+def _jobs(jobs: Iterable[_JobToList], target: KernelDriver) -> tuple[ListedJob, ...]:
     listed, count = [], 0
     for name, streams, labels, core, multi_core in jobs:
         listed.append(ListedJob(name, multi_core, list_job(streams, labels, target, count), core))
@@ -154,5 +154,5 @@ def _rknn(path: Path) -> Disassembly:
     )
     note = "The file holds offsets; the addresses shown are one way to lay it out."
     return Disassembly(
-        str(path), f"rknn-toolkit2 {model.compiler}", note, Target.RKNPU, _jobs(jobs, Target.RKNPU), counts
+        str(path), f"rknn-toolkit2 {model.compiler}", note, KernelDriver.RKNPU, _jobs(jobs, KernelDriver.RKNPU), counts
     )

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from pydelegate.npu.commands import WORD_BYTES, Target
+from pydelegate.npu.commands import WORD_BYTES, KernelDriver
 from pydelegate.npu.latency import estimate
 from pydelegate.npu.timing import Estimate, Timing, stock_timing
 from pydelegate.options import resolve_options
@@ -31,11 +31,11 @@ def capture_jobs(capture: Capture) -> Jobs:
     return [[capture.words(stream) for stream in job] for job in capture.jobs]
 
 
-def capture_target(capture: Capture, options: DelegateOptions) -> Target:
+def capture_target(capture: Capture, options: DelegateOptions) -> KernelDriver:
     """Return the kernel driver that the options name, or else the capture. Rockchip's compiler implies its own."""
     if "target" in options or "board" in options:
         return resolve_options(options).target
-    return capture.target or (Target.RKNPU if capture.producer.startswith("rknn") else Target.ROCKET)
+    return capture.target or (KernelDriver.RKNPU if capture.producer.startswith("rknn") else KernelDriver.ROCKET)
 
 
 def with_clock(options: DelegateOptions | None, clock_mhz: float | None) -> DelegateOptions:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from pydelegate.compiler.plan import Partition, Plan, Refusal, Settings, processor
 from pydelegate.graph import Operation, Tensor
-from pydelegate.npu.commands import Target
+from pydelegate.npu.commands import KernelDriver
 from pydelegate.npu.timing import Estimate
 from pydelegate.tools.advice import with_sound_advice
 from pydelegate.tools.jobs import DelegateOptions, estimate_program, with_clock
@@ -83,7 +83,7 @@ class Reason:
 @dataclass(frozen=True)
 class PartitionReport:
     model: str
-    target: Target
+    target: KernelDriver
     policy: str
     clock_mhz: float
     partitions: int

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from pydelegate.errors import StreamError
-from pydelegate.npu.commands import Target
+from pydelegate.npu.commands import KernelDriver
 from pydelegate.npu.latency import estimate
 from pydelegate.options import resolve_options
 from pydelegate.simulator.playback import replay
@@ -33,7 +33,7 @@ class ReplayReport:
     outputs: tuple[OutputCheck, ...]
     jobs: int
     tasks: int
-    target: Target
+    target: KernelDriver
     clock_mhz: float
     estimated_cycles: int | None
     estimated_traffic_bytes: int | None

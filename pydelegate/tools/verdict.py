@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from pydelegate.compiler.plan.policy import QUICKER_ON_THE_CPU, WORTH_THE_TRIP
 from pydelegate.compiler.refusals import NoChangeNeeded
-from pydelegate.npu.commands import Target
+from pydelegate.npu.commands import KernelDriver
 from pydelegate.npu.timing import stock_timing
 from pydelegate.tools import units, wording
 from pydelegate.tools.partition import NodeReport, PartitionReport
@@ -56,8 +56,8 @@ def _changes(report: PartitionReport) -> Iterator[tuple[float, str]]:
             by_policy += reason.estimated_ms
         elif advice := [line for line in reason.advice if reason.cuts or not isinstance(line, NoChangeNeeded)]:
             yield reason.estimated_ms, f"{wording.tally(reason.ops)} on the CPU: {' '.join(advice)}"
-    if report.target == Target.ROCKET:
-        rocket, rknpu = stock_timing(Target.ROCKET), stock_timing(Target.RKNPU)
+    if report.target == KernelDriver.ROCKET:
+        rocket, rknpu = stock_timing(KernelDriver.ROCKET), stock_timing(KernelDriver.RKNPU)
         yield (
             report.estimated_ms + by_policy,
             f"Rockchip's kernel runs the NPU at {rknpu.clock_mhz:g} MHz, and saves rocket's {1000 * rocket.task_ms:g} "

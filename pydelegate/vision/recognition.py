@@ -90,7 +90,7 @@ def _yolo_head(
 ) -> Head:
     names = record.get("names")
     named = len(names) if isinstance(names, dict | list) and names else None
-    tables = [_Table(tracer, output, transposed, image, run) for transposed in (True, False)]
+    tables = [_BoxRows(tracer, output, transposed, image, run) for transposed in (True, False)]
     for table in reversed(tables):
         if table.columns == _RANKED_COLUMNS and _is_ranked(table, record):
             return _ranked_head(table, named, certain=bool(record))
@@ -102,7 +102,7 @@ def _yolo_head(
 
 
 @dataclass(frozen=True)
-class _Table:
+class _BoxRows:
     """A model's one output, seen as a row for each box."""
 
     tracer: Tracer
@@ -164,7 +164,7 @@ def _anchors_per_cell(rows: int, image: ImageShape) -> int:
     return next((n for n in (1, _V5_ANCHORS) if rows % n == 0 and _usual_levels(rows // n, image)), 0)
 
 
-def _is_ranked(table: _Table, record: Mapping[str, Any]) -> bool:
+def _is_ranked(table: _BoxRows, record: Mapping[str, Any]) -> bool:
     """Tell six columns that end in a class's number from six that end in a class's score."""
     derivation, arguments = table.first_row["derivation"][_CLASS], record.get("args")
     if derivation == Derivation.INDEX:
@@ -178,7 +178,7 @@ def _is_ranked(table: _Table, record: Mapping[str, Any]) -> bool:
     return table.anchors_per_cell == 0 or (table.anchors_per_cell == 1 and table.rows <= _MOST_RANKED)
 
 
-def _ranked_head(table: _Table, classes: int | None, certain: bool) -> RankedHead:
+def _ranked_head(table: _BoxRows, classes: int | None, certain: bool) -> RankedHead:
     derivations = table.first_row["derivation"]
     if (derivations[:_CLASS] == Derivation.INDEX).any():
         raise UnknownHeadError("its columns are not a box, a score and a class, in that order")
@@ -188,7 +188,7 @@ def _ranked_head(table: _Table, classes: int | None, certain: bool) -> RankedHea
     return RankedHead(boxes_last=table.transposed, classes=classes, score_step=step, certain=certain)
 
 
-def _grid_head(table: _Table, named: int | None) -> GridHead:
+def _grid_head(table: _BoxRows, named: int | None) -> GridHead:
     scores = table.first_row[BOX_VALUES:]
     certain = _scores_are_sigmoids(table)
     if not (certain or table.anchors_per_cell or table.fits(named)):
@@ -215,7 +215,7 @@ def _is_always_one(trace: NDArray[Any]) -> bool:
     return bool(trace["derivation"] == Derivation.CONSTANT and math.isclose(trace["at_zero"], 1, rel_tol=0.05))
 
 
-def _scores_are_sigmoids(table: _Table) -> bool:
+def _scores_are_sigmoids(table: _BoxRows) -> bool:
     """Tell whether sigmoids give all that follows a box. A row that mixes them with other results is refused."""
     derivations = table.first_row["derivation"]
     computed = BOX_VALUES + np.flatnonzero(derivations[BOX_VALUES:] != Derivation.CONSTANT)
@@ -234,7 +234,7 @@ def _scores_are_sigmoids(table: _Table) -> bool:
     )
 
 
-def _levels(table: _Table) -> Levels:
+def _levels(table: _BoxRows) -> Levels:
     """Return the grids of a head with one row a cell, in the rows' order. Any other head gets ()."""
     layers = dict.fromkeys(table.boxes["source"][:, 0].tolist())
     if all(table.tracer.operation(layer) == "CONV_2D" for layer in layers):
@@ -246,11 +246,11 @@ def _levels(table: _Table) -> Levels:
     return _usual_levels(table.rows, table.image)
 
 
-def _has_one_row_a_cell(table: _Table) -> bool:
+def _has_one_row_a_cell(table: _BoxRows) -> bool:
     return bool(_levels(table))
 
 
-def _has_objectness(table: _Table) -> bool:
+def _has_objectness(table: _BoxRows) -> bool:
     """Tell whether the first value after a box is an objectness, or the first class's score."""
     traces = table.first_row
     if table.columns == BOX_VALUES + 1 or traces["derivation"][_SCORE] == Derivation.SIGMOID_PRODUCT:
@@ -277,7 +277,7 @@ def _has_objectness(table: _Table) -> bool:
     raise UnknownHeadError("its graph does not show whether each box is followed by an objectness or a class's score")
 
 
-def _box_format(table: _Table, is_yolox: bool, has_record: bool) -> BoxFormat:
+def _box_format(table: _BoxRows, is_yolox: bool, has_record: bool) -> BoxFormat:
     """Work out what the first four values of a row mean, from where the graph puts a box when its layers give 0."""
     boxes, derivations = table.boxes["at_zero"], table.first_row["derivation"][:BOX_VALUES]
     are_constant = bool((derivations == Derivation.CONSTANT).all())

@@ -5,7 +5,7 @@ import tracemalloc
 import pytest
 
 from pydelegate.compiler import plan_graph
-from pydelegate.npu.commands import Target
+from pydelegate.npu.commands import KernelDriver
 from pydelegate.npu.latency import estimate
 from pydelegate.npu.timing import stock_timing
 from pydelegate.program import Region
@@ -62,7 +62,7 @@ def ours_and_theirs(model, capture, target):
 
 @needs_shared
 def test_mobilenet_v2_is_as_lean_as_the_vendors():
-    ours, vendor = ours_and_theirs("tf2_mobilenet_v2_1.0_224_ptq", "vendor/mobilenet_v2.npz", Target.RKNPU)
+    ours, vendor = ours_and_theirs("tf2_mobilenet_v2_1.0_224_ptq", "vendor/mobilenet_v2.npz", KernelDriver.RKNPU)
     assert len(ours.tasks) <= len(vendor.tasks)
     assert ours.cycles <= vendor.cycles
     assert ours.traffic_bytes <= vendor.traffic_bytes
@@ -70,7 +70,7 @@ def test_mobilenet_v2_is_as_lean_as_the_vendors():
 
 @needs_shared
 def test_mobilenet_v2_is_estimated_below_mesas():
-    ours, mesa = ours_and_theirs("mobilenet_v2_1.0_224_quant", "mesa/mobilenet_v2_1.0_224.npz", Target.ROCKET)
+    ours, mesa = ours_and_theirs("mobilenet_v2_1.0_224_quant", "mesa/mobilenet_v2_1.0_224.npz", KernelDriver.ROCKET)
     assert len(ours.jobs) == 1
     assert ours.ms < mesa.ms
 

@@ -17,7 +17,7 @@ from PIL import Image
 import pydelegate
 from pydelegate.delegate import devices, state_of
 from pydelegate.host import runtime
-from pydelegate.npu.commands import Target
+from pydelegate.npu.commands import KernelDriver
 from pydelegate.simulator.board import Board
 from pydelegate.simulator.engines import EngineChoice
 from pydelegate.simulator.kernel.base import DrmFile, Environment, fail
@@ -85,7 +85,7 @@ def test_a_copy_of_the_library_uses_the_hosts_package(tmp_path):
 
 
 def board_with(node):
-    board = Board(Target.ROCKET, Environment(EngineChoice()))
+    board = Board(KernelDriver.ROCKET, Environment(EngineChoice()))
     board.openers = {"/dev/accel/accel0": lambda: node(board.environment)} if node else {}
     return board
 

@@ -5,7 +5,7 @@ import pytest
 import pydelegate
 from pydelegate.delegate import state_of
 from pydelegate.host import runtime
-from pydelegate.npu.commands import Target
+from pydelegate.npu.commands import KernelDriver
 from pydelegate.options import parse_options, resolve_options
 from tests.support.checked import table_model
 from tests.support.running import (
@@ -67,7 +67,7 @@ def test_the_environment_gives_defaults(monkeypatch):
     monkeypatch.setenv("PYDELEGATE_OPTIONS", "device:sim; target:rknpu; policy:all;")
     delegate = runtime.load_delegate(pydelegate.library_path(), {"policy": "fast"})
     state = state_of(delegate)
-    assert (state.target, state.simulated, state.options.policy) == (Target.RKNPU, True, "fast")
+    assert (state.target, state.simulated, state.options.policy) == (KernelDriver.RKNPU, True, "fast")
 
 
 def test_a_bad_default_names_the_variable(monkeypatch):

@@ -10,7 +10,7 @@ from pydelegate.delegate.devices import open_system
 from pydelegate.doctor import measurements
 from pydelegate.doctor.answers import HUNG, NOT_RUN, PASSED, WRONG
 from pydelegate.npu import abi
-from pydelegate.npu.commands import Target
+from pydelegate.npu.commands import KernelDriver
 from pydelegate.npu.latency import estimate
 from pydelegate.npu.timing import stock_timing
 from pydelegate.simulator import faults
@@ -60,7 +60,7 @@ def test_without_an_npu_it_runs_every_strategy_on_the_simulator(target, doctor, 
     board, checks, run = WatchedBoard(target), [], Verifier.run
     monkeypatch.setattr(Verifier, "run", lambda *args, **more: checks.append(run(*args, **more)) or checks[-1])
     board.files, board.openers = {}, {}
-    status, output = doctor(board, "--json", "-o", f"target:{target}" + ";cores:0" * (target == Target.RKNPU))
+    status, output = doctor(board, "--json", "-o", f"target:{target}" + ";cores:0" * (target == KernelDriver.RKNPU))
     report = json.loads(output)
     assert (status, report["version"], report["target"], report["simulated"]) == (0, 1, target, True)
     assert results(report) == [PASSED] * len(CASES) and not report["measurements"] and not list(tmp_path.iterdir())
@@ -115,7 +115,7 @@ def test_a_case_that_the_simulator_refuses_is_not_held_against_the_board(doctor,
 
 
 def test_a_device_that_accepts_jobs_and_writes_nothing_is_noticed(doctor):
-    status, output = doctor(WatchedBoard(Target.ROCKET, silences=math.inf))
+    status, output = doctor(WatchedBoard(KernelDriver.ROCKET, silences=math.inf))
     assert status == 1
     assert "dead: the NPU did not finish" in output and "Stopped at the first hang" in output
 
@@ -156,7 +156,7 @@ def test_it_clears_the_verdicts_and_the_hangs(doctor, tmp_path):
     ],
 )
 def test_each_core_is_tested_and_none_is_hung_twice(fault, options, status, cores, doctor, tmp_path):
-    board = board_with(Target.RKNPU, **fault)
+    board = board_with(KernelDriver.RKNPU, **fault)
     found, output = doctor(board, "--json", "-o", options)
     report = json.loads(output)
     assert (found, {core["core"]: core["result"] for core in report["cores"]}) == (status, cores)
@@ -200,7 +200,7 @@ def test_on_rocket_a_core_with_wrong_answers_is_named(doctor, monkeypatch):
 
 @pytest.mark.parametrize(("build", "told"), [("#1 SMP Debian 7.2.13-1", True), ("#1 SMP PREEMPT", False)])
 def test_debians_kernel_is_said_to_lack_the_driver(build, told, doctor, monkeypatch):
-    board = WatchedBoard(Target.ROCKET)
+    board = WatchedBoard(KernelDriver.ROCKET)
     board.files, board.openers = {abi.COMPATIBLE_PATH: board.files[abi.COMPATIBLE_PATH]}, {}
     monkeypatch.setattr("platform.version", lambda: build)
     status, output = doctor(board, "--json")
@@ -209,14 +209,14 @@ def test_debians_kernel_is_said_to_lack_the_driver(build, told, doctor, monkeypa
 
 @pytest.mark.usefixtures("three_cases")
 def test_it_says_which_core_to_use_and_that_a_chip_has_two(doctor):
-    assert "use the option cores:2" in doctor(WatchedBoard(Target.RKNPU, dead_cores=(0, 1)))[1]
-    assert "cores:" not in doctor(WatchedBoard(Target.RKNPU, hangs=math.inf))[1]
-    assert "this chip has two cores" in doctor(WatchedBoard(Target.RKNPU, two_cores=True))[1]
+    assert "use the option cores:2" in doctor(WatchedBoard(KernelDriver.RKNPU, dead_cores=(0, 1)))[1]
+    assert "cores:" not in doctor(WatchedBoard(KernelDriver.RKNPU, hangs=math.inf))[1]
+    assert "this chip has two cores" in doctor(WatchedBoard(KernelDriver.RKNPU, two_cores=True))[1]
 
 
 @pytest.mark.usefixtures("three_cases")
 def test_a_wrong_answer_from_one_core_is_not_hidden_by_the_others(doctor, monkeypatch):
-    board, spoil = board_with(Target.RKNPU, f"wrong:{STRIDE_2}"), faults._spoil
+    board, spoil = board_with(KernelDriver.RKNPU, f"wrong:{STRIDE_2}"), faults._spoil
     monkeypatch.setattr(faults, "_spoil", lambda *args: board.submits[-1].core_mask == 2 and spoil(*args))
     status, output = doctor(board)
     assert status == 1 and "Turned off: strategy" not in output
@@ -248,19 +248,19 @@ def test_on_a_board_as_slow_as_the_model_it_measures_what_the_model_assumes(targ
 @pytest.mark.usefixtures("three_cases")
 def test_a_core_in_the_environment_suits_rknpu_and_is_a_mistake_on_rocket(doctor, monkeypatch):
     monkeypatch.setenv("PYDELEGATE_OPTIONS", "cores:1")
-    assert [doctor(WatchedBoard(target))[0] for target in (Target.RKNPU, Target.ROCKET)] == [0, 2]
+    assert [doctor(WatchedBoard(target))[0] for target in (KernelDriver.RKNPU, KernelDriver.ROCKET)] == [0, 2]
 
 
 @pytest.mark.usefixtures("three_cases")
 def test_in_a_container_the_chip_comes_from_sysfs(doctor):
-    board = WatchedBoard(Target.ROCKET)
+    board = WatchedBoard(KernelDriver.ROCKET)
     del board.files[abi.COMPATIBLE_PATH]
     status, output = doctor(board)
     assert status == 0 and "sysfs lists a rockchip,rk3588-rknn-core" in output
 
 
 def test_a_problem_comes_with_what_to_do(doctor):
-    board = WatchedBoard(Target.ROCKET)
+    board = WatchedBoard(KernelDriver.ROCKET)
     board.openers["/dev/accel/accel0"] = partial(fail, errno.EACCES)
     status, output = doctor(board)
     assert status == 1

@@ -9,7 +9,7 @@ import pytest
 
 from pydelegate.driver.device import Device
 from pydelegate.errors import DeviceError, InputError
-from pydelegate.npu.commands import Target
+from pydelegate.npu.commands import KernelDriver
 from pydelegate.simulator.kernel.rknpu import RknpuBuild
 from tests.support.boards import (
     WatchedBoard,
@@ -22,12 +22,12 @@ from tests.support.boards import (
 )
 
 KERNELS = {
-    "rocket": (Target.ROCKET, {}),
-    "rknpu": (Target.RKNPU, {}),
-    "old rknpu": (Target.RKNPU, {"release": (0, 8, 2)}),
-    "rknpu without DRM": (Target.RKNPU, {"build": RknpuBuild.HEAP}),
-    "old rknpu without DRM": (Target.RKNPU, {"build": RknpuBuild.HEAP, "release": (0, 9, 5)}),
-    "a port of rknpu without DRM": (Target.RKNPU, {"build": RknpuBuild.PORT}),
+    "rocket": (KernelDriver.ROCKET, {}),
+    "rknpu": (KernelDriver.RKNPU, {}),
+    "old rknpu": (KernelDriver.RKNPU, {"release": (0, 8, 2)}),
+    "rknpu without DRM": (KernelDriver.RKNPU, {"build": RknpuBuild.HEAP}),
+    "old rknpu without DRM": (KernelDriver.RKNPU, {"build": RknpuBuild.HEAP, "release": (0, 9, 5)}),
+    "a port of rknpu without DRM": (KernelDriver.RKNPU, {"build": RknpuBuild.PORT}),
 }
 
 
@@ -73,7 +73,7 @@ def test_programs_on_one_device_take_turns_from_any_thread(target):
 
 
 def test_device_time_comes_from_the_given_clock():
-    board, program = WatchedBoard(Target.ROCKET), program_for(Target.ROCKET)
+    board, program = WatchedBoard(KernelDriver.ROCKET), program_for(KernelDriver.ROCKET)
     loaded = Device(board, lambda: board.environment.busy_seconds).load(program)
     run(loaded, program)
     assert 0 < loaded.device_seconds == board.environment.busy_seconds
@@ -93,9 +93,9 @@ def test_closing_the_device_unloads_its_programs_in_any_order(target):
 
 
 def test_misuse_is_refused():
-    device, program = Device(WatchedBoard(Target.ROCKET)), program_for(Target.ROCKET)
+    device, program = Device(WatchedBoard(KernelDriver.ROCKET)), program_for(KernelDriver.ROCKET)
     with pytest.raises(DeviceError, match="compiled for rknpu"):
-        device.load(program_for(Target.RKNPU))
+        device.load(program_for(KernelDriver.RKNPU))
     loaded, (good,), outputs = device.load(program), arrays_for(program.inputs, 0), arrays_for(program.outputs, 0)
     for inputs in ([], [good[1:]], [good.astype(np.int8)], [good[:, ::-1]]):
         with pytest.raises(InputError):
@@ -126,7 +126,7 @@ def test_ctrl_c_at_any_ioctl_leaves_the_program_usable(target, after):
         with pytest.raises(KeyboardInterrupt):
             run(loaded, program, 1)
         np.testing.assert_array_equal(run(loaded, program, 2 + position), run_without_driver(program, 2 + position))
-    cut_off = target == Target.ROCKET and not after  # between writing the input and its FINI_BO
+    cut_off = target == KernelDriver.ROCKET and not after  # between writing the input and its FINI_BO
     assert ["written between two PREP_BOs" in line for line in board.log] == [True] * cut_off
 
 

@@ -8,7 +8,7 @@ from pydelegate.driver.discovery import NoNpuError, find_npu
 from pydelegate.driver.system import Linux
 from pydelegate.errors import DeviceError
 from pydelegate.npu import abi
-from pydelegate.npu.commands import Target
+from pydelegate.npu.commands import KernelDriver
 from pydelegate.options import Options
 from pydelegate.simulator.kernel.base import DrmFile, fail
 from pydelegate.simulator.kernel.rknpu import RknpuBuild
@@ -25,7 +25,7 @@ RKNPU_DEVICE, RENDER_DEVICE = (
 
 def machine(compatible, nodes, listed=None, sysfs=None):
     """Each node is a driver's name, or the errno of opening it. `listed` is the driver that sysfs gives for accel0."""
-    board = WatchedBoard(Target.ROCKET)
+    board = WatchedBoard(KernelDriver.ROCKET)
     board.files = {abi.COMPATIBLE_PATH: compatible} if compatible else {}
     board.files |= {
         path: f"OF_NAME=npu\nOF_COMPATIBLE_0={name}\nOF_COMPATIBLE_N=1\n".encode()
@@ -104,19 +104,19 @@ def test_the_simulator_is_announced_once_and_only_when_it_was_not_asked_for(monk
 
 @pytest.mark.parametrize("chip", [RK3588, b"xunlong,orangepi-5\0rockchip,rk3588s\0"])
 def test_a_real_device_decides_the_target(chip, monkeypatch):
-    board = WatchedBoard(Target.RKNPU)
+    board = WatchedBoard(KernelDriver.RKNPU)
     board.files[abi.COMPATIBLE_PATH] = chip
     monkeypatch.setattr(devices, "Linux", lambda: board)
-    device = devices.open_device(Options(target=Target.ROCKET))
-    assert (device.target, device.simulated, device.node.version) == (Target.RKNPU, False, "0.9.8")
+    device = devices.open_device(Options(target=KernelDriver.ROCKET))
+    assert (device.target, device.simulated, device.node.version) == (KernelDriver.RKNPU, False, "0.9.8")
 
 
 @pytest.mark.parametrize(
     ("target", "build", "path", "name"),
     [
-        (Target.ROCKET, RknpuBuild.DRM, ROCKET_CORE, "rockchip,rk3588-rknn-core"),
-        (Target.RKNPU, RknpuBuild.DRM, "/sys/class/drm/renderD129/device/uevent", "rockchip,rk3588-rknpu"),
-        (Target.RKNPU, RknpuBuild.HEAP, RKNPU_DEVICE, "rockchip,rk3588-rknpu"),
+        (KernelDriver.ROCKET, RknpuBuild.DRM, ROCKET_CORE, "rockchip,rk3588-rknn-core"),
+        (KernelDriver.RKNPU, RknpuBuild.DRM, "/sys/class/drm/renderD129/device/uevent", "rockchip,rk3588-rknpu"),
+        (KernelDriver.RKNPU, RknpuBuild.HEAP, RKNPU_DEVICE, "rockchip,rk3588-rknpu"),
     ],
 )
 def test_a_container_needs_no_device_tree(target, build, path, name):
@@ -136,15 +136,15 @@ def test_the_virtual_board_owns_up_in_sysfs_too(target):
 
 @pytest.mark.parametrize("build", list(RknpuBuild))
 def test_rknpu_before_0_8_is_refused_by_name(build):
-    board = WatchedBoard(Target.RKNPU, (0, 7, 2), build)
+    board = WatchedBoard(KernelDriver.RKNPU, (0, 7, 2), build)
     with pytest.raises(DeviceError, match=r"rknpu driver is release 0\.7\.2.*rknpu 0\.8\.0 or later") as raised:
         find_npu(board)
     assert not isinstance(raised.value, NoNpuError) and all(file.closed for file in board.opened)
-    assert find_npu(WatchedBoard(Target.RKNPU, (0, 8, 0), build)).node.version == "0.8.0"
+    assert find_npu(WatchedBoard(KernelDriver.RKNPU, (0, 8, 0), build)).node.version == "0.8.0"
 
 
 def test_the_display_driver_is_asked_only_its_name():
-    board = WatchedBoard(Target.RKNPU)
+    board = WatchedBoard(KernelDriver.RKNPU)
     assert find_npu(board).node.path == "/dev/dri/renderD129"
     assert board.requests[:2] == [("rockchip", abi.Drm.VERSION), ("rknpu", abi.Drm.VERSION)]
     assert [file.closed for file in board.opened] == [True, False]

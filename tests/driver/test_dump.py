@@ -4,7 +4,7 @@ import pytest
 from pydelegate.delegate.devices import open_simulator, open_system
 from pydelegate.errors import DeviceError, InputError
 from pydelegate.npu import abi
-from pydelegate.npu.commands import Target
+from pydelegate.npu.commands import KernelDriver
 from pydelegate.options import Options
 from pydelegate.simulator.engines import EngineChoice
 from pydelegate.simulator.playback import replay
@@ -27,7 +27,7 @@ def test_a_programs_first_run_can_be_replayed(target, case, tmp_path):
 
 def test_a_board_is_credited_and_a_failed_job_expects_nothing(tmp_path):
     (tmp_path / "partition-000.npz").write_text("mine")
-    board, program = WatchedBoard(Target.ROCKET, hangs=1), program_for(Target.ROCKET)
+    board, program = WatchedBoard(KernelDriver.ROCKET, hangs=1), program_for(KernelDriver.ROCKET)
     board.files[abi.COMPATIBLE_PATH] = b"rockchip,rk3588\0"
     device = open_system(Options(dump=tmp_path), board)
     with pytest.raises(DeviceError):

@@ -9,7 +9,7 @@ import pytest
 from pydelegate.driver.device import Device
 from pydelegate.errors import DeviceError
 from pydelegate.npu import abi
-from pydelegate.npu.commands import Target
+from pydelegate.npu.commands import KernelDriver
 from pydelegate.npu.registers import CNA
 from pydelegate.program import Region
 from tests.support.boards import (
@@ -27,11 +27,11 @@ from tests.support.targets import retarget
 @pytest.mark.parametrize(
     ("target", "fault", "message"),
     [
-        (Target.ROCKET, "hangs", "did not finish job 1 of 1, though the kernel reported success.*hung"),
-        (Target.RKNPU, "hangs", "timed out after 1 of 2 tasks.*hung"),
-        (Target.ROCKET, "silences", "did not finish job 1 of 1"),
-        (Target.RKNPU, "silences", "did not finish job 1 of 1"),
-        (Target.ROCKET, "stalls", "still busy after 4.5 s"),
+        (KernelDriver.ROCKET, "hangs", "did not finish job 1 of 1, though the kernel reported success.*hung"),
+        (KernelDriver.RKNPU, "hangs", "timed out after 1 of 2 tasks.*hung"),
+        (KernelDriver.ROCKET, "silences", "did not finish job 1 of 1"),
+        (KernelDriver.RKNPU, "silences", "did not finish job 1 of 1"),
+        (KernelDriver.ROCKET, "stalls", "still busy after 4.5 s"),
     ],
 )
 @pytest.mark.parametrize("good_runs", [0, 1])
@@ -64,7 +64,7 @@ def test_a_hang_in_the_first_of_several_jobs_is_noticed(target, monkeypatch):
 
 
 def test_a_device_that_never_answers_can_still_be_closed():
-    board, program = WatchedBoard(Target.ROCKET, stalls=math.inf), program_for(Target.ROCKET)
+    board, program = WatchedBoard(KernelDriver.ROCKET, stalls=math.inf), program_for(KernelDriver.ROCKET)
     loaded = Device(board).load(program)
     for _ in range(2):
         with pytest.raises(DeviceError, match="still busy"):
@@ -141,7 +141,7 @@ def test_endless_interruptions_end_in_an_error(target):
 
 
 def test_a_reset_for_another_jobs_hang_is_explained():
-    board, program = WatchedBoard(Target.RKNPU), program_for(Target.RKNPU)
+    board, program = WatchedBoard(KernelDriver.RKNPU), program_for(KernelDriver.RKNPU)
     loaded = Device(board).load(program)
 
     def refuse(request, proceed):

@@ -15,7 +15,7 @@ from pydelegate.driver.base import UnservedJobError
 from pydelegate.driver.device import Device
 from pydelegate.driver.leases import CoreLeases
 from pydelegate.npu import abi
-from pydelegate.npu.commands import Target
+from pydelegate.npu.commands import KernelDriver
 from tests.support.boards import WatchedBoard, program_for, program_of_several_jobs, run, run_without_driver
 from tests.support.shared_hang import CRASH, emulate_a_hang, only_the_hung_run_was_lost
 
@@ -111,15 +111,18 @@ def masks_beside(board, held, program):
 
 @pytest.mark.parametrize(("held", "mask"), [((1,), 0), ((0,), 2), ((0, 1), 4)])
 def test_a_job_names_its_core_unless_core_0_is_free(held, mask):
-    assert masks_beside(WatchedBoard(Target.RKNPU), held, program_for(Target.RKNPU)) == [mask]
+    assert masks_beside(WatchedBoard(KernelDriver.RKNPU), held, program_for(KernelDriver.RKNPU)) == [mask]
 
 
 def test_on_a_chip_with_two_cores_a_third_interpreter_waits_for_one_of_them(clock):
-    assert masks_beside(WatchedBoard(Target.RKNPU, two_cores=True), (0, 1), program_for(Target.RKNPU)) == [4, 0]
+    assert masks_beside(WatchedBoard(KernelDriver.RKNPU, two_cores=True), (0, 1), program_for(KernelDriver.RKNPU)) == [
+        4,
+        0,
+    ]
 
 
 def test_a_long_run_does_not_look_like_a_hang(clock):
-    board, program = WatchedBoard(Target.RKNPU), program_of_several_jobs(Target.RKNPU)
+    board, program = WatchedBoard(KernelDriver.RKNPU), program_of_several_jobs(KernelDriver.RKNPU)
     other, waits = Device(board).driver.leases, []
 
     def take_a_second(request, proceed):
@@ -135,7 +138,7 @@ def test_a_long_run_does_not_look_like_a_hang(clock):
 
 
 def test_threads_never_share_a_core():
-    board, program = WatchedBoard(Target.RKNPU), program_for(Target.RKNPU, "ReLU")
+    board, program = WatchedBoard(KernelDriver.RKNPU), program_for(KernelDriver.RKNPU, "ReLU")
     both_have_submitted = threading.Barrier(2, timeout=30)
 
     def meet(request, proceed):

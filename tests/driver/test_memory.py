@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from pydelegate.driver.device import Device
-from pydelegate.npu.commands import Target
+from pydelegate.npu.commands import KernelDriver
 from pydelegate.program import Region
 from pydelegate.simulator.kernel.rknpu import RknpuBuild
 from tests.support.boards import WatchedBoard, both_targets, open_descriptors, program_for, run, run_without_driver
@@ -21,7 +21,7 @@ def check_a_run(device, program):
 
 def test_commands_stay_off_address_zero_for_the_life_of_a_rocket_file():
     """One page takes the address, however often the file is used again."""
-    board, program = WatchedBoard(Target.ROCKET), program_for(Target.ROCKET)
+    board, program = WatchedBoard(KernelDriver.ROCKET), program_for(KernelDriver.ROCKET)
     file = board.open("/dev/accel/accel0")
     file.retire, board.open = lambda: None, lambda path: file
     for _ in range(3):
@@ -43,19 +43,23 @@ def test_each_buffer_has_a_page_of_its_own_after_it(target):
 
 def test_every_page_of_a_fresh_rknpu_buffer_is_written():
     """The model loses results in the others, and this output has many."""
-    board = WatchedBoard(Target.RKNPU)
-    check_a_run(Device(board), program_for(Target.RKNPU, "nearest resize by 4"))
+    board = WatchedBoard(KernelDriver.RKNPU)
+    check_a_run(Device(board), program_for(KernelDriver.RKNPU, "nearest resize by 4"))
     assert board.log == []
 
 
 def test_a_loaded_program_holds_no_descriptor():
-    device, before = Device(WatchedBoard(Target.RKNPU)), open_descriptors()
-    device.load(program_for(Target.RKNPU))
+    device, before = Device(WatchedBoard(KernelDriver.RKNPU)), open_descriptors()
+    device.load(program_for(KernelDriver.RKNPU))
     assert open_descriptors() <= before
 
 
 def test_a_ports_handles_are_never_closed_as_descriptors(monkeypatch):
-    device, program, closed = Device(WatchedBoard(Target.RKNPU, build=RknpuBuild.PORT)), program_for(Target.RKNPU), []
+    device, program, closed = (
+        Device(WatchedBoard(KernelDriver.RKNPU, build=RknpuBuild.PORT)),
+        program_for(KernelDriver.RKNPU),
+        [],
+    )
     monkeypatch.setattr("pydelegate.driver.rknpu.os", type("os", (), {"close": closed.append}))
     check_a_run(device, program)
     assert closed == []

@@ -10,7 +10,7 @@ from pydelegate.driver.base import UnfinishedJobError
 from pydelegate.driver.device import Device
 from pydelegate.errors import DeviceError
 from pydelegate.npu import abi
-from pydelegate.npu.commands import Target
+from pydelegate.npu.commands import KernelDriver
 from tests.support.boards import WatchedBoard, both_targets, program_for, run, run_without_driver
 
 SYNCS = (abi.Rocket.PREP_BO, abi.Rocket.FINI_BO, abi.Rknpu.MEM_SYNC)
@@ -58,6 +58,6 @@ def test_the_driver_keeps_the_caches_rules(target):
 
 
 def test_removing_any_one_sync_is_noticed():
-    lines = set().union(*(session(target)[1] for target in Target))
+    lines = set().union(*(session(target)[1] for target in KernelDriver))
     assert {name for name, _ in lines} == {"base.py", "device.py", "rocket.py", "rknpu.py"}
-    assert [line for line in lines if all(session(target, line)[0] for target in Target)] == []
+    assert [line for line in lines if all(session(target, line)[0] for target in KernelDriver)] == []

@@ -15,7 +15,7 @@ import pytest
 from pydelegate.driver.device import Device
 from pydelegate.driver.system import LinuxFile
 from pydelegate.npu import abi
-from pydelegate.npu.commands import Target
+from pydelegate.npu.commands import KernelDriver
 from tests.support.boards import WatchedBoard, program_of_several_jobs
 from tests.support.shared import ROOT
 
@@ -111,13 +111,13 @@ def test_a_file_outlives_its_killed_process_for_as_long_as_was_asked(tmp_path):
     [("6.18.4-edge-rockchip64", [5, 2]), ("7.2.13", [5, 2]), (None, [5, 2]), ("7.3.0-rc1", []), ("7.10.1", [])],
 )
 def test_only_a_kernel_before_7_3_gets_a_keeper_and_more_jobs_keep_the_file_longer(release, seconds):
-    board, asked = WatchedBoard(Target.ROCKET), []
+    board, asked = WatchedBoard(KernelDriver.ROCKET), []
     board.files[abi.COMPATIBLE_PATH] = b"radxa,rock-5b\0rockchip,rk3588\0"
     if release:
         board.files[abi.KERNEL_RELEASE_PATH] = f"{release}\n".encode()
     device = Device(board)
     device.driver.file.outlive_process = asked.append
     for _ in range(2):
-        device.load(program_of_several_jobs(Target.ROCKET))
+        device.load(program_of_several_jobs(KernelDriver.ROCKET))
     device.close()
     assert asked == seconds

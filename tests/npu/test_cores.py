@@ -2,12 +2,12 @@
 
 import pytest
 
-from pydelegate.npu.commands import Target
+from pydelegate.npu.commands import KernelDriver
 from pydelegate.npu.timing import Workload, stock_timing
 
 
 def estimated_ms(job_cores, *workloads):
-    return stock_timing(Target.RKNPU).estimate_jobs([[workload] for workload in workloads], job_cores).ms
+    return stock_timing(KernelDriver.RKNPU).estimate_jobs([[workload] for workload in workloads], job_cores).ms
 
 
 def test_a_submit_takes_its_barrier_and_its_slowest_core():

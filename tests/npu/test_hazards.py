@@ -8,7 +8,7 @@ import pytest
 
 from pydelegate.driver.device import Device
 from pydelegate.errors import DeviceError, StreamError
-from pydelegate.npu.commands import Command, Enable, Target
+from pydelegate.npu.commands import Command, Enable, KernelDriver
 from pydelegate.npu.decode import decode_job, load_job
 from pydelegate.npu.hazards import Standing, find_hazards
 from pydelegate.npu.hazards.page import with_table
@@ -170,7 +170,7 @@ TESTED_BELOW = {3, 17, 29, 30}
 
 @pytest.mark.parametrize(("number", "case", "changes"), TRIPS, ids=[f"{n} {case}" for n, case, _ in TRIPS])
 def test_a_hazard_is_refused_by_number(number, case, changes):
-    tasks = task_words(program_for(Target.RKNPU, case))[:-1]
+    tasks = task_words(program_for(KernelDriver.RKNPU, case))[:-1]
     decode_job(tasks)
     for register, fields in changes.items():
         tasks[-1] = with_fields(tasks[-1], register, **fields)
@@ -181,7 +181,7 @@ def test_a_hazard_is_refused_by_number(number, case, changes):
 
 @pytest.mark.parametrize(("number", "case", "changes"), TOLERATED, ids=[f"{n} {case}" for n, case, _ in TOLERATED])
 def test_what_others_streams_may_do_is_still_found_as_reported(number, case, changes):
-    words = task_words(program_for(Target.RKNPU, case))[0]
+    words = task_words(program_for(KernelDriver.RKNPU, case))[0]
     assert broken_as_reported(*load_job([words])) == []
     for register, fields in changes.items():
         words = with_fields(words, register, **fields)
@@ -202,7 +202,7 @@ def test_a_capture_shows_each_case_that_our_programs_may_hold(number):
 
 @pytest.mark.parametrize("row", range(10, 33, 3))
 def test_hazard_5_is_refused_exactly_where_two_surfaces_share_an_atom(row):
-    words = with_fields(task_words(program_for(Target.RKNPU, DENSE))[0], CNA.CONV_CON1, group_line_off=1)
+    words = with_fields(task_words(program_for(KernelDriver.RKNPU, DENSE))[0], CNA.CONV_CON1, group_line_off=1)
     first = {y * row + x for y in range(10) for x in range(10)}
     for distance in [*range(2 * row), *range(9 * row - 12, 9 * row + 12)]:
         changed = with_fields(
@@ -215,16 +215,16 @@ def test_hazard_5_is_refused_exactly_where_two_surfaces_share_an_atom(row):
 
 def test_hazard_3_a_count_without_the_trailer():
     with pytest.raises(StreamError, match="hazard 3:"):
-        decode_job([task_words(program_for(Target.ROCKET))[0][:-4]])
+        decode_job([task_words(program_for(KernelDriver.ROCKET))[0][:-4]])
 
 
 def test_a_count_may_run_past_the_start_command():
-    first, second = task_words(program_for(Target.ROCKET))[:2]
+    first, second = task_words(program_for(KernelDriver.ROCKET))[:2]
     assert decode_job([[*first, 0, 0]]) == decode_job([first + second]) == decode_job([first])
 
 
 def test_a_bypassed_bn_needs_no_multiplier():
-    words = task_words(program_for(Target.ROCKET))[0]
+    words = task_words(program_for(KernelDriver.ROCKET))[0]
     fewer = [word for word in words if Command.decode(word).address != DPU.BN_MUL_CFG.address]
     assert len(fewer) < len(words) and decode_job([fewer]) == decode_job([words])
 
@@ -242,7 +242,7 @@ def test_the_words_and_reserved_bits_that_boards_ignore_are_ignored(case, regist
     def with_bits(value):
         return [word | value << 16 if Command.decode(word).address == register.address else word for word in words]
 
-    words = task_words(program_for(Target.RKNPU, case))[0]
+    words = task_words(program_for(KernelDriver.RKNPU, case))[0]
     assert decode_job([[0x0001_0000_0000_0000, 0x8001_0000_0001_7038, *with_bits(stray)]]) == decode_job([words])
     if other := ~(stray | register.defined_bits) & 0xFFFF_FFFF:
         with pytest.raises(StreamError, match="a reserved bit"):
@@ -250,7 +250,7 @@ def test_the_words_and_reserved_bits_that_boards_ignore_are_ignored(case, regist
 
 
 def test_hazard_17_the_second_pad_byte_spoils_the_border_of_odd_channels():
-    program = program_for(Target.ROCKET, DEPTHWISE)
+    program = program_for(KernelDriver.ROCKET, DEPTHWISE)
     sound = run_without_driver(program)
     low_byte_alone = with_first_task_changed(program, CNA.PAD_CON1, pad_value=-7 % 256)
     (wrong,) = run_without_driver(low_byte_alone) != sound
@@ -258,9 +258,9 @@ def test_hazard_17_the_second_pad_byte_spoils_the_border_of_odd_channels():
 
 
 def test_hazard_29_pooling_on_rocket_drops_the_rest_of_the_job():
-    program = replace(program_for(Target.RKNPU, POOL), target=Target.ROCKET)
+    program = replace(program_for(KernelDriver.RKNPU, POOL), target=KernelDriver.ROCKET)
     with pytest.raises(DeviceError, match="though the kernel reported success.*hazard 29"):
-        run(Device(WatchedBoard(Target.ROCKET)).load(program), program)
+        run(Device(WatchedBoard(KernelDriver.ROCKET)).load(program), program)
 
 
 @needs_shared
@@ -287,7 +287,7 @@ def test_hazard_30_a_table_that_can_reach_the_spike_is_found(name, changes, spik
 
 
 def test_hazard_32_a_kernel_that_runs_only_the_first_task_is_noticed():
-    board, program = WatchedBoard(Target.ROCKET), program_for(Target.ROCKET)
+    board, program = WatchedBoard(KernelDriver.ROCKET), program_for(KernelDriver.ROCKET)
     loaded, space = Device(board).load(program), board.opened[0].space
     space.run = lambda streams: space.machine.run(streams[:1])
     with pytest.raises(DeviceError, match="did not finish"):
@@ -318,4 +318,4 @@ def test_no_program_for_the_corpus_trips_a_hazard(path, target):
             words = [next(tasks) for _ in job.tasks]
             assert len(decode_job(words)) == len(job.tasks)
             assert [number for task in load_job(words) for number in broken_as_reported(task)] == []
-            assert target == Target.RKNPU or Enable.POOLING not in {task.enable for task in job.tasks}
+            assert target == KernelDriver.RKNPU or Enable.POOLING not in {task.enable for task in job.tasks}

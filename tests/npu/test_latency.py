@@ -4,7 +4,7 @@ from dataclasses import replace
 import pytest
 
 from pydelegate.errors import InputError
-from pydelegate.npu.commands import Target
+from pydelegate.npu.commands import KernelDriver
 from pydelegate.npu.decode import decode_job
 from pydelegate.npu.elements import FLOAT32, INT4, INT8, INT16, INT32, TFLOAT32
 from pydelegate.npu.latency import compute_cycles, estimate, traffic_bytes
@@ -28,8 +28,8 @@ def own_jobs(name):
 @pytest.mark.parametrize(
     ("name", "target", "published_ms"),
     [
-        ("mesa/mobilenet_v2_1.0_224", Target.ROCKET, 15),
-        ("vendor/mobilenet_v2", Target.RKNPU, 2.2188),
+        ("mesa/mobilenet_v2_1.0_224", KernelDriver.ROCKET, 15),
+        ("vendor/mobilenet_v2", KernelDriver.RKNPU, 2.2188),
     ],
 )
 def test_whole_networks_are_within_a_quarter_of_the_published_times(name, target, published_ms):
@@ -40,7 +40,7 @@ def test_whole_networks_are_within_a_quarter_of_the_published_times(name, target
 def test_cycles_and_traffic_follow_the_vendors_own_estimate():
     with (SHARED / "hardware" / "vendor-estimates.csv").open() as file:
         total = list(csv.DictReader(file))[-1]
-    found = estimate(jobs_of("vendor/mobilenet_v2"), stock_timing(Target.RKNPU))
+    found = estimate(jobs_of("vendor/mobilenet_v2"), stock_timing(KernelDriver.RKNPU))
     assert sum(task.compute_cycles for task in found.tasks) == int(total["npu_cycles"])
     assert found.cycles == pytest.approx(int(total["total_cycles"]), rel=0.02)
     assert found.traffic_bytes == pytest.approx(int(total["ddr_cycles"]) * 23.6, rel=0.02)
@@ -66,7 +66,7 @@ def test_a_pool_costs_its_input():
     [("transpose_to_nhwc", 4, 384), ("transpose_hw", 2, 120), ("fp16_gelu", 8, 240)],
 )
 def test_layout_changes_and_conversions_cost_a_pass_over_their_wider_side(name, cycles_an_atom, atoms):
-    tasks = estimate(jobs_of(f"extended/vendor/{name}"), stock_timing(Target.RKNPU)).tasks
+    tasks = estimate(jobs_of(f"extended/vendor/{name}"), stock_timing(KernelDriver.RKNPU)).tasks
     uploads = 2 * (name == "fp16_gelu")  # a copy of one atom carries the table
     assert sum(task.compute_cycles for task in tasks) == cycles_an_atom * atoms + uploads
 
@@ -83,8 +83,8 @@ def test_a_convolutions_cycles_follow_its_types(read, written, cycles_a_pixel):
 
 @needs_shared
 def test_only_the_task_that_uploads_a_table_pays_for_it():
-    tasks = estimate(jobs_of("extended/vendor/fp16_gelu"), stock_timing(Target.RKNPU)).tasks
-    assert [task.compute_cycles for task in tasks if task.ms > stock_timing(Target.RKNPU).table_upload_ms] == [2]
+    tasks = estimate(jobs_of("extended/vendor/fp16_gelu"), stock_timing(KernelDriver.RKNPU)).tasks
+    assert [task.compute_cycles for task in tasks if task.ms > stock_timing(KernelDriver.RKNPU).table_upload_ms] == [2]
 
 
 def test_weights_that_are_kept_are_not_fetched_again():
@@ -93,7 +93,7 @@ def test_weights_that_are_kept_are_not_fetched_again():
     assert traffic_bytes(task) - traffic_bytes(keeping) == task.source.weight_bytes
 
 
-@pytest.mark.parametrize(("target", "more_submits"), [(Target.ROCKET, 0), (Target.RKNPU, 1)])
+@pytest.mark.parametrize(("target", "more_submits"), [(KernelDriver.ROCKET, 0), (KernelDriver.RKNPU, 1)])
 def test_a_second_job_pays_for_a_submit_only_where_it_needs_one(target, more_submits):
     job = own_jobs("conv3x3_same")[0]
     apart, together = estimate([job, job], stock_timing(target)), estimate([job + job], stock_timing(target))
@@ -104,12 +104,12 @@ def test_a_second_job_pays_for_a_submit_only_where_it_needs_one(target, more_sub
 def test_chained_tasks_start_sooner():
     job = own_jobs("conv3x3_same")[0]
     assert (
-        estimate([3 * job], stock_timing(Target.RKNPU).at_clock(200)).ms
-        < estimate([3 * job], stock_timing(Target.ROCKET)).ms - 0.09
+        estimate([3 * job], stock_timing(KernelDriver.RKNPU).at_clock(200)).ms
+        < estimate([3 * job], stock_timing(KernelDriver.ROCKET)).ms - 0.09
     )
 
 
-@pytest.mark.parametrize("target", Target)
+@pytest.mark.parametrize("target", KernelDriver)
 def test_a_tiny_job_takes_its_published_time(target):
     tiny = convolution((1, 1, 16), 16, INT8, INT8).words()
     assert estimate([[tiny]], stock_timing(target)).ms == pytest.approx(0.054, abs=0.001)
@@ -118,7 +118,7 @@ def test_a_tiny_job_takes_its_published_time(target):
 def test_the_clock_speeds_up_work_until_memory_limits_it():
     jobs = own_jobs("conv3x3_split_rows")
     slow, fast, faster, fastest = (
-        estimate(jobs, stock_timing(Target.RKNPU).at_clock(mhz)).ms for mhz in (200, None, 1e6, 1e7)
+        estimate(jobs, stock_timing(KernelDriver.RKNPU).at_clock(mhz)).ms for mhz in (200, None, 1e6, 1e7)
     )
     assert slow > 2 * fast > 2 * faster
     assert faster == fastest

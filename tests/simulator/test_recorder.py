@@ -3,7 +3,7 @@ from contextlib import closing
 import numpy as np
 import pytest
 
-from pydelegate.npu.commands import Target
+from pydelegate.npu.commands import KernelDriver
 from pydelegate.simulator.engines import EngineChoice
 from pydelegate.simulator.playback import load_machine, run_capture
 from pydelegate.simulator.recorder import Recorder
@@ -25,7 +25,7 @@ from tests.support.shared import SHARED, needs_shared
 )
 def test_a_recording_of_any_mode_expects_its_results_and_replays(tmp_path, name, dtype):
     original = load_capture(SHARED / "captures" / "extended" / f"{name}.npz")
-    recorder = Recorder(CaptureFolder(tmp_path, "submit"), "a test", Target.RKNPU)
+    recorder = Recorder(CaptureFolder(tmp_path, "submit"), "a test", KernelDriver.RKNPU)
     with closing(load_machine(original, EngineChoice())) as machine, recorder.watch(machine, original.jobs):
         for job in original.jobs:
             machine.run(job)

@@ -4,7 +4,7 @@ import random
 import pytest
 
 from pydelegate.errors import InputError
-from pydelegate.npu.commands import Target
+from pydelegate.npu.commands import KernelDriver
 from pydelegate.streams.listing import list_job
 from pydelegate.streams.rknn import read_rknn
 from pydelegate.tools.disasm import disassemble
@@ -83,7 +83,7 @@ def test_a_mutated_file_gives_a_listing_or_a_clean_error(path):
             assert "\n" not in str(error)
             outcomes.add("refused")
             continue
-        listed = list_job([task.words for task in tasks], [""] * len(tasks), Target.RKNPU)
+        listed = list_job([task.words for task in tasks], [""] * len(tasks), KernelDriver.RKNPU)
         assert [tuple(c.encode() for c in task.commands) for task in listed] == [task.words for task in tasks]
         outcomes.add("listed")
     assert outcomes == {"refused", "listed"}

@@ -7,7 +7,7 @@ from unittest import mock
 
 import pydelegate
 from pydelegate.delegate import state_of
-from pydelegate.npu.commands import Target
+from pydelegate.npu.commands import KernelDriver
 from pydelegate.npu.registers import PC
 from pydelegate.simulator import faults
 from pydelegate.simulator.engines import EngineChoice
@@ -22,7 +22,7 @@ STRIDE_2 = "CNA.CONV_CON3.conv_x_stride=2"
 def board_with(target, *tasks, **others):
     """`tasks` are faults, as objects or as `emulate` takes them. The board's `log` gets a line for each hang."""
     tasks = [parse_task_fault(each) if isinstance(each, str) else each for each in tasks]
-    board = WatchedBoard(Target(target), tasks=tasks, **others)
+    board = WatchedBoard(KernelDriver(target), tasks=tasks, **others)
     board.environment.engine = EngineChoice("native")
     return board
 

@@ -23,7 +23,7 @@ from pathlib import Path
 import numpy as np
 
 from pydelegate.errors import StreamError
-from pydelegate.npu.commands import Command, Target
+from pydelegate.npu.commands import Command, KernelDriver
 from pydelegate.npu.registers import BY_ADDRESS
 from pydelegate.simulator.engines import EngineChoice
 from pydelegate.simulator.machine import Machine
@@ -121,7 +121,7 @@ def mutated_machine(capture, strict, rng):
         if not strict:
             words[rng.randrange(len(words))] = 0
     if rng.random() < 0.05:  # a listing takes any words at all
-        list_job([machine.words(stream) for stream in job], [""] * len(job), Target.RKNPU)
+        list_job([machine.words(stream) for stream in job], [""] * len(job), KernelDriver.RKNPU)
     if rng.random() < 0.05:
         index = rng.randrange(len(job))
         address, words = job[index].address + rng.choice([0, 0, 8, 16, 1 << 20]), job[index].words + rng.randint(-4, 4)

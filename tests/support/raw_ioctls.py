@@ -4,7 +4,7 @@ import struct
 
 import pytest
 
-from pydelegate.npu.commands import Target
+from pydelegate.npu.commands import KernelDriver
 from pydelegate.npu.registers import DPU, DPU_RDMA
 from pydelegate.simulator.board import Board
 from pydelegate.simulator.engines import EngineChoice
@@ -40,6 +40,6 @@ def error_of(function, *arguments, **keywords):
 
 def copy_task(source, destination):
     """Commands that copy 16 bytes: the task that ends each of our jobs."""
-    words = task_words(program_for(Target.ROCKET))[-1]
+    words = task_words(program_for(KernelDriver.ROCKET))[-1]
     words = with_fields(words, DPU_RDMA.SRC_BASE_ADDR, src_base_addr=source)
     return with_fields(words, DPU.DST_BASE_ADDR, dst_base_addr=destination)

@@ -18,7 +18,7 @@ from pydelegate.driver.base import UnfinishedJobError
 from pydelegate.driver.device import Device
 from pydelegate.driver.leases import TIMEOUT_MS, CoreLeases
 from pydelegate.driver.system import Linux
-from pydelegate.npu.commands import Target
+from pydelegate.npu.commands import KernelDriver
 from tests.support.boards import program_for, run, run_without_driver
 from tests.support.shared import ROOT
 
@@ -48,7 +48,7 @@ def share_the_npu(seed, guarded):
     """Runs under `emulate`. Even seeds leave every core to the driver, as the guide recommends."""
     if not guarded:
         CoreLeases.take = lambda self, cores: 0
-    program, rng, fork = program_for(Target.RKNPU, "ReLU"), random.Random(seed), get_context("fork")
+    program, rng, fork = program_for(KernelDriver.RKNPU, "ReLU"), random.Random(seed), get_context("fork")
     shared = (program, run_without_driver(program), fork.Barrier(PROCESSES))
     workers = [
         fork.Process(target=_invoke_in_a_loop, args=(rng.random(), rng.choice(_CORES) if seed % 2 else (), *shared))

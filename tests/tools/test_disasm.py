@@ -3,7 +3,7 @@ from dataclasses import replace
 
 import pytest
 
-from pydelegate.npu.commands import Target
+from pydelegate.npu.commands import KernelDriver
 from pydelegate.npu.registers import BY_ADDRESS, CNA, DPU
 from pydelegate.streams.capture import load_capture
 from pydelegate.streams.diff import diff_tasks
@@ -102,7 +102,7 @@ def test_a_tolerated_hazard_is_a_warning():
 
 def test_a_broken_task_does_not_hide_the_next():
     words = capture_jobs(load_capture(SMALL_CAPTURE))[0][0]
-    cut, stray, whole = list_job([words[:-4], [0x1234, *words], words], [""] * 3, Target.ROCKET)
+    cut, stray, whole = list_job([words[:-4], [0x1234, *words], words], [""] * 3, KernelDriver.ROCKET)
     assert "hazard 3" in cut.hazards[0]
     assert (stray.commands[0].name, "no known register" in stray.undecoded) == ("UNKNOWN", True)
     assert (whole.index, whole.undecoded, whole.summary[:8]) == (2, None, "conv 3x3")

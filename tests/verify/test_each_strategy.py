@@ -5,7 +5,7 @@ from functools import cache
 import pytest
 
 from pydelegate.compiler.catalogue import STRATEGIES
-from pydelegate.npu.commands import Target
+from pydelegate.npu.commands import KernelDriver
 from pydelegate.verify.cases import CASES_BY_STRATEGY
 from synthetic.graphs import model_of
 from tests.support.boards import program_for
@@ -16,7 +16,7 @@ from tests.support.running import registers_of
 @cache
 def smallest_use(name, target):
     """A model, and the registers of its last task with the strategy, a bound and options; or None, on this target."""
-    cores = {case: case.cores if target == Target.RKNPU else 1 for case in CASES_BY_STRATEGY[name]}
+    cores = {case: case.cores if target == KernelDriver.RKNPU else 1 for case in CASES_BY_STRATEGY[name]}
     programs = {case: program_for(target, case.name, count) for case, count in cores.items()}
     for case in sorted(programs, key=lambda case: sum(programs[case].sizes.values())):
         registers = (task for job in registers_of(programs[case]) for task in job)
@@ -32,7 +32,7 @@ def smallest_use(name, target):
 @pytest.mark.parametrize("hangs", [False, True], ids=["wrong", "hang"])
 @pytest.mark.parametrize("name", STRATEGIES)
 def test_a_fault_costs_speed_and_never_a_wrong_answer(name, hangs, tmp_path, capsys):
-    uses = {target: use for target in Target if (use := smallest_use(name, target))}
+    uses = {target: use for target in KernelDriver if (use := smallest_use(name, target))}
     assert uses
     for target, (model, registers, bound, options) in uses.items():
         board = board_with(target, fault_on(registers, hangs))

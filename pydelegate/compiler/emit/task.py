@@ -40,7 +40,7 @@ def _command(register: Register, **fields: int) -> int:
 
 
 class TaskWriter:
-    """`words` lacks the trailer. A register that is not written is zero."""
+    """Collects one task's commands, without the trailer. A register that is not written is zero."""
 
     def __init__(self, enable: Enable) -> None:
         self.enable = enable

@@ -28,7 +28,7 @@ class Affine:
 
 
 class Scale(NamedTuple):
-    """multiplier / 2^shift"""
+    """The fixed-point factor multiplier / 2^shift."""
 
     multiplier: int = 1
     shift: int = 0
@@ -125,7 +125,7 @@ class Conv:
 
 @dataclass(frozen=True)
 class Elementwise:
-    """The DPU alone, from memory to memory."""
+    """A layer that only applies post-ops: the DPU alone, from memory to memory."""
 
     source: View
     output: View
@@ -165,7 +165,7 @@ Layer = Conv | Elementwise | MaxPool | BlockTranspose
 
 
 class Slot(NamedTuple):
-    """Stages run one after another, and the cores of one at the same time."""
+    """When and where a task runs. Stages run one after another, and the cores of one at the same time."""
 
     stage: int = 0
     core: int = 0
@@ -173,7 +173,7 @@ class Slot(NamedTuple):
 
 
 class ScheduledTask(NamedTuple):
-    """A layer or one of its tiles, and how it came about."""
+    """A layer, or after tiling a task, with where it came from and its slot."""
 
     layer: Layer
     nodes: tuple[int, ...]

@@ -62,7 +62,7 @@ class Layout:
         """Make a layout with its neighbouring factors merged, so that equal layouts compare equal."""
         merged: list[Factor] = []
         for factor in factors:
-            if merged and merged[-1][1:] == (factor.size * factor.stride, factor.in_lanes):
+            if merged and merged[-1].stride == factor.size * factor.stride and merged[-1].in_lanes == factor.in_lanes:
                 merged[-1] = Factor(merged[-1].size * factor.size, factor.stride, factor.in_lanes)
             elif factor.size > 1:
                 merged.append(factor)

@@ -81,7 +81,7 @@ class Span:
         return axes
 
     def untangled(self, shape: Shape) -> Iterator[tuple[int, list[Along]]]:
-        """Take a span apart as `by_axis` does, but in as many smaller spans as it takes. Yields each one's start too."""
+        """Take a span apart as `by_axis` does, in as many smaller spans as it takes, each with its source's start."""
         try:
             yield self.source, self.by_axis(shape)
         except TangledError:

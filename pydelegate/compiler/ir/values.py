@@ -81,6 +81,10 @@ class Image(NamedTuple):
         """Read a shape as an image. Missing axes are 1, and all before the last three count as the batch."""
         return cls(math.prod(shape[:-3]), *(1, 1, 1, *shape)[-3:])
 
+    @property
+    def size(self) -> tuple[int, int]:
+        return self.height, self.width
+
 
 def is_float(tensor: Tensor) -> bool:
     return tensor.dtype == "float32"

@@ -51,6 +51,10 @@ class View(NamedTuple):
         return -(-self.channels // self.element.lanes)
 
     @property
+    def size(self) -> Pair:
+        return self.height, self.width
+
+    @property
     def pixels(self) -> int:
         return self.height * self.width
 

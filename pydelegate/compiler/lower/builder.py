@@ -11,7 +11,7 @@ from pydelegate.compiler.ir.layout import Factor, Layout, Order
 from pydelegate.compiler.ir.values import Image, Shape, Value
 from pydelegate.compiler.ir.views import Storage, View, constant_view, new_view
 from pydelegate.compiler.lower.layer_list import LayerList
-from pydelegate.compiler.lower.relayout import Grid, Placed, relayout
+from pydelegate.compiler.lower.relayout import Placed, ViewShape, relayout
 from pydelegate.compiler.refusals import RELAYOUT_PAYS, CompileError
 from pydelegate.compiler.target import Target
 from pydelegate.npu.alignment import round_up
@@ -29,7 +29,7 @@ class ImageForm(NamedTuple):
 
 
 class Builder(LayerList):
-    """A value stays where its producer left it, until a reader asks for it in another order."""
+    """Tracks where each value lies. It stays where its producer left it, until a reader asks for another order."""
 
     def __init__(self, target: Target, images: Mapping[Value, ImageForm]) -> None:
         super().__init__(target)
@@ -74,7 +74,7 @@ class Builder(LayerList):
             return constant_in_order(value.data.reshape(shape), order, value.element)
         return self.laid_out(value, order.layout(shape), order.grid(shape))
 
-    def laid_out(self, value: Value, layout: Layout, grid: Grid) -> View:
+    def laid_out(self, value: Value, layout: Layout, grid: ViewShape) -> View:
         placed = self.placed(value)
         if placed.view.packed or placed.view.blocks:
             return placed.view
@@ -89,7 +89,7 @@ class Builder(LayerList):
         return self._moved[placed, layout].reshaped(*grid[:2])
 
     def in_rows(self, value: Value, depth: int) -> tuple[View, list[Factor]]:
-        """Return the value with each run of `depth` values as a pixel's channels, and the order that the pixels have."""
+        """Return the value with each run of `depth` values as a pixel's channels, and the pixels' present order."""
         shape: Shape = (value.size // depth, depth)
         rows = (self.placed(value).layout.by_axis(shape) or [[Factor(shape[0], 1)]])[0]
         shape = (*(factor.size for factor in rows), depth)

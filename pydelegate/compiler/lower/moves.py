@@ -57,7 +57,7 @@ def transposed_blocks(layers: LayerList, source: View) -> View:
 def move_atoms(layers: LayerList, source: View, output: View, loops: Sequence[Axis]) -> None:
     """Copy the atoms that the loops reach from each view's start. One task takes three loops."""
     loops = merged_axes(loops)
-    columns = loops.pop() if loops and loops[-1][1:] == (1, 1) else Axis(1, 1, 1)
+    columns = loops.pop() if loops and loops[-1].source == loops[-1].destination == 1 else Axis(1, 1, 1)
     rows, surfaces = _largest_task(loops, columns.size, layers.target)
     others = [loop for loop in loops if loop not in (rows, surfaces)]
     layers.expect(math.prod(loop.size for loop in others))

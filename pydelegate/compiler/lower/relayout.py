@@ -26,7 +26,7 @@ from pydelegate.compiler.refusals import RELAYOUT_PAYS
 from pydelegate.npu.alignment import ceil_div, round_up
 from pydelegate.npu.elements import ATOM_BYTES
 
-Grid = tuple[int, int, int]  # rows, columns, channels
+ViewShape = tuple[int, int, int]  # rows, columns, channels
 Pairs = Sequence[tuple[Factor, Factor]]  # of the source and of the destination
 
 # For one selection: so many bytes, and so many times the value's own. A detour costs a few more tasks, so it is taken
@@ -35,7 +35,7 @@ _WEIGHT_BUDGETS = ((2 << 20, 4), (16 << 20, 16))
 
 
 class Placed(NamedTuple):
-    """Of the view, only the address, the type and the pitch of the surfaces count. The layout says the rest."""
+    """Where a value lies. The view gives only the address, the type and the surfaces' pitch; the layout the rest."""
 
     view: View
     layout: Layout
@@ -45,7 +45,7 @@ class _OverBudgetError(Exception):
     """A selection would need more weights than this attempt allows."""
 
 
-def relayout(layers: LayerList, placed: Placed, destination: Layout, grid: Grid) -> View:
+def relayout(layers: LayerList, placed: Placed, destination: Layout, grid: ViewShape) -> View:
     """Return a view of `grid` that holds the value as `destination` says, by the shortest route with few weights."""
     if placed.layout == destination:
         return _at(placed, grid, placed.view.surface)
@@ -65,12 +65,12 @@ def relayout(layers: LayerList, placed: Placed, destination: Layout, grid: Grid)
     raise RELAYOUT_PAYS.error(f"rearranging its {value_bytes} bytes takes over {budget >> 20} MiB of weights")
 
 
-def _grid_of(layout: Layout) -> Grid:
+def _grid_of(layout: Layout) -> ViewShape:
     pixels = extent(factor for factor in layout.factors if not factor.in_lanes)
     return 1, pixels, extent(factor for factor in layout.factors if factor.in_lanes)
 
 
-def _directly(layers: LayerList, placed: Placed, destination: Layout, grid: Grid, budget: int) -> View:
+def _directly(layers: LayerList, placed: Placed, destination: Layout, grid: ViewShape, budget: int) -> View:
     """Move a value between two layouts that share their factors. No selection takes more weights than `budget`."""
     view, lanes = placed.view, placed.view.lanes
     if placed.layout == destination:
@@ -130,7 +130,7 @@ def _loop(view: View, source: Factor, destination: int) -> Axis:
     )
 
 
-def _at(placed: Placed, grid: Grid, surface: int) -> View:
+def _at(placed: Placed, grid: ViewShape, surface: int) -> View:
     """Return a view that starts with the atom of the first value."""
     view, layout = placed
     offset = view.offset + (layout.first_channel // view.lanes * view.surface + layout.first_pixel) * ATOM_BYTES
@@ -150,7 +150,7 @@ def _select_lanes(layers: LayerList, source: View, output: View, pairs: Pairs, f
     select(layers, source, output, indices)
 
 
-def _lined_up(layers: LayerList, placed: Placed, pairs: Pairs, grid: Grid, budget: int) -> Placed:
+def _lined_up(layers: LayerList, placed: Placed, pairs: Pairs, grid: ViewShape, budget: int) -> Placed:
     """Keep the pixels. Put what stays in the lanes where the destination has it, and the rest atoms apart."""
     view, layout = placed
     lanes, first = view.lanes, layout.first_channel % view.lanes

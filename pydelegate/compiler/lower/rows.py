@@ -31,7 +31,7 @@ STRATEGIES = (SHARED_PIXELS,)
 
 
 class Rows:
-    """A pixel for each row. A row's number fills an atom."""
+    """Works on rows that have a pixel each. A row's one number, such as its sum, fills an atom."""
 
     def __init__(self, layers: LayerList) -> None:
         self.layers = layers
@@ -67,7 +67,7 @@ class Rows:
 
 
 class SharedRows(Rows):
-    """So many rows to a pixel. Each one's number has a lane."""
+    """Works on rows that lie `count` to a pixel. Each row's one number has a lane."""
 
     def __init__(self, layers: LayerList, count: int) -> None:
         super().__init__(layers)

@@ -41,7 +41,7 @@ SLOPES = Strategy(
 
 @dataclass(frozen=True)
 class Rescale(Operator):
-    """To the result's scale and zero point, and then within an activation's bounds."""
+    """Moves values to the result's scale and zero point, and then clamps them to an activation's bounds."""
 
     activation: Activation = Activation.NONE
 

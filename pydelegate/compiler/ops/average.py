@@ -49,7 +49,7 @@ class _Run(NamedTuple):
 
 @dataclass(frozen=True)
 class Average(Operator):
-    """Of the real pixels in each window."""
+    """Averages the real pixels in each window."""
 
     window: Pair
     stride: Pair
@@ -143,7 +143,7 @@ def _dither_grid(wanted: float) -> Pair:
 def _read_pool(op: Operation) -> Average:
     # TFLite's pools work on the stored bytes, whatever the scales.
     zero = quant_of(op.input(0)).zero
-    return Average(op.window, op.stride, Image.of(op.output.shape)[1:3], (zero, zero), activation=op.activation)
+    return Average(op.window, op.stride, Image.of(op.output.shape).size, (zero, zero), activation=op.activation)
 
 
 SUPPORTS = (

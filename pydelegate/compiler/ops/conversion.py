@@ -13,7 +13,7 @@ from pydelegate.graph import Operation
 
 @dataclass(frozen=True)
 class Convert(Operator):
-    """Between 8 bits and float."""
+    """Converts between 8 bits and float."""
 
     def lower(self, builder: Builder, node: Node) -> None:
         order, quant = builder.natural_order(node.source), node.output.quant

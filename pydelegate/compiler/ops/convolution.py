@@ -71,7 +71,7 @@ class Conv2D(Weighted):
         source, before, after = builder.image(node.source), Image.of(node.source.shape), Image.of(node.output.shape)
         grid, layout = (after.batch * after.height, after.width, after.channels), Layout.plain(node.output.shape)
         window = (self.stride, self.dilation, self.upsampling, self.padding)
-        geometry = Geometry([source], after[1:3], grid, layout, np.asarray, self.depthwise, *window)
+        geometry = Geometry([source], after.size, grid, layout, np.asarray, self.depthwise, *window)
         if source.blocks:
             arrange = partial(_for_blocks, padding=self.padding, blank=self.filter.zero)
             padding = (ceil_div(self.padding[0], 2), ceil_div(self.padding[1], 2))
@@ -82,7 +82,7 @@ class Conv2D(Weighted):
             )
         elif not self.depthwise and self.filter.values.shape[3] < before.channels:
             geometry = self._grouped(geometry, before.channels // self.filter.values.shape[3])
-        if self.is_pointwise and before[1:3] == after[1:3] and not source.packed:
+        if self.is_pointwise and before.size == after.size and not source.packed:
             return geometry._replace(output_size=grid[:2])
         if before.batch > 1 and self._may_stack(builder, source) and self._gains_from_stacking(builder, node, geometry):
             return self._stacked(builder, node, geometry)
@@ -178,8 +178,8 @@ def _read(op: Operation, depthwise: bool) -> Conv2D:
     conv = Conv2D(filter=weights, activation=op.activation, depthwise=depthwise, stride=op.stride, dilation=op.dilation)
     top, left = map(
         leading_padding,
-        Image.of(op.input(0).shape)[1:3],
-        Image.of(op.output.shape)[1:3],
+        Image.of(op.input(0).shape).size,
+        Image.of(op.output.shape).size,
         conv.receptive_field,
         conv.stride,
     )

@@ -42,7 +42,7 @@ COMPUTED_BIAS = Strategy(
 )
 
 
-class _Operand(NamedTuple):
+class _Matrices(NamedTuple):
     """A value taken for a stack of matrices, whose rows are summed along."""
 
     value: Value
@@ -78,7 +78,7 @@ class Product(Operator):
 
     def lower(self, builder: Builder, node: Node) -> None:
         first, second = (
-            _Operand(value, (math.prod(shape[:-2]), shape[-2], shape[-1]), axis % 3)
+            _Matrices(value, (math.prod(shape[:-2]), shape[-2], shape[-1]), axis % 3)
             for value, shape, axis in zip(node.inputs, self.shapes, self.summed, strict=True)
         )
         batch = np.broadcast_shapes(*(shape[:-2] for shape in self.shapes))
@@ -100,7 +100,8 @@ class Product(Operator):
             [output.channel_range(n * columns, columns) for n in range(shape[0])] if beside else output.items(shape[0])
         )
 
-        builder.expect(shape[0] + second.shape[0] * bool(first.value.quant.zero))  # the products, and their biases
+        biases = second.shape[0] if first.value.quant.zero else 0
+        builder.expect(shape[0] + biases)
         features = first.matrices(builder)
         with builder.using(COMPUTED_WEIGHTS):
             zero = second.value.quant.zero

@@ -48,7 +48,7 @@ class WindowMaximum(Operator):
 
     def lower(self, builder: Builder, node: Node) -> None:
         before, after = Image.of(node.source.shape), Image.of(node.output.shape)
-        top, left = map(leading_padding, before[1:3], after[1:3], self.window, self.stride)
+        top, left = map(leading_padding, before.size, after.size, self.window, self.stride)
         # Where no window crosses from one image into the next, the batch is one tall image.
         images = (
             1 if before.height == after.height * self.stride[0] and self.window[0] <= self.stride[0] else before.batch

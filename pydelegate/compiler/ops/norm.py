@@ -40,7 +40,7 @@ L2_NORM = Strategy(
 
 @dataclass(frozen=True, eq=False)
 class Norm(Operator):
-    """gains·d / √(mean(d²) + epsilon) + offsets, over the last axis."""
+    """Computes gains·d / √(mean(d²) + epsilon) + offsets, over the last axis."""
 
     centred: bool  # d is x less its mean, and not x itself
     epsilon: float

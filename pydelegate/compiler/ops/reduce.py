@@ -82,7 +82,7 @@ class Sum(Operator):
 
 @dataclass(frozen=True)
 class Maximum(Operator):
-    """Of the stored values, as in TFLite."""
+    """Takes the maximum of the stored values, as in TFLite."""
 
     axes: tuple[int, ...]
 

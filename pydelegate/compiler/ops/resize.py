@@ -80,7 +80,7 @@ class Resize(Operator):
             builder.assign(node.output, self._nearest(builder, source, before, after))
 
     def _doubles(self, builder: Builder, before: Image, after: Image) -> bool:
-        doubles = after[1:3] == (2 * before.height, 2 * before.width) and not self.align_corners
+        doubles = after.size == (2 * before.height, 2 * before.width) and not self.align_corners
         return doubles and builder.allows(INTERLEAVED)
 
     def _by_matrices(self, builder: Builder, node: Node) -> None:
@@ -115,7 +115,7 @@ class Resize(Operator):
         return np.minimum(np.floor(positions.astype(np.float64) + self.align_corners / 2), size - 1).astype(np.intp)
 
     def _nearest(self, builder: Builder, source: View, before: Image, after: Image) -> View:
-        rows, columns = map(self._nearest_indices, before[1:3], after[1:3])
+        rows, columns = map(self._nearest_indices, before.size, after.size)
         with builder.using(REPEATING_COPIES):
             wider = _gather(builder, source, before.width, columns, 1)
             return _gather(builder, wider, before.height, rows, after.width)

@@ -25,7 +25,7 @@ from pydelegate.compiler.ir.values import (
 from pydelegate.compiler.ir.views import Pair, View, like, new_view
 from pydelegate.compiler.lower.basics import clamped
 from pydelegate.compiler.lower.builder import Builder
-from pydelegate.compiler.lower.relayout import Grid, Placed
+from pydelegate.compiler.lower.relayout import Placed, ViewShape
 from pydelegate.compiler.ops.common import QUANTISE
 from pydelegate.compiler.quantize.epilogue import Epilogue, rescaled
 from pydelegate.compiler.quantize.scales import ERROR_BUDGET, Sums
@@ -81,7 +81,7 @@ class Geometry(NamedTuple):
 
     sources: list[View]  # each makes as many of the result's pixels
     output_size: Pair
-    grid: Grid  # of the whole result, which lies as `layout` says
+    grid: ViewShape  # of the whole result, which lies as `layout` says
     layout: Layout
     arrange: Callable[[NDArray[Any]], NDArray[Any]] = np.asarray  # the filter's values, for these sources
     depthwise: bool = False

@@ -23,7 +23,7 @@ from pydelegate.program import Region
 ALIGNMENT = 64  # a cache line, and what both other compilers keep
 
 Lifetimes = dict[Storage, list[int]]  # the indices of the first and last task that touch each
-Placed = tuple[dict[Storage, int], int]  # each one's offset, and the bytes that all take
+_Offsets = tuple[dict[Storage, int], int]  # each one's offset, and the bytes that all take
 
 
 IN_PLACE = Strategy(
@@ -131,7 +131,7 @@ def _is_merged_away(task: Layer, merges: dict[Storage, Merge], sizes: dict[Stora
     return merges.get(merge.part) is merge
 
 
-def _place_scratch(slots: Sequence[Slot], lifetimes: Lifetimes, sizes: dict[Storage, int]) -> Placed:
+def _place_scratch(slots: Sequence[Slot], lifetimes: Lifetimes, sizes: dict[Storage, int]) -> _Offsets:
     """Place the scratch storages, given that only a barrier orders the tasks of different cores.
 
     So in a stage for several, whatever one core alone uses lies in an arena of its own, where it is reused as usual.
@@ -160,7 +160,7 @@ def _place_scratch(slots: Sequence[Slot], lifetimes: Lifetimes, sizes: dict[Stor
     return offsets, size
 
 
-def _first_fit(lifetimes: Lifetimes, sizes: dict[Storage, int]) -> Placed:
+def _first_fit(lifetimes: Lifetimes, sizes: dict[Storage, int]) -> _Offsets:
     """Put each storage in the first gap that holds it, in the order of first use."""
     live: list[tuple[int, int, int]] = []  # a heap of last use, offset and end
     gaps = [(0, sys.maxsize)]  # searched in place of the blocks, of which a batch of products keeps thousands alive

@@ -59,18 +59,18 @@ FEW_KERNELS = Strategy(
 STRATEGIES = (SPREAD_BY_COPY, PAD_BY_COPY, ROWS_AS_CHANNELS, INTERLACED, FEW_KERNELS)
 
 
-def legalise(work: Sequence[ScheduledTask], target: Target) -> list[ScheduledTask]:
+def legalise(lowered: Sequence[ScheduledTask], target: Target) -> list[ScheduledTask]:
     layers, blame = _Legal(target), Blame()
-    for layer, nodes, strategies, *_ in work:
-        with blame.on(nodes):
-            layers.begin(nodes, strategies)
-            layers.add(layer)
+    for each in lowered:
+        with blame.on(each.nodes):
+            layers.begin(each.nodes, each.strategies)
+            layers.add(each.layer)
     blame.settle()
     return layers.entries
 
 
 class _Legal(LayerList):
-    """What a legaliser adds is checked in its turn."""
+    """A list that legalises each layer as it is added, and so also those that a legaliser adds."""
 
     def add(self, layer: Layer, *strategies: Strategy) -> None:
         if isinstance(layer, Elementwise) and layer.output.width > self.chip.max_table_columns:
@@ -193,7 +193,7 @@ def _in_other_rows(layer: _PixelByPixel, widths: Iterable[int]) -> _PixelByPixel
     source: View = layer.source
     second: SecondInput | None = None if layer.post.second and layer.post.second.broadcast else layer.post.second
     views = [source, layer.output, *([second.view] if second else [])]
-    if not all(view.is_dense and view[2:4] == source[2:4] for view in views):
+    if not all(view.is_dense and view.size == source.size for view in views):
         return None
     width = next((width for width in widths if source.pixels % width == 0), source.width)
     if width == source.width:

@@ -4,7 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 
-from pydelegate.compiler.cost import program_estimate
+from pydelegate.compiler.cost import program_estimate, stage_ms
 from pydelegate.compiler.plan import Partition, Plan
 from pydelegate.compiler.plan.grouping import group_nodes
 from pydelegate.compiler.plan.mincut import cheapest_side
@@ -83,7 +83,7 @@ def _best_cut(plan: Plan, costs: _Costs) -> dict[int, Refusal]:
     place = {index: number for number, unit in enumerate(units) for index in unit}
     gains = [sum(costs.npu_ms[index] - costs.cpu_ms[index] for index in unit) for unit in units]
     ties = list(_ties(plan, place, cpu := len(units)))
-    partition_ms = run_ms(plan.settings.target) + plan.settings.target.timing.job_ms
+    partition_ms = run_ms(plan.settings.target) + stage_ms(plan.settings.target, 1)
     nodes_ms = sum(costs.npu_ms.values()) + sum(costs.cpu_ms[index] for index in plan.refusals)
 
     def foreseen_ms(side: Collection[int]) -> float:
@@ -113,7 +113,7 @@ def _is_layer(op: Operation) -> bool:
 
 
 def _units(plan: Plan) -> list[list[int]]:
-    """Return the claimed nodes, in the sets that are computed as one. Those that give constants follow their readers."""
+    """Group the claimed nodes that are computed as one. Those that give constants follow their readers."""
     unit_of: dict[int, list[int]] = {}
     for origins in (node.origins for part in plan.partitions for node in part.rewritten.nodes):
         unit = sorted({other for index in origins for other in unit_of.get(index, [index])})

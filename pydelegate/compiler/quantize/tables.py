@@ -67,7 +67,7 @@ def _in_steps(real: Floats, quant: Quant) -> Floats:
 
 @dataclass(frozen=True, eq=False)
 class SharedTable:
-    """It uses the upper half alone, so that BN, which clamps only from zero upward, can clamp the index."""
+    """A table for several layers. It uses only the upper half, where BN, which clamps from zero, can clamp indices."""
 
     function: Function
     low: float
@@ -122,7 +122,7 @@ class TableUse:
         return 0 if self.rounding else self.curve.source.zero
 
     def _into(self, table: SharedTable) -> Affine:
-        """Return the BN post-op that turns steps into the table's indices, and clamps them if they are not yet clamped."""
+        """Return the BN post-op that turns steps into the table's indices, and clamps them if need be."""
         source, origin = self.curve.source, -table.low / table.per_index
         gain = source.scale / table.per_index
         # BN adds before it shifts, so the shift is no more than leaves its addend 31 bits.

@@ -68,17 +68,17 @@ class _Site(NamedTuple):
     follows_another_table: bool  # a softmax or a float's function has uploaded its own since the last site
 
 
-class _Choice(NamedTuple):
+class _Option(NamedTuple):
     is_fused: bool
     use: TableUse | None  # None for a leaky ReLU in a task of its own, which needs no table
 
 
-class _Choices(NamedTuple):
+class _Selection(NamedTuple):
     """The quickest choices for the sites so far that leave some table in the NPU."""
 
     ms: float  # of uploads, and of the tasks that fusing would save
-    last: _Choice | None = None
-    earlier: "_Choices | None" = None
+    last: _Option | None = None
+    earlier: "_Selection | None" = None
 
 
 def choose_tables(network: Network, target: Target) -> Network:
@@ -86,7 +86,7 @@ def choose_tables(network: Network, target: Target) -> Network:
     sites, upload_ms = list(_sites(network, target)), cost.upload_ms(target)
     shared_tables = cache(lambda function: [SharedTable(function, *ends) for ends in _RANGES])
     users = Counter(site.curve.function for site in sites)
-    by_table: dict[SharedTable | None, _Choices] = {None: _Choices(0)}  # None stands for any that is not shared
+    by_table: dict[SharedTable | None, _Selection] = {None: _Selection(0)}  # None stands for any that is not shared
     for site in sites:
         may_share = target.allows(SHARED_TABLE) and users[site.curve.function] > 1
         tables = shared_tables(site.curve.function) if may_share else []
@@ -96,12 +96,12 @@ def choose_tables(network: Network, target: Target) -> Network:
         for choice, ms in _choices_at(site, tables, target):
             if choice.use is None:
                 for table, choices in by_table.items():
-                    extended[table].append(_Choices(choices.ms + ms, choice, choices))
+                    extended[table].append(_Selection(choices.ms + ms, choice, choices))
                 continue
             table = choice.use.shared
-            extended[table].append(_Choices(quickest.ms + upload_ms + ms, choice, quickest))
+            extended[table].append(_Selection(quickest.ms + upload_ms + ms, choice, quickest))
             if table and table in by_table:
-                extended[table].append(_Choices(by_table[table].ms + ms, choice, by_table[table]))
+                extended[table].append(_Selection(by_table[table].ms + ms, choice, by_table[table]))
         by_table = {table: min(found, key=_BY_TIME) for table, found in extended.items()}
 
     changes: dict[Node, list[Node]] = {}
@@ -145,7 +145,7 @@ def _leaky(slope: float) -> Function:
     return lambda x: np.where(x < 0, x * slope, x)
 
 
-def _choices_at(site: _Site, tables: list[SharedTable], target: Target) -> Iterator[tuple[_Choice, float]]:
+def _choices_at(site: _Site, tables: list[SharedTable], target: Target) -> Iterator[tuple[_Option, float]]:
     """Yield the ways to compute one function, each with its time apart from uploads."""
     op, result = site.node.op, site.node.output
     fused = site.epilogue.table if site.epilogue else None
@@ -155,17 +155,17 @@ def _choices_at(site: _Site, tables: list[SharedTable], target: Target) -> Itera
         apart_ms = cost.pass_ms(new_view(*Order.plain(len(result.shape)).grid(result.shape), result.element), target)
         # At most, running apart saves the upload of its own table, and that of the shared one after it.
         apart = apart if target.allows(TABLE) and apart_ms < 2 * cost.upload_ms(target) else None
-    yield _Choice(fused is not None, fused or apart), 0  # its own table is the more exact, so it wins a tie
+    yield _Option(fused is not None, fused or apart), 0  # its own table is the more exact, so it wins a tie
     if isinstance(op, Leaky) and target.allows(SLOPES) and abs(op.slopes[0]) <= STEEPEST_SLOPE:
-        yield _Choice(False, None), apart_ms
+        yield _Option(False, None), apart_ms
     for table in tables:
         if fused and fused.can_share(table):
-            yield _Choice(True, replace(fused, shared=table)), 0
+            yield _Option(True, replace(fused, shared=table)), 0
         elif apart and apart.can_share(table):
-            yield _Choice(False, replace(apart, shared=table)), apart_ms
+            yield _Option(False, replace(apart, shared=table)), apart_ms
 
 
-def _nodes(site: _Site, choice: _Choice) -> list[Node]:
+def _nodes(site: _Site, choice: _Option) -> list[Node]:
     """Return the site's nodes. Fused or not, its layer runs just before it, so that no result is kept waiting."""
     node, layer, epilogue = site.node, site.layer, site.epilogue
     if choice.is_fused:

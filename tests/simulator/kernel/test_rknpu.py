@@ -6,7 +6,7 @@ import struct
 import numpy as np
 import pytest
 
-from pydelegate.npu.commands import Enable, Stream, Target, trailer, write
+from pydelegate.npu.commands import Enable, KernelDriver, Stream, trailer, write
 from pydelegate.npu.registers import DPU
 from tests.support.raw_ioctls import copy_task, error_of, ioctl, open_node
 
@@ -39,7 +39,7 @@ class Chain:
     def __init__(
         self, count=3, linked=True, flags=0x433, table_flags=0x43B, interrupt=0x300, extra=None, sources=None, **board
     ):
-        self.file, self.log = open_node(Target.RKNPU, "/dev/dri/card1", **board)
+        self.file, self.log = open_node(KernelDriver.RKNPU, "/dev/dri/card1", **board)
         self.count, self.atoms = count, Buffer(self.file, flags)
         self.commands = commands = Buffer(self.file, flags)
         self.table = Buffer(self.file, table_flags)
@@ -211,7 +211,7 @@ def test_a_signal_ends_the_wait_and_not_the_job():
 
 @pytest.mark.parametrize("release", [(0, 8, 2), (0, 9, 8)])
 def test_drm_takes_both_sizes_of_mem_create(release):
-    file, log = open_node(Target.RKNPU, "/dev/dri/card1", release=release)
+    file, log = open_node(KernelDriver.RKNPU, "/dev/dri/card1", release=release)
     assert ioctl(file, 0xC0286442, "II4Q", 0, 0x433, 1, 0, 0, 0)[0] == 1
     assert (Buffer(file, 0x433).handle, log) == (2, [])
 
@@ -229,7 +229,7 @@ def test_a_sync_moves_only_its_range():
 
 
 def test_files_share_addresses_from_the_top_and_a_close_frees_them():
-    first, _ = open_node(Target.RKNPU, "/dev/dri/card1")
+    first, _ = open_node(KernelDriver.RKNPU, "/dev/dri/card1")
     second = type(first)(first.environment, first.kernel)
     assert [Buffer(file, 0x433).address for file in (first, second)] == [(1 << 32) - 8192, (1 << 32) - 16384]
     first.close()
@@ -261,7 +261,7 @@ def test_a_submit_reports_its_core_and_time_unless_it_does_not_block():
 
 
 def test_mem_create_with_a_handle_or_a_domain():
-    file, _ = open_node(Target.RKNPU, "/dev/dri/card1")
+    file, _ = open_node(KernelDriver.RKNPU, "/dev/dri/card1")
     first = ioctl(file, MEM_CREATE, "II4QII", 0, 0x433, 4096, *[0] * 5)
     assert ioctl(file, MEM_CREATE, "II4QII", first[0], 0x433, 1, *[0] * 5) == first
     assert ioctl(file, MEM_CREATE, "II4QII", 77, 0x433, 1, *[0] * 5)[0] == 2
@@ -272,7 +272,7 @@ def test_mem_create_with_a_handle_or_a_domain():
     ("flags", "release", "pages"), [(0x433, (0, 9, 8), 5), (0x33, (0, 9, 8), 8), (0x433, (0, 9, 6), 8)]
 )
 def test_only_a_tight_buffer_is_not_aligned_to_a_power_of_two(flags, release, pages):
-    file, _ = open_node(Target.RKNPU, "/dev/dri/card1", release=release)
+    file, _ = open_node(KernelDriver.RKNPU, "/dev/dri/card1", release=release)
     assert Buffer(file, flags, size=5 * 4096).address == (1 << 32) - pages * 4096
 
 

@@ -10,7 +10,7 @@ from contextlib import suppress
 import numpy as np
 import pytest
 
-from pydelegate.npu.commands import Stream, Target
+from pydelegate.npu.commands import KernelDriver, Stream
 from pydelegate.npu.registers import CNA, DPU
 from pydelegate.program import Region
 from tests.support.boards import program_for, with_fields
@@ -22,7 +22,7 @@ CREATE_BO, SUBMIT, PREP_BO, FINI_BO = 0xC0186440, 0x40186441, 0x40106442, 0x4008
 
 class Rocket:
     def __init__(self, beside=None, **faults):
-        self.board, self.log = (beside.board, beside.log) if beside else logging_board(Target.ROCKET, **faults)
+        self.board, self.log = (beside.board, beside.log) if beside else logging_board(KernelDriver.ROCKET, **faults)
         self.file = self.board.open("/dev/accel/accel0")
         self.first, self.commands, self.source, self.result = (self.create(4096) for _ in range(4))
         self.words = copy_task(self.source[1], self.result[1])
@@ -175,7 +175,7 @@ def test_a_task_longer_than_pc_can_count_is_dropped(rocket):
 
 @pytest.mark.parametrize("followed", [False, True])
 def test_the_padding_of_a_packed_images_last_row_must_be_mapped(rocket, followed):
-    program = program_for(Target.ROCKET, "packed RGB input, odd width")
+    program = program_for(KernelDriver.ROCKET, "packed RGB input, odd width")
     addresses = {region: rocket.create(1 << 16)[1] for region in Region}
     (image,), task = program.inputs[0].features, program.tasks[0]
     end = addresses[Region.INPUT] = rocket.create(4096)[1] + 4096

@@ -16,7 +16,7 @@ from pydelegate.npu.elements import ATOM_BYTES
 _CACHED = 1024
 
 
-class Run(NamedTuple):
+class Dimension(NamedTuple):
     """A view's surfaces, or its lines."""
 
     size: int
@@ -28,16 +28,16 @@ class Pattern(NamedTuple):
     """The atoms of an access, without its storage, so that layers of the same shape share their results below."""
 
     start: int
-    surfaces: Run
-    lines: Run
+    surfaces: Dimension
+    lines: Dimension
     line_atoms: int  # from a line's first atom to past its last
 
     @classmethod
     def of(cls, access: Access, axis: int) -> "Pattern":
         view = access.view
         strides = (view.line, view.column_pitch)
-        surfaces = Run(view.atoms, view.surface, access.surfaces)
-        lines = Run(view.extent(axis), strides[axis], access.lines)
+        surfaces = Dimension(view.atoms, view.surface, access.surfaces)
+        lines = Dimension(view.extent(axis), strides[axis], access.lines)
         return cls(view.offset // ATOM_BYTES, surfaces, lines, (view.extent(1 - axis) - 1) * strides[1 - axis] + 1)
 
     @property

@@ -29,10 +29,10 @@ from pydelegate.simulator.engines.native.tiling import atoms_per_item
 MAX_SCRATCH_BYTES = 16 << 20  # a bound for each thread, far past what fits the NPU's 384 KiB buffer
 
 _MOVES = {
-    (Move.TRANSPOSE, INT8): lib.FLIP_BYTES,
-    (Move.TRANSPOSE, INT16): lib.FLIP_HALVES,
-    (Move.EXTRACT, INT8): lib.PICK_BYTES,
-    (Move.EXTRACT, INT16): lib.PICK_HALVES,
+    (Move.TRANSPOSE, INT8): lib.TRANSPOSE_BYTES,
+    (Move.TRANSPOSE, INT16): lib.TRANSPOSE_16_BITS,
+    (Move.EXTRACT, INT8): lib.EXTRACT_BYTES,
+    (Move.EXTRACT, INT16): lib.EXTRACT_16_BITS,
 }
 
 

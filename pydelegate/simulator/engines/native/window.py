@@ -51,7 +51,7 @@ class InputWindow:
             "stride": self.stride,
             "padding": self.padding,
             "upsampling": self.upsampling,
-            "reach": self.receptive_field,
+            "receptive_field": self.receptive_field,
             "pixel_bytes": features.pixel_bytes,
             "surfaces": len(features.surfaces),
             "pixel_stride": pixel_stride,

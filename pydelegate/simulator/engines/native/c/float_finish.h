@@ -13,8 +13,8 @@ enum { RUN_PIXELS = 64, FLOAT16_FRACTION_BITS = 10, FLOAT16_SIGN = 0x8000 };
 
 /* Rounds down between two entries. Each word of `pairs` holds an entry and the next. */
 INLINE Ints interpolate(const int32_t *pairs, Floats x) {
-    Floats inside = clamp_floats(x, splat_float(-TABLE_REACH), splat_float(TABLE_REACH));
-    Ints distance = to_nearest_ints(inside) + TABLE_REACH;
+    Floats inside = clamp_floats(x, splat_float(-TABLE_LIMIT), splat_float(TABLE_LIMIT));
+    Ints distance = to_nearest_ints(inside) + TABLE_LIMIT;
     Ints pair = gather(pairs, (distance >> TABLE_STEP_BITS) * (int)sizeof *pairs);
     Ints left = (Ints)((Unsigned)pair << 16) >> 16;
     return left + (((pair >> 16) - left) * (distance & (TABLE_STEP - 1)) >> TABLE_STEP_BITS);
@@ -38,7 +38,7 @@ OUTLINE void extrapolate_run(const FloatTable *table, Floats *x, int count) {
     float *values = (float *)x;
     for (int index = 0; index < count * LANES; index++) {
         double whole = saturate(nearest(values[index]));
-        double beyond = whole - at_most(at_least(whole, -TABLE_REACH), TABLE_REACH);
+        double beyond = whole - at_most(at_least(whole, -TABLE_LIMIT), TABLE_LIMIT);
         double y = saturate(entries[index] + nearest(beyond * (beyond < 0 ? below : above)));
         values[index] = (float)saturate(at_least(y, low) + offset);
     }

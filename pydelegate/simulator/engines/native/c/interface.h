@@ -89,7 +89,7 @@ typedef struct {
 /* The part of the padded input that one tile reads, which is copied into scratch memory. */
 typedef struct {
     int32_t stride[2], padding[2], upsampling[2]; /* rows and columns */
-    int32_t reach[2];                             /* input pixels under one output pixel */
+    int32_t receptive_field[2];                   /* input pixels under one output pixel */
     int32_t pixel_bytes;                          /* in the input */
     int32_t surfaces;
     int64_t pixel_stride, line_stride, surface_stride; /* in scratch memory */
@@ -113,7 +113,7 @@ typedef enum {
     DENSE, MATRIX_DENSE, DEPTHWISE, MAX_POOL, MIN_POOL, FETCH, REPACK_BYTES,
     LOOK_UP, LOOK_UP_HALVES, COPY, FILL, FILL_LANES,
     FLOAT_DENSE, FLOAT_REDUCTION, FLOAT_DEPTHWISE, FLOAT_MAX_POOL, FLOAT_MIN_POOL, FLOAT_FETCH, REPACK_FLOATS,
-    STREAM, FLIP_BYTES, FLIP_HALVES, PICK_BYTES, PICK_HALVES, CHANNEL_MAXIMA
+    STREAM, TRANSPOSE_BYTES, TRANSPOSE_16_BITS, EXTRACT_BYTES, EXTRACT_16_BITS, CHANNEL_MAXIMA
 } Kind;
 
 /* One task, cut into items: tiles of output pixels, times groups of output surfaces. For the float kernels, a vector's

@@ -17,7 +17,7 @@ INLINE Atom extreme(Atom a, Atom b, bool largest) {
 INLINE void run_pool(const Operation *op, const Tile *tile, bool largest) {
     Extents window = extents(op, tile);
     const Scratch *scratch = tile->scratch;
-    int rows = op->window.reach[0], columns = op->window.reach[1];
+    int rows = op->window.receptive_field[0], columns = op->window.receptive_field[1];
     int64_t line_stride = op->window.line_stride;
     for (int surface = tile->first_surface; surface < tile->end_surface; surface++) {
         load_surface(op, tile, &window, surface);

@@ -3,7 +3,7 @@
 
 #include "tile.h"
 
-enum { TABLE_STEP_BITS = 5, TABLE_STEP = 1 << TABLE_STEP_BITS, TABLE_REACH = 512 * TABLE_STEP };
+enum { TABLE_STEP_BITS = 5, TABLE_STEP = 1 << TABLE_STEP_BITS, TABLE_LIMIT = 512 * TABLE_STEP };
 
 /* Ties go to even. Only values that saturate anyway are too large for this. */
 INLINE double nearest(double value) { return value + 0x1.8p52 - 0x1.8p52; }
@@ -28,9 +28,9 @@ INLINE void run_table(const Stages *stages, double *restrict x, int count) {
     const int32_t *table = stages->table;
     double below = stages->slope_below, above = stages->slope_above;
     for (int index = 0; index < count; index++) {
-        double inside = at_most(at_least(x[index], -TABLE_REACH), TABLE_REACH), beyond = x[index] - inside;
-        int distance = (int)inside + TABLE_REACH, fraction = distance & (TABLE_STEP - 1);
-        int entry = distance / TABLE_STEP + (distance >= TABLE_REACH);
+        double inside = at_most(at_least(x[index], -TABLE_LIMIT), TABLE_LIMIT), beyond = x[index] - inside;
+        int distance = (int)inside + TABLE_LIMIT, fraction = distance & (TABLE_STEP - 1);
+        int entry = distance / TABLE_STEP + (distance >= TABLE_LIMIT);
         int left = table[entry], right = table[entry + (fraction > 0)];
         int between = (right - left) * fraction >> TABLE_STEP_BITS; /* rounds down */
         x[index] = saturate(left + between + nearest(beyond * (beyond < 0 ? below : above)));

@@ -72,7 +72,7 @@ typedef struct {
 
 INLINE Extent extent(const Window *window, int axis, int first_output, int outputs, int inputs) {
     int origin = first_output * window->stride[axis] - window->padding[axis], step = window->upsampling[axis];
-    int size = (outputs - 1) * window->stride[axis] + window->reach[axis];
+    int size = (outputs - 1) * window->stride[axis] + window->receptive_field[axis];
     int first = ceil_div(larger(origin, 0), step), end = smaller(ceil_div(larger(origin + size, 0), step), inputs);
     return (Extent){size, first, larger(end - first, 0), first * step - origin};
 }
