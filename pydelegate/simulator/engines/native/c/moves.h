@@ -50,7 +50,7 @@ INLINE void zip(Atom a, Atom b, int value_bytes, Atom both[2]) {
 }
 
 /* Zipping the two halves of a square transposes it, if done once for each bit of its side. */
-INLINE void transpose(Cursor *from, Cursor *to, int atoms, int value_bytes) {
+INLINE void transpose_squares(Cursor *from, Cursor *to, int atoms, int value_bytes) {
     int side = ATOM / value_bytes, half = side / 2, rounds = __builtin_ctz((unsigned)side);
     for (; atoms; atoms -= side) {
         Atom square[ATOM], zipped[ATOM];
@@ -67,7 +67,7 @@ INLINE void transpose(Cursor *from, Cursor *to, int atoms, int value_bytes) {
     }
 }
 
-INLINE void extract(const Operation *op, Cursor *to, int first, int atoms, int value_bytes) {
+INLINE void extract_lanes(const Operation *op, Cursor *to, int first, int atoms, int value_bytes) {
     int lanes = ATOM / value_bytes, left = op->input.count * op->input.height * op->input.width - first * lanes;
     Cursor from = cursor_at(&op->input, first * lanes);
     for (; atoms--; left -= lanes) {
@@ -102,10 +102,10 @@ OUTLINE void run_move(const Operation *op, int item) {
     int first = item * op->item_atoms, atoms = smaller(op->item_atoms, written_atoms(op) - first);
     Cursor to = cursor_at(&op->output, first), from = cursor_at(&op->input, op->kind == CHANNEL_MAXIMA ? 0 : first);
     switch (op->kind) {
-    case TRANSPOSE_BYTES: transpose(&from, &to, atoms, 1); break;
-    case TRANSPOSE_16_BITS: transpose(&from, &to, atoms, 2); break;
-    case EXTRACT_BYTES: extract(op, &to, first, atoms, 1); break;
-    case EXTRACT_16_BITS: extract(op, &to, first, atoms, 2); break;
+    case TRANSPOSE_BYTES: transpose_squares(&from, &to, atoms, 1); break;
+    case TRANSPOSE_16_BITS: transpose_squares(&from, &to, atoms, 2); break;
+    case EXTRACT_BYTES: extract_lanes(op, &to, first, atoms, 1); break;
+    case EXTRACT_16_BITS: extract_lanes(op, &to, first, atoms, 2); break;
     case CHANNEL_MAXIMA: channel_maxima(op, &to, first, atoms); break;
     default:
         while (atoms--)
