@@ -141,7 +141,8 @@ def _why_none(system: System, nodes: list[DeviceNode], compatible: list[str]) ->
         )
     if on_chip:
         return DeviceError(
-            f"this RK3588's NPU has no driver: {found}; it needs Linux 6.18 or later with the rocket module, or "
-            "Rockchip's kernel. Many mainline device trees leave the NPU off, and then an overlay has to enable it"
+            f"this RK3588's NPU has no driver: {found}; it needs Linux 6.18 or later with the rocket module, which "
+            "Debian's own kernels lack, or Rockchip's kernel. Many mainline device trees leave the NPU off, and then "
+            "an overlay has to enable it"
         )
     return NoNpuError(f"no RK3588 NPU found: {found}")
