@@ -51,11 +51,8 @@ def emit_elementwise(layer: Elementwise, constants: Constants) -> TaskWriter:
 
 def emit_transpose(layer: BlockTranspose, constants: Constants) -> TaskWriter:
     """Emit a transpose. The DPU scatters the result to eight surfaces an atom apart, two such rows to a block."""
-    source, output, is_16_bits = (
-        layer.source.as_type(INT16),
-        layer.output.as_type(INT16),
-        layer.source.lanes == TRANSPOSE_GROUP,
-    )
+    source, output = layer.source.as_type(INT16), layer.output.as_type(INT16)
+    is_16_bits = layer.source.lanes == TRANSPOSE_GROUP
     task = emit_elementwise(Elementwise.copy(source, output), constants)
     atoms, sizes = source.atoms * source.width, dict.fromkeys(("size_e_0", "size_e_1", "size_e_2"), TRANSPOSE_GROUP - 1)
     task.write(
@@ -88,9 +85,8 @@ def append_table(task: TaskWriter, table: NDArray[np.int16]) -> None:
 def emit_dpu(task: TaskWriter, layer: Conv | Elementwise, constants: Constants) -> None:
     output, post = layer.output, layer.post
     if isinstance(layer, Conv):
-        mode, group = (
-            (ConvMode.DEPTHWISE, DEPTHWISE_GROUP_ATOMS) if layer.depthwise else (ConvMode.DENSE, DENSE_GROUP_ATOMS)
-        )
+        mode = ConvMode.DEPTHWISE if layer.depthwise else ConvMode.DENSE
+        group = DEPTHWISE_GROUP_ATOMS if layer.depthwise else DENSE_GROUP_ATOMS
         channels, real = layer.written_atoms * output.lanes, real_channels(layer, output.channels)
         task.write(DPU.BS_OW_OP, ow_op=-layer.weights.zero)
     else:

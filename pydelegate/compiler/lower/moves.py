@@ -39,9 +39,8 @@ def transposed_blocks(layers: LayerList, source: View) -> View:
     output = new_view(1, round_up(source.channels, INT8.lanes), round_up(source.pixels, INT8.lanes), element)
     # One task takes a row of squares or a column of them. The longer makes fewer tasks.
     across, down = Axis(output.atoms, lanes, output.surface), Axis(output.width // lanes, source.surface, lanes)
-    squares, others = (
-        (across, down) if across.size > down.size and output.surface <= layers.chip.max_notch else (down, across)
-    )
+    by_rows = across.size > down.size and output.surface <= layers.chip.max_notch
+    squares, others = (across, down) if by_rows else (down, across)
     layers.expect(others.size)
     for index, first in itertools.product(range(others.size), range(0, squares.size, _MOST_SQUARES)):
         shape = (1, lanes, min(_MOST_SQUARES, squares.size - first) * lanes, lanes)

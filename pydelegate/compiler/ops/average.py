@@ -114,10 +114,7 @@ def _sum_all(builder: Builder, source: View, output: View, scale: float, zeros: 
     """
     budget, largest = _LEVEL_BUDGET, DIRECT_WINDOW
     while max(source.height, source.width) > largest:
-        height, width = (
-            ceil_div(source.height, builder.chip.max_stride),
-            ceil_div(source.width, builder.chip.max_stride),
-        )
+        height, width = (ceil_div(side, builder.chip.max_stride) for side in source.size)
         tile = (ceil_div(source.height, height), ceil_div(source.width, width))
         area = tile[0] * tile[1]
         worst = 0.0 if source.element.is_float else 0.5 * scale * area * height * width

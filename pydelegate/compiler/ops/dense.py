@@ -53,11 +53,8 @@ class Dense(Weighted):
             or extent(f for f in layout.factors if not f.in_lanes) > pixels
         ):
             return None
-        kernel, depth, surface = (
-            _covering_kernel(pixels, builder.chip.max_kernel),
-            round_up(channels, element.lanes),
-            surface_pixels(pixels),
-        )
+        kernel = _covering_kernel(pixels, builder.chip.max_kernel)
+        depth, surface = round_up(channels, element.lanes), surface_pixels(pixels)
         largest = builder.chip.buffer_bytes // 3  # two kernels and their input share the buffer
         if kernel and (depth > builder.chip.max_depth or pixels * depth * element.bytes > largest):
             return None

@@ -50,9 +50,8 @@ class WindowMaximum(Operator):
         before, after = Image.of(node.source.shape), Image.of(node.output.shape)
         top, left = map(leading_padding, before.size, after.size, self.window, self.stride)
         # Where no window crosses from one image into the next, the batch is one tall image.
-        images = (
-            1 if before.height == after.height * self.stride[0] and self.window[0] <= self.stride[0] else before.batch
-        )
+        is_tall = before.height == after.height * self.stride[0] and self.window[0] <= self.stride[0]
+        images = 1 if is_tall else before.batch
         builder.expect(images)
         # A chain's largest window, and that of its links. Boards have run both; the smaller allows wider rows.
         windows = ((builder.chip.max_pool_kernel, 5), (4, 3))
@@ -100,20 +99,11 @@ def _pools(
             size.append(real + lead[axis] + trail - first[axis] + 1)
         if min(size) < 1:
             return []
-        pools.append(
-            MaxPool(
-                source,
-                new_view(size[0], size[1], source.channels, source.element),
-                (first[0], first[1]),
-                (1, 1),
-                (lead[0], lead[1]),
-            )
-        )
+        maxima = new_view(size[0], size[1], source.channels, source.element)
+        pools.append(MaxPool(source, maxima, (first[0], first[1]), (1, 1), (lead[0], lead[1])))
         source = pools[-1].output
-        kernel, padding = (
-            (kernel[0] - first[0] + 1, kernel[1] - first[1] + 1),
-            (padding[0] - lead[0], padding[1] - lead[1]),
-        )
+        kernel = (kernel[0] - first[0] + 1, kernel[1] - first[1] + 1)
+        padding = (padding[0] - lead[0], padding[1] - lead[1])
     # Along an axis with one output, the stride means nothing.
     stride = (stride[0] if output.height > 1 else 1, stride[1] if output.width > 1 else 1)
     return [*pools, MaxPool(_read_part(source, output, kernel, stride, padding)[0], output, kernel, stride, padding)]

@@ -4,12 +4,12 @@ import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import TypeVar
 
 import numpy as np
 
 from pydelegate.compiler import cost
-from pydelegate.compiler.ir.layers import Conv, Elementwise, Layer, ScheduledTask, SecondInput, Weights
+from pydelegate.compiler.ir.access import with_views
+from pydelegate.compiler.ir.layers import Conv, Elementwise, Layer, ScheduledTask, Weights
 from pydelegate.compiler.ir.views import View, new_view
 from pydelegate.compiler.lower.basics import fill, pad_into, select
 from pydelegate.compiler.lower.layer_list import LayerList
@@ -22,8 +22,6 @@ from pydelegate.compiler.target import Chip, Target
 from pydelegate.npu.alignment import ceil_div
 
 _SURELY_FITS_BYTES = 2048  # of one kernel: 32 of them take two banks
-
-_PixelByPixel = TypeVar("_PixelByPixel", Conv, Elementwise)
 
 SPREAD_BY_COPY = Strategy(
     "spread-by-copy",
@@ -188,19 +186,16 @@ def _narrower_rows(layers: LayerList, conv: Conv) -> bool:
     return narrower is not None
 
 
-def _in_other_rows(layer: _PixelByPixel, widths: Iterable[int]) -> _PixelByPixel | None:
+def _in_other_rows(layer: Conv | Elementwise, widths: Iterable[int]) -> Layer | None:
     """Return the layer in rows of the first width that divides its pixels, if those lie back to back."""
-    source: View = layer.source
-    second: SecondInput | None = None if layer.post.second and layer.post.second.broadcast else layer.post.second
-    views = [source, layer.output, *([second.view] if second else [])]
+    source, second = layer.source, layer.post.second
+    views = [source, layer.output, *([second.view] if second and not second.broadcast else [])]
     if not all(view.is_dense and view.size == source.size for view in views):
         return None
     width = next((width for width in widths if source.pixels % width == 0), source.width)
     if width == source.width:
         return None
-    views = [view.reshaped(source.pixels // width, width) for view in views]
-    post = replace(layer.post, second=replace(second, view=views[2])) if second else layer.post
-    return replace(layer, source=views[0], output=views[1], post=post)
+    return with_views(layer, lambda view: view.reshaped(source.pixels // width, width) if view in views else view)
 
 
 def _few_kernels(layers: LayerList, conv: Conv) -> bool:

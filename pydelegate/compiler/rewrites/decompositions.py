@@ -38,11 +38,8 @@ def _takes_patches(node: Node, conv: Conv2D) -> bool:
 
 
 def _as_patches(node: Node, conv: Conv2D) -> list[Node]:
-    (batch, height, width, channels), after, (rows, columns) = (
-        Image.of(node.source.shape),
-        Image.of(node.output.shape),
-        conv.kernel,
-    )
+    batch, height, width, channels = Image.of(node.source.shape)
+    after, (rows, columns) = Image.of(node.output.shape), conv.kernel
     nodes: list[Node] = []
 
     def add(op: Operator, shape: Shape) -> None:

@@ -98,10 +98,8 @@ def _with_addition(layer: Node, op: Weighted, add: Node, binary: Binary) -> Weig
         return replace(op, relu_after_adding=binary.activation == Activation.RELU) if fits else None
     (second,) = (value for value in add.inputs if value is not layer.output)
     with suppress(CompileError):
-        sums, quants = (
-            op.filter.sums(layer.source.quant, layer.output.quant),
-            (layer.output.quant, second.quant, add.output.quant),
-        )
+        sums = op.filter.sums(layer.source.quant, layer.output.quant)
+        quants = (layer.output.quant, second.quant, add.output.quant)
         epilogue = then_add(sums, quants, (op.activation, binary.activation))
         return replace(op, epilogue=epilogue) if epilogue else None
     return None

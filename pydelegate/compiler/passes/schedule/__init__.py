@@ -5,10 +5,10 @@ submit each, and within a stage no core may touch a byte that another writes.
 
 Each core is given a *share* of the results that later stages need, such as a band of their rows. It computes that
 share and, going backwards, the *piece* of each earlier layer in the stage that the share depends on. Where two cores'
-pieces overlap, as at the edge of a band under a 3x3 kernel, both compute the overlap. Its storage then becomes
-*private*: each core has its own, and copies its share out if a later stage needs it. A longer stage saves barriers and
-computes more twice, and the search weighs one against the other. No layer's arithmetic changes, so the results are the
-same on any number of cores.
+pieces overlap, as at the edge of a band under a 3x3 kernel, both compute the overlap. That layer's *storage*,
+the block of memory that holds its result, then becomes *private*: each core has its own, and copies its share out if a
+later stage needs it. A longer stage saves barriers and computes more twice, and the search weighs one against the
+other. No layer's arithmetic changes, so the results are the same on any number of cores.
 
     grids.py       how each layer may be cut, and the layer for one piece
     storages.py    which layers write and read each storage

@@ -91,7 +91,7 @@ def _sides(pattern: Pattern, offsets: list[int], size: int) -> tuple[list[float]
 class Writers(NamedTuple):
     """The piece of a layer that writes into a box of its result: the inverse of its output's footprint."""
 
-    shift: Boxes
+    shift: Boxes  # added to a box, so that dividing by `unit` and rounding up gives the piece
     unit: Boxes  # the surfaces and pixels from one unit to the next, for the starts and again for the stops
     bounds: Boxes
     undivided: Boxes | None  # the whole grid, if the output is so laid out that any box which it meets needs all of it

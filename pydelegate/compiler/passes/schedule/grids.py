@@ -1,7 +1,8 @@
 """Says how each layer may be cut among cores, and what each piece then reads and writes.
 
 A layer is taken for a grid of *units*, the smallest pieces that it can be cut into. One axis counts *groups* of
-surfaces. The other counts *lines*, which are rows, or columns where the layer has only one row.
+surfaces; a surface is the image of 16 bytes of each pixel's channels, and those 16 bytes are an atom. The other axis
+counts *lines*, which are rows, or columns where the layer has only one row.
 """
 
 from collections.abc import Mapping
