@@ -16,6 +16,7 @@ from pydelegate.driver.base import check_cores
 from pydelegate.errors import InputError
 from pydelegate.node_lists import NodeList, parse_nodes
 from pydelegate.npu.abi import RKNPU_CORES
+from pydelegate.npu.chip import RK3588, Chip
 from pydelegate.npu.commands import KernelDriver
 from pydelegate.npu.measurements import BoardTimes
 from pydelegate.simulator.engines import ENGINE_NAMES, EngineChoice
@@ -54,9 +55,9 @@ class Options:
     def engine_choice(self) -> EngineChoice:
         return EngineChoice(self.engine, self.threads, self.opencl_device)
 
-    def target_under(self, kernel: KernelDriver) -> Target:
+    def target_under(self, kernel: KernelDriver, chip: Chip = RK3588) -> Target:
         """Return what to plan and estimate for: the published times, then the board's own, then the option `clock`."""
-        stock = Target.of(kernel)
+        stock = Target.of(kernel, chip=chip)
         timing = self.times.applied_to(stock.timing, kernel) if self.times else stock.timing
         return replace(stock, timing=timing.at_clock(self.clock))
 

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pydelegate.binding import Binding
+from pydelegate.npu.chip import RK3588, Chip
 from pydelegate.npu.commands import VALUE_SHIFT, Enable, KernelDriver
 from pydelegate.npu.cores import submits
 from pydelegate.npu.timing import Workload
@@ -82,6 +83,7 @@ class Program:
     token_offset: int
     alarms: tuple[Binding, ...] = ()  # further outputs, which are not finite if half precision overflowed
     sharing_failure: str = ""  # why it has one core, if several would have gained
+    chip: Chip = RK3588
 
     @property
     def tasks(self) -> list[Task]:

@@ -70,7 +70,7 @@ def _totals(tasks: list[ListedTask]) -> dict[str, int]:
 
 def _heading_lines(listing: Disassembly) -> Iterator[Text]:
     yield report.text(listing.file, report.HEADING)
-    yield report.text(f"From {listing.producer}, for {listing.target}. {listing.note}")
+    yield report.text(f"From {listing.producer}, for {listing.target} on the {listing.chip.upper()}. {listing.note}")
     totals = _totals(listing.tasks)
     yield report.text(", ".join(units.counted(count, noun.removesuffix("s")) for noun, count in totals.items()))
     if counts := listing.rknn:

@@ -6,6 +6,7 @@ from rich.text import Text
 
 from pydelegate.cli import USER_MISTAKE, notice, path_argument, report
 from pydelegate.errors import InputError
+from pydelegate.npu.chip import RK3588
 from pydelegate.options import resolve_options
 from pydelegate.tools.jobs import with_clock
 from pydelegate.tools.replay import ReplayReport, replay_file
@@ -64,6 +65,8 @@ def _row(result: ReplayReport) -> list[str | Text]:
         verdict = report.text("pass", report.GOOD) if result.outputs else report.text("ran", report.WARNING)
     errors = [output.max_error for output in result.outputs]
     time = result.estimated_ms and f"{result.estimated_ms:.3f} ms on {result.target} at {result.clock_mhz:g} MHz"
+    if time and result.chip != RK3588.name:
+        time += f", on an {result.chip.upper()}"
     return [
         verdict,
         result.capture,

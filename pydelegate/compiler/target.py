@@ -19,9 +19,9 @@ class Target:
     turned_off: frozenset[str] = frozenset()  # strategies, by name
 
     @classmethod
-    def of(cls, kernel: KernelDriver, turned_off: frozenset[str] = frozenset()) -> "Target":
-        """Return an RK3588 under this kernel driver, with the published times."""
-        return cls(RK3588, kernel, stock_timing(kernel), turned_off)
+    def of(cls, kernel: KernelDriver, turned_off: frozenset[str] = frozenset(), chip: Chip = RK3588) -> "Target":
+        """Return a chip under this kernel driver, with the published times."""
+        return cls(chip, kernel, stock_timing(kernel, chip), turned_off)
 
     def __str__(self) -> str:
         return str(self.kernel)

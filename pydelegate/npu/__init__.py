@@ -1,1 +1,1 @@
-"""Facts about the RK3588 NPU and its kernel drivers."""
+"""Facts about Rockchip's NPUs and their kernel drivers."""

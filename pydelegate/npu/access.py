@@ -27,6 +27,11 @@ def cubes_written(task: Description) -> list[Cube]:
 
 
 def constants_read(task: Description) -> list[Cube]:
+    """Return all that the task reads besides its features and its element-wise operand."""
+    return [*arrays_read(task), *task.scalars] if isinstance(task, DpuTask) else []
+
+
+def arrays_read(task: Description) -> list[Cube]:
     """Return the weights and each per-channel operand."""
     if not isinstance(task, DpuTask):
         return []

@@ -1,19 +1,33 @@
 """A chip's limits, as data. The compiler gets them through its `Target`, and never imports them."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+from typing import ClassVar
 
-from pydelegate.npu.abi import RKNPU_TASKS_PER_START
+from pydelegate.npu.abi import RKNPU_CORES, RKNPU_TASKS_PER_START
 from pydelegate.npu.alignment import ceil_div
-from pydelegate.npu.registers import CNA, DPU
+from pydelegate.npu.fields import RegisterMap
+from pydelegate.npu.registers import CNA, DPU, REGISTERS
+from pydelegate.npu.rk3576 import registers as rk3576
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class Chip:
+    name: str  # as the option `chip` and captures spell it
+    cores: int
+    registers: RegisterMap
+
+    # What it can do.
+    runs_jobs_at_once: bool  # it is known to be safe for its cores to run at the same time
+    half_precision_risk: str  # why half precision stays off; empty where it may be used
+    adds_first_in_bn: bool  # BN computes (x + a)·m as BS does, and not x·m + a
+    max_interleaved_channels: int | None  # of a task that writes every n-th pixel, where fewer than a group are shown
+
     # The convolution buffer, whose banks are shared between a task's input rows and its weights.
     banks: int
     bank_bytes: int
     bank_entries: int
+    min_data_banks: int
     packed_bank_pixels: int
     grey_bank_pixels: int  # of a packed image with one channel; both halve in float16
 
@@ -41,6 +55,14 @@ class Chip:
     max_task_atoms: int
     max_task_cycles: int
 
+    def __repr__(self) -> str:
+        return self.name.upper()
+
+    @property
+    def compatible(self) -> str:
+        """How the device tree's names for the chip and its NPU begin."""
+        return f"rockchip,{self.name}"
+
     @property
     def buffer_bytes(self) -> int:
         return self.banks * self.bank_bytes
@@ -65,6 +87,13 @@ class Chip:
         """
         return max(ceil_div(group_bytes, self.bank_bytes) + spare, 2)
 
+    def weight_banks(self, total_bytes: int, group_bytes: int, depthwise: bool, spare: bool) -> list[int]:
+        """Return the choices of banks for a task's weights: enough to hold them, and the fewest to stream through."""
+        resident, streaming = ceil_div(total_bytes, self.bank_bytes), self.streaming_banks(group_bytes, spare)
+        return [
+            banks for banks in ([resident, streaming] if streaming < resident else [resident]) if banks < self.banks
+        ]
+
     def is_too_deep(self, kernel: tuple[int, int], channels: int) -> bool:
         """Tell whether a large kernel on so many channels is reported to hang (hazard 11)."""
         return (min(kernel) >= 7 and channels >= 224) or (min(kernel) >= 11 and channels > 64)
@@ -75,10 +104,37 @@ class Chip:
         return 128 if kernel == stride == (2, 2) else 64 if overlap <= 2 else 32 if overlap <= 4 else 16
 
 
+class SharedBufferChip(Chip):
+    """A chip whose cores share one buffer. A task takes a window of it, which boards have divided in only two ways."""
+
+    # By the banks for weights: the most bytes in a lone group of 32 kernels, and in one that others follow. The last
+    # figure is not measured: it leaves a whole bank to spare, where three quarters are known to do with three banks.
+    GROUP_LIMITS: ClassVar = {2: (125 << 10, 64 << 10), 3: (175 << 10, 144 << 10)}
+
+    def holds_group(self, banks: int, group_bytes: int, others_follow: bool) -> bool:
+        return banks in self.GROUP_LIMITS and group_bytes <= self.GROUP_LIMITS[banks][others_follow]
+
+    def weight_banks(self, total_bytes: int, group_bytes: int, depthwise: bool, spare: bool) -> list[int]:
+        if depthwise:  # each weight takes two bytes, and nobody has shown that they can stream
+            total_bytes = group_bytes = 2 * total_bytes
+        return [banks for banks in self.GROUP_LIMITS if self.holds_group(banks, group_bytes, total_bytes > group_bytes)]
+
+    def is_too_deep(self, kernel: tuple[int, int], channels: int) -> bool:
+        return False
+
+
 RK3588 = Chip(
+    name="rk3588",
+    cores=RKNPU_CORES,
+    registers=REGISTERS,
+    runs_jobs_at_once=True,
+    half_precision_risk="",
+    adds_first_in_bn=False,
+    max_interleaved_channels=None,
     banks=12,
     bank_bytes=32768,
     bank_entries=512,
+    min_data_banks=1,
     packed_bank_pixels=2048,
     grey_bank_pixels=8192,
     max_stride=CNA.CONV_CON3.fields["conv_x_stride"].maximum,
@@ -99,3 +155,30 @@ RK3588 = Chip(
     max_task_atoms=1 << 20,  # 16 MiB, or some 20 ms at rocket's clock
     max_task_cycles=10_000_000,  # 50 ms at rocket's clock, so that jobs can be cut well inside its timeout
 )
+
+# Where nobody has measured a limit on this chip, it is the RK3588's.
+RK3576 = replace(
+    SharedBufferChip(**vars(RK3588)),
+    name="rk3576",
+    cores=2,
+    registers=rk3576.REGISTERS,
+    runs_jobs_at_once=False,
+    half_precision_risk="a mistake in it spoils every later job of every process, until the NPU powers down",
+    adds_first_in_bn=True,
+    max_interleaved_channels=16,
+    banks=7,
+    bank_bytes=65536,
+    bank_entries=1024,
+    min_data_banks=4,
+    max_depth=8192,
+    max_job_tasks=65535,
+    max_pool_kernel=7,
+    transposed_pads={1: 15, 2: 3},
+)
+
+CHIPS = {chip.name: chip for chip in (RK3588, RK3576)}
+
+
+def chip_among(names: Iterable[str]) -> Chip | None:
+    """Return the chip that a device tree's names stand for. The RK3588S, RK3588J and RK3582 have the RK3588's NPU."""
+    return next((chip for name in names for chip in CHIPS.values() if name.startswith(chip.compatible)), None)

@@ -6,12 +6,13 @@ from functools import lru_cache
 from typing import NoReturn
 
 from pydelegate.errors import HazardError, StreamError
+from pydelegate.npu.chip import CHIPS, RK3588, Chip
 from pydelegate.npu.commands import MARKER_TARGET, NO_OPS, Command, Enable, task_length
 from pydelegate.npu.description import TABLE_ENTRIES
 from pydelegate.npu.elements import ATOM_BYTES
 from pydelegate.npu.fields import Block, Fields, Register, bits
 from pydelegate.npu.leniency import Leniency, Tables
-from pydelegate.npu.registers import BY_ADDRESS, CNA, CORE, DPU, DPU_RDMA, PC, PPU, PPU_RDMA
+from pydelegate.npu.registers import CNA, CORE, DPU, DPU_RDMA, PC, PPU, PPU_RDMA
 
 _BLOCKS: dict[type[Block], Enable] = {
     CNA: Enable.CNA,
@@ -66,7 +67,9 @@ def _forbidden_bits(register: Register) -> int:
     return ~allowed | sum(field.mask << field.low for field in fields)
 
 
-_FORBIDDEN_BITS = {register: _forbidden_bits(register) for register in BY_ADDRESS.values()}
+_FORBIDDEN_BITS = {
+    register: _forbidden_bits(register) for chip in CHIPS.values() for register in chip.registers.by_address.values()
+}
 
 
 @lru_cache(maxsize=4096)
@@ -84,6 +87,7 @@ class TaskRegisters:
     tables: Tables  # those that this job has loaded
     buffered: dict[Register, int] | None  # the registers of this job's previous convolution, whose data CBUF holds
     leniency: Leniency | None = None
+    chip: Chip = RK3588
 
     def __getitem__(self, register: Register) -> Fields:
         try:
@@ -148,8 +152,8 @@ class _Banks:
 class CoreState:
     """A core's registers and tables. All start unknown, since another process may have used the core in between."""
 
-    def __init__(self, leniency: Leniency | None = None) -> None:
-        self.leniency = leniency
+    def __init__(self, leniency: Leniency | None = None, chip: Chip = RK3588) -> None:
+        self.leniency, self.chip = leniency, chip
         self.banks = {block.target: _Banks() for block in _BLOCKS}
         self.tables: list[dict[int, int]] = [{}, {}]
         self.table_cursor: tuple[int, int] | None = None
@@ -178,7 +182,7 @@ class CoreState:
                 banks = self.banks[block.target]
                 values.update(banks.groups[banks.current])
                 banks.current ^= banks.ping_pong
-        task = TaskRegisters(enable, values, written, self.loaded_tables, self.buffered, self.leniency)
+        task = TaskRegisters(enable, values, written, self.loaded_tables, self.buffered, self.leniency, self.chip)
         if Enable.CNA in enable:
             self.buffered = values
         return task
@@ -186,9 +190,9 @@ class CoreState:
     def apply(self, word: int) -> Register:
         """Carry out one register write, from a stream or from the kernel, and return its register."""
         target, address, value = word >> 48, word & 0xFFFF, (word >> 16) & 0xFFFF_FFFF
-        register = BY_ADDRESS.get(address)
+        register = self.chip.registers.by_address.get(address)
         if register is None or register.target != target:
-            raise StreamError(f"command {word:#018x} writes no known register")
+            raise StreamError(f"command {word:#018x} writes no known register of the {self.chip}")
         if target == PC.target:
             return register
         banks = self.banks[target]
@@ -222,7 +226,7 @@ class CoreState:
 
 
 def load_job(streams: Iterable[Sequence[int]], core: CoreState | None = None) -> Iterator[TaskRegisters]:
-    """Yield the registers of each task in turn, given each task's command words."""
+    """Yield the registers of each task in turn, given each task's command words. `core` also says which chip it is."""
     core = core or CoreState()
     for index, words in enumerate(streams):
         try:

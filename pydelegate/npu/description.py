@@ -5,7 +5,9 @@ arithmetic.
 """
 
 import enum
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from pydelegate.npu.elements import ATOM_BYTES, FLOAT16, Element
 
@@ -14,6 +16,8 @@ TABLE_ENTRIES = 513
 TABLE_STEP_BITS = 5
 TABLE_LIMIT = (TABLE_ENTRIES - 1) << TABLE_STEP_BITS
 SPARE_BYTE = 0x55  # stands for whatever silicon writes where nobody has measured it
+
+ReadMemory = Callable[[int, int], bytes]  # given an address and a size
 
 
 @dataclass(frozen=True)
@@ -90,6 +94,12 @@ class InputConverter:
     signed: bool = False  # how it reads b
 
 
+class WeightLayout(enum.Enum):
+    CHUNKED = "chunked"  # [group of kernels][chunk of channels][row][column][kernel][channel]
+    PAIRED = "paired"  # depthwise: two channels take the bytes w₀, w₁, u₀ and u₁, and a weight is w + u
+    FOLDED = "folded"  # of a packed image: [group of kernels][row][kernel][column][4 lanes], each row padded to atoms
+
+
 @dataclass(frozen=True)
 class Convolution:
     """The sums that CNA and CORE feed to the DPU. Pairs are (rows, columns)."""
@@ -112,6 +122,8 @@ class Convolution:
     weight_bytes: int
     keeps_weights: bool  # the previous task left them in the convolution buffer
     keeps_features: bool
+    kept_rows: int = 0  # the first so many, where it keeps only some
+    layout: WeightLayout = WeightLayout.CHUNKED
 
 
 @dataclass(frozen=True)
@@ -133,6 +145,18 @@ class AffineOp:
     prelu: bool  # only negative values are multiplied; the shifts still apply, and there is no addend
     relu: bool
     limit: int | None
+    floor: int | None = None  # a lower bound other than a ReLU's
+    adds_first: bool = False  # also in BN
+
+
+class TableSpan(NamedTuple):
+    """Where the entries of two tables lie, and the values outside them, from which the slopes start."""
+
+    start: int
+    end: int  # itself outside
+    step_bits: tuple[int, int]  # of the negative table and of the positive one
+    below: int
+    above: int
 
 
 @dataclass(frozen=True)
@@ -143,6 +167,7 @@ class Table:
     positive: tuple[int, ...]
     slope_below: tuple[int, int]  # multiplier and shift
     slope_above: tuple[int, int]
+    span: TableSpan | None = None  # where it is not the usual one
 
 
 class Combine(enum.Enum):
@@ -205,6 +230,8 @@ class DpuTask:
     # Another task writes the weights or per-channel operands, so they must be read as this one starts. The registers
     # do not say so: the simulator sets this.
     computed_constants: bool = False
+    scalars: tuple[Cube, ...] = ()  # the memory from which some of these numbers were read
+    bounds: tuple[int, int] | None = None  # applied where `relu` is, if they are other than its own
 
     @property
     def features(self) -> Cube:
@@ -236,6 +263,7 @@ class PoolTask:
     output: Cube
     element: Element  # in float16 the reciprocals are bit patterns
     fill: LaneFill | None = None
+    skips_padding: bool = False  # an average then takes the reciprocals of each window's own real rows and columns
 
 
 class Move(enum.Enum):
@@ -270,3 +298,11 @@ def output_element(task: Description) -> Element:
     if isinstance(task, DpuTask):
         return task.types.output
     return FLOAT16 if isinstance(task, ChannelMaxTask) else task.element
+
+
+def is_unusual(task: Description) -> bool:
+    """Tell whether the task has a setting that only the reference engine computes. Our compiler emits none."""
+    if isinstance(task, DpuTask):
+        has_odd_stage = any(stage.floor is not None or stage.adds_first for stage in (task.bs, task.bn) if stage)
+        return has_odd_stage or bool(task.bounds or (task.table and task.table.span))
+    return isinstance(task, PoolTask) and task.skips_padding

@@ -78,3 +78,11 @@ class Block:
             register.target = target
         cls.target = target
         cls.registers = tuple(named.values())
+
+
+class RegisterMap:
+    """All the registers of one chip."""
+
+    def __init__(self, blocks: tuple[type[Block], ...]) -> None:
+        self.by_address = {register.address: register for block in blocks for register in block.registers}
+        self.by_name = {register.name: register for register in self.by_address.values()}

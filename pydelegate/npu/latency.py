@@ -3,18 +3,22 @@
 from collections.abc import Sequence
 
 from pydelegate.npu.access import constants_read, cubes_read
+from pydelegate.npu.chip import RK3588, Chip
 from pydelegate.npu.commands import WORD_BYTES, Command
 from pydelegate.npu.cycles import convolution_cycles, depthwise_cycles, pass_cycles
-from pydelegate.npu.decode import decode_task, load_job
+from pydelegate.npu.decode import CoreState, decode_task, load_job
 from pydelegate.npu.description import TABLE_ENTRIES, Convolution, Cube, Description, DpuTask
 from pydelegate.npu.elements import ATOM_BYTES
 from pydelegate.npu.registers import DPU
 from pydelegate.npu.timing import Estimate, Timing, Workload
 
 
-def estimate(jobs: Sequence[Sequence[Sequence[int]]], timing: Timing, cores: Sequence[int] = ()) -> Estimate:
+def estimate(
+    jobs: Sequence[Sequence[Sequence[int]]], timing: Timing, cores: Sequence[int] = (), chip: Chip = RK3588
+) -> Estimate:
     """Estimate one run's jobs, each a list of its tasks' command words. An undecodable task is a StreamError."""
-    return timing.estimate_jobs((map(decoded_workload, map(decode_task, load_job(job)), job) for job in jobs), cores)
+    workloads = (map(decoded_workload, map(decode_task, load_job(job, CoreState(chip=chip))), job) for job in jobs)
+    return timing.estimate_jobs(workloads, cores)
 
 
 def decoded_workload(task: Description, words: Sequence[int]) -> Workload:
@@ -46,6 +50,7 @@ def traffic_bytes(task: Description) -> int:
     if isinstance(task, DpuTask) and isinstance(task.source, Convolution):
         total -= task.source.weight_bytes if task.source.keeps_weights else 0
         total -= _bytes(task.source.features) if task.source.keeps_features else 0
+        total -= _bytes(task.features) * task.source.kept_rows // task.features.height
     return total
 
 

@@ -1,9 +1,9 @@
-"""The registers that a command stream can write, block by block.
+"""The RK3588's registers that a command stream can write, block by block.
 
 Fields that start at bit 4 and hold an address or a stride count 16-byte atoms.
 """
 
-from pydelegate.npu.fields import Block, Register, bits, signed
+from pydelegate.npu.fields import Block, Register, RegisterMap, bits, signed
 
 
 # fmt: off
@@ -246,4 +246,5 @@ class PPU_RDMA(Block, target=0x8001):
 # fmt: on
 
 BLOCKS: tuple[type[Block], ...] = (PC, CNA, CORE, DPU, DPU_RDMA, PPU, PPU_RDMA)
-BY_ADDRESS: dict[int, Register] = {register.address: register for block in BLOCKS for register in block.registers}
+REGISTERS = RegisterMap(BLOCKS)
+BY_ADDRESS = REGISTERS.by_address

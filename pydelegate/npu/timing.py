@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from pydelegate.npu.alignment import Amount, larger
+from pydelegate.npu.chip import RK3576, RK3588, Chip
 from pydelegate.npu.commands import KernelDriver
 from pydelegate.npu.cores import submits
 
@@ -117,10 +118,15 @@ _STOCK = {
     KernelDriver.ROCKET: Timing(clock_mhz=200, task_ms=0.05, queues_jobs=True),
     KernelDriver.RKNPU: Timing(clock_mhz=1000, task_ms=0.002, queues_jobs=False),
 }
+_RK3576 = Timing(clock_mhz=1000, task_ms=0.002, queues_jobs=False, bus_bytes_per_cycle=7.4)
+_STOCK_BY_CHIP = {
+    RK3588.name: _STOCK,
+    RK3576.name: {KernelDriver.ROCKET: replace(_RK3576, clock_mhz=594, task_ms=0.017), KernelDriver.RKNPU: _RK3576},
+}
 # Rocket's clock, with memory and task starts at the bad end of the published figures.
 SLOWEST = replace(_STOCK[KernelDriver.ROCKET], bus_bytes_per_cycle=7.5)
 
 
-def stock_timing(kernel: KernelDriver) -> Timing:
-    """Return the published times of an RK3588 under this kernel driver."""
-    return _STOCK[kernel]
+def stock_timing(kernel: KernelDriver, chip: Chip = RK3588) -> Timing:
+    """Return the published times of a chip under this kernel driver."""
+    return _STOCK_BY_CHIP[chip.name][kernel]

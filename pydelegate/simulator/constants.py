@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pydelegate.npu.alignment import ceil_div
-from pydelegate.npu.description import OPERAND_BLOCK, Convolution, DpuTask, Operand, PerChannel
+from pydelegate.npu.description import OPERAND_BLOCK, Convolution, DpuTask, Operand, PerChannel, WeightLayout
 from pydelegate.npu.groups import DEPTHWISE_GROUP_ATOMS, channel_group, kernel_group
 from pydelegate.simulator.memory import Memory, as_stored
 
@@ -14,11 +14,16 @@ from pydelegate.simulator.memory import Memory, as_stored
 def read_weights(memory: Memory, task: DpuTask) -> NDArray[Any]:
     """Return a copy of a convolution's weights, in the input's type and without the weight offset.
 
+    Paired weights are summed, and so are int16.
     Dense: [task.channels, rows, columns, input channels]. Depthwise: [rows, columns, task.channels].
     """
     conv = task.source
     assert isinstance(conv, Convolution)
-    return arrange_weights(as_stored(memory.view(conv.weights_address, conv.weight_bytes), task.types.input), task)
+    stored = as_stored(memory.view(conv.weights_address, conv.weight_bytes), task.types.input)
+    if conv.layout is WeightLayout.PAIRED:
+        first, second = stored.astype(np.int16).reshape(-1, 2, 2).transpose(1, 0, 2)
+        stored = (first + np.where(second == -128, 128, second)).ravel()  # so that it can cancel any zero point
+    return arrange_weights(stored, task)
 
 
 def arrange_weights(stored: NDArray[Any], task: DpuTask) -> NDArray[Any]:
@@ -31,6 +36,9 @@ def arrange_weights(stored: NDArray[Any], task: DpuTask) -> NDArray[Any]:
         return weights[0, :, : task.channels].reshape(*conv.kernel, -1)
 
     group, chunk = kernel_group(element), channel_group(element)
+    channels = len(conv.features.surfaces) * conv.features.pixel_bytes * 8 // element.bits
+    if conv.layout is WeightLayout.FOLDED:
+        return _unfolded(stored, conv, group, task.channels)[..., :channels]
     whole, rest = divmod(conv.kernels, group)
     split = whole * group * taps * conv.weight_channels
     parts = [np.zeros((task.channels - conv.kernels, taps, conv.weight_channels), stored.dtype)]
@@ -38,8 +46,17 @@ def arrange_weights(stored: NDArray[Any], task: DpuTask) -> NDArray[Any]:
         parts.insert(0, _ungroup_channels(stored[split:].reshape(1, -1), taps, rest, chunk))
     if whole:
         parts.insert(0, _ungroup_channels(stored[:split].reshape(whole, -1), taps, group, chunk))
-    channels = len(conv.features.surfaces) * conv.features.pixel_bytes * 8 // element.bits
     return np.concatenate(parts)[:, :, :channels].reshape(task.channels, *conv.kernel, channels)
+
+
+def _unfolded(stored: NDArray[Any], conv: Convolution, group: int, kernels: int) -> NDArray[Any]:
+    (rows, columns), size = conv.kernel, len(stored) // conv.kernels
+    weights = np.zeros((kernels, rows, columns, conv.weight_channels), stored.dtype)
+    for first in range(0, conv.kernels, group):
+        lines = stored[first * size : (first + group) * size].reshape(rows, -1, size // rows).transpose(1, 0, 2)
+        real = lines[..., : columns * conv.weight_channels]
+        weights[first : first + len(lines)] = real.reshape(len(lines), rows, columns, -1)
+    return weights
 
 
 def _ungroup_channels(groups: NDArray[Any], taps: int, kernels: int, chunk: int) -> NDArray[Any]:

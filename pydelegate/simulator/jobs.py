@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from pydelegate.errors import StreamError
-from pydelegate.npu.access import ByteSet, constants_read, cubes_read, cubes_written
+from pydelegate.npu.access import ByteSet, arrays_read, constants_read, cubes_read, cubes_written
 from pydelegate.npu.commands import WORD_BYTES, Stream
 from pydelegate.npu.description import Cube, Description, DpuTask, PoolTask
 from pydelegate.npu.leniency import Tables
@@ -69,16 +69,19 @@ class JobCache:
         written = self._by_buffer(cube for task in tasks for cube in cubes_written(task))
         if self._meet(commands, written):
             raise StreamError("the job writes over its own commands")
+        scalars = [cube for task in tasks if isinstance(task, DpuTask) for cube in task.scalars]
+        if self._meet(scalars, written):
+            raise StreamError("the job writes over its own scalar operands, which is not modelled")
         for buffer, new in written.items():
             self._computed[buffer] = self._computed[buffer] | new if buffer in self._computed else new
         marked: list[Description] = []
-        fixed = commands
+        fixed = commands + scalars
         for task in tasks:
-            if isinstance(task, DpuTask) and self._meet(constants_read(task), self._computed):
+            if isinstance(task, DpuTask) and self._meet(arrays_read(task), self._computed):
                 marked.append(replace(task, computed_constants=True))
             else:
                 marked.append(task)
-                fixed += constants_read(task)
+                fixed += arrays_read(task)
         return self._keep(DecodedJob(streams, marked, buffers, self._by_buffer(fixed), written))
 
     def watches(self, buffer: Buffer) -> bool:

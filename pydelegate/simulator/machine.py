@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pydelegate.npu.access import ByteSet
+from pydelegate.npu.chip import RK3588, Chip
 from pydelegate.npu.commands import WORD_BYTES, Stream
 from pydelegate.npu.decode import CoreState, decode_job
 from pydelegate.npu.description import Cube, Description, DpuTask, PoolTask
@@ -23,7 +24,11 @@ class Machine:
     """A job is decoded and prepared once, and again only after its commands or constants have changed."""
 
     def __init__(
-        self, engine: EngineChoice, spoils_unused_lanes: bool = True, warn: Callable[[str], None] | None = None
+        self,
+        engine: EngineChoice,
+        spoils_unused_lanes: bool = True,
+        warn: Callable[[str], None] | None = None,
+        chip: Chip = RK3588,
     ) -> None:
         """Start with no buffers.
 
@@ -31,6 +36,7 @@ class Machine:
 
         With `warn`, state that a job relies on and never sets gets its likely value and a warning, not an error.
         """
+        self.chip = chip
         self._spoils_unused_lanes = spoils_unused_lanes
         self._leniency = Leniency(warn) if warn else None
         self._borrowers: set[tuple[Stream, ...]] = set()  # jobs decoded with the tables that an earlier one left
@@ -108,13 +114,16 @@ class Machine:
 
     def _decode(self, streams: tuple[Stream, ...]) -> DecodedJob:
         check_job_size(streams)
-        core, loans = CoreState(self._leniency), self._leniency and self._leniency.loans
-        tasks = decode_job([self.words(stream) for stream in streams], core)
+        core, loans = CoreState(self._leniency, self.chip), self._leniency and self._leniency.loans
+        tasks = decode_job([self.words(stream) for stream in streams], core, self._bytes_at)
         job = self._jobs.add(streams, tasks if self._spoils_unused_lanes else list(map(_with_computed_lanes, tasks)))
         job.tables = core.loaded_tables
         if self._leniency and self._leniency.loans != loans:
             self._borrowers.add(streams)
         return job
+
+    def _bytes_at(self, address: int, size: int) -> bytes:
+        return self.read(*self.memory.locate(address, size), size).tobytes()
 
     def _hold_tables(self, leniency: Leniency, tables: Tables) -> None:
         if tables != leniency.tables:

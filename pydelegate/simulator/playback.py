@@ -32,7 +32,7 @@ def load_machine(
     capture: Capture, engine: EngineChoice, spoils_unused_lanes: bool = True, warn: Warn = None
 ) -> Machine:
     """Create a machine that holds the capture's memory."""
-    machine = Machine(engine, spoils_unused_lanes, warn)
+    machine = Machine(engine, spoils_unused_lanes, warn, capture.chip)
     for buffer in capture.buffers:
         machine.write(machine.allocate(buffer.address, buffer.data.size), 0, buffer.data)
     return machine

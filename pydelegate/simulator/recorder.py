@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from pydelegate.errors import StreamError
 from pydelegate.npu.access import ByteSet, constants_read, cubes_read, cubes_written
+from pydelegate.npu.chip import Chip
 from pydelegate.npu.commands import KernelDriver, Stream
 from pydelegate.npu.description import Cube, Description, DpuTask, MoveTask, PoolTask
 from pydelegate.npu.elements import ATOM_BYTES, FLOAT16, FLOAT32
@@ -39,7 +40,9 @@ class Recorder:
         except StreamError as error:
             if str(error) not in self._refused:
                 self._refused.add(str(error))
-                self._save(_snapshot(machine, machine.memory.buffers), submitted, cores, (), f"refused: {error}")
+                self._save(
+                    machine.chip, _snapshot(machine, machine.memory.buffers), submitted, cores, (), f"refused: {error}"
+                )
             jobs = []
         if all(job in self._recorded for job in jobs):
             yield
@@ -53,10 +56,11 @@ class Recorder:
             if all(job.runs > count for job, count in zip(jobs, runs, strict=True)):
                 outputs = recorded_outputs(partial(_read, machine), [task for job in jobs for task in job.tasks])
         finally:
-            self._save(before, submitted, cores, outputs, "" if outputs else "a job did not finish")
+            self._save(machine.chip, before, submitted, cores, outputs, "" if outputs else "a job did not finish")
 
     def _save(
         self,
+        chip: Chip,
         buffers: tuple[CapturedBuffer, ...],
         jobs: Sequence[tuple[Stream, ...]],
         cores: Sequence[int],
@@ -66,7 +70,7 @@ class Recorder:
         note = problem or "the expected outputs are the simulator's own: whatever no later task reads"
         source = "simulator" if outputs else "nothing"
         self.folder.add(
-            Capture(self.producer, "", note, source, buffers, tuple(jobs), outputs, self.target, tuple(cores))
+            Capture(self.producer, "", note, source, buffers, tuple(jobs), outputs, self.target, tuple(cores), chip)
         )
 
 

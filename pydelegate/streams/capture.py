@@ -23,6 +23,7 @@ from numpy.typing import NDArray
 
 from pydelegate.errors import InputError
 from pydelegate.npu.alignment import ceil_div
+from pydelegate.npu.chip import CHIPS, RK3588, Chip
 from pydelegate.npu.commands import WORD_BYTES, KernelDriver, Stream
 from pydelegate.streams.manifest import (
     ADDRESS_SPACE,
@@ -83,6 +84,7 @@ class Capture:
     outputs: tuple[ExpectedOutput, ...]
     target: KernelDriver | None = None  # the kernel driver that took the jobs, where the capture says
     cores: tuple[int, ...] = ()  # for each job, as npu/cores.py counts them; none if each runs alone
+    chip: Chip = RK3588  # whose registers the commands write
 
     @property
     def job_cores(self) -> tuple[int, ...]:
@@ -111,6 +113,7 @@ def save_capture(capture: Capture, file: IO[bytes]) -> None:
         note=capture.note,
         expected_from=capture.expected_from,
         target=capture.target,
+        chip=capture.chip.name,
         buffers=[BufferEntry(buffer.name, buffer.address, buffer.data.size) for buffer in capture.buffers],
         jobs=[
             JobEntry([TaskEntry(*stream) for stream in job], core)
@@ -230,6 +233,9 @@ class _AddressMap:
 
 def _read_capture(arrays: _Arrays) -> Capture:
     manifest = read_manifest(arrays.read("manifest", "uint8", None).tobytes())
+    if manifest.chip not in CHIPS:
+        known = " and ".join(CHIPS)
+        raise InputError(f"it is for the chip {manifest.chip[:40]!r}, and this pydelegate knows only {known}")
     buffers, outputs = manifest.buffers, manifest.outputs
     if len(buffers) + len(outputs) > MAX_ARRAYS:
         raise InputError(f"it has more than the limit of {MAX_ARRAYS} buffers and outputs")
@@ -252,6 +258,7 @@ def _read_capture(arrays: _Arrays) -> Capture:
         tuple(ExpectedOutput(**_placement(o), values=arrays.read(o.name, o.dtype, o.shape)) for o in outputs),
         manifest.target,
         _read_cores(manifest.jobs),
+        CHIPS[manifest.chip],
     )
 
 

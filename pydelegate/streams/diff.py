@@ -6,6 +6,7 @@ from difflib import SequenceMatcher
 from itertools import zip_longest
 
 from pydelegate.npu.registers import CNA, DPU, DPU_RDMA, PC, PPU, PPU_RDMA
+from pydelegate.npu.rk3576 import registers as rk3576
 from pydelegate.streams.listing import UNKNOWN, ListedTask
 
 # Where buffers happen to lie: these differ between any two producers.
@@ -20,6 +21,8 @@ _ADDRESSES = {
         DPU_RDMA.BS_BASE_ADDR,
         DPU_RDMA.BN_BASE_ADDR,
         DPU_RDMA.EW_BASE_ADDR,
+        rk3576.DPU_RDMA.BS_SCALAR_ADDR,
+        rk3576.DPU_RDMA.BN_SCALAR_ADDR,
         PPU.DST_BASE_ADDR,
         PPU_RDMA.SRC_BASE_ADDR,
     )

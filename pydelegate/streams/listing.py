@@ -5,18 +5,18 @@ from dataclasses import dataclass
 from functools import lru_cache
 
 from pydelegate.errors import HazardError, StreamError
+from pydelegate.npu.chip import RK3588, Chip
 from pydelegate.npu.commands import MARKER_TARGET, NO_OPS, START_TARGET, Command, Enable, KernelDriver, write
 from pydelegate.npu.decode import CoreState, TaskRegisters, decode_task
 from pydelegate.npu.hazards import Standing, find_hazards
 from pydelegate.npu.latency import decoded_workload, uploads_table
-from pydelegate.npu.registers import BY_ADDRESS, PC
+from pydelegate.npu.registers import PC
 from pydelegate.npu.timing import stock_timing
 from pydelegate.streams.summary import summarize, summarize_registers
 
 RESERVED = "reserved"  # the field that holds a register's unnamed bits, in place
 UNKNOWN = "UNKNOWN"  # the name of a command that is neither a register nor one of the three others
 _UNREADABLE = "unreadable task"
-_REGISTERS = {register.name: register for register in BY_ADDRESS.values()}
 
 
 @dataclass(frozen=True)
@@ -27,9 +27,9 @@ class ListedCommand:
     value: int
     fields: Mapping[str, int]
 
-    def encode(self) -> int:
+    def encode(self, chip: Chip = RK3588) -> int:
         """Return the command word. A register's is built from its name and fields alone."""
-        register = _REGISTERS.get(self.name)
+        register = chip.registers.by_name.get(self.name)
         if register is None:
             return Command(self.target, self.address, self.value).encode()
         fields = dict(self.fields)
@@ -52,9 +52,9 @@ class ListedTask:
 
 
 @lru_cache(maxsize=16384)
-def decode_command(word: int) -> ListedCommand:
+def decode_command(word: int, chip: Chip = RK3588) -> ListedCommand:
     command = Command.decode(word)
-    register = BY_ADDRESS.get(command.address)
+    register = chip.registers.by_address.get(command.address)
     if register is not None and register.target == command.target:
         name, fields = register.name, {name: field.read(command.value) for name, field in register.fields.items()}
         if reserved := command.value & ~register.defined_bits:
@@ -69,28 +69,32 @@ def decode_command(word: int) -> ListedCommand:
 
 
 def list_job(
-    streams: Sequence[Sequence[int]], nodes: Sequence[str], target: KernelDriver, first_index: int = 0
+    streams: Sequence[Sequence[int]],
+    nodes: Sequence[str],
+    target: KernelDriver,
+    first_index: int = 0,
+    chip: Chip = RK3588,
 ) -> tuple[ListedTask, ...]:
     """List one job's tasks. `nodes` has a label for each."""
-    tasks = zip(streams, nodes, _states(streams), strict=True)
-    return tuple(_list_task(index, *task, target) for index, task in enumerate(tasks, first_index))
+    tasks = zip(streams, nodes, _states(streams, chip), strict=True)
+    return tuple(_list_task(index, *task, target, chip) for index, task in enumerate(tasks, first_index))
 
 
 def _list_task(
-    index: int, words: Sequence[int], node: str, state: TaskRegisters | StreamError, target: KernelDriver
+    index: int, words: Sequence[int], node: str, state: TaskRegisters | StreamError, target: KernelDriver, chip: Chip
 ) -> ListedTask:
-    commands = tuple(map(decode_command, words))
+    commands = tuple(decode_command(word, chip) for word in words)
     if isinstance(state, StreamError):
         return ListedTask(index, node, _UNREADABLE, _UNREADABLE, _as_hazard(state), str(state), None, commands, (), ())
     try:
         task, refusal = decode_task(state), None
-        phrases, ms = summarize(task), stock_timing(target).estimate_task(decoded_workload(task, words)).ms
+        phrases, ms = summarize(task), stock_timing(target, chip).estimate_task(decoded_workload(task, words)).ms
     except StreamError as error:
         phrases, ms, refusal = [summarize_registers(state)], None, error
     if uploads_table(words):
         phrases.append("with a table upload")
     inherited = tuple(
-        decode_command(write(register, value))
+        decode_command(write(register, value), chip)
         for register, value in state.values.items()
         if register not in state.written
     )
@@ -108,14 +112,14 @@ def _as_hazard(refusal: StreamError | None) -> tuple[str, ...]:
     return (str(refusal),) if isinstance(refusal, HazardError) else ()
 
 
-def _states(streams: Sequence[Sequence[int]]) -> Iterator[TaskRegisters | StreamError]:
+def _states(streams: Sequence[Sequence[int]], chip: Chip) -> Iterator[TaskRegisters | StreamError]:
     """Yield each task's registers, or why they cannot be known. After such a task, nothing earlier is assumed."""
-    core = CoreState()
+    core = CoreState(chip=chip)
     for words in streams:
         try:
             yield core.load(words)
         except StreamError as error:
-            core = CoreState()
+            core = CoreState(chip=chip)
             yield error
 
 

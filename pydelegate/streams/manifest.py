@@ -8,6 +8,7 @@ import msgspec
 
 from pydelegate.errors import InputError
 from pydelegate.npu.abi import RKNPU_CORES
+from pydelegate.npu.chip import RK3588
 from pydelegate.npu.commands import KernelDriver
 
 FORMAT_VERSION = 1
@@ -58,6 +59,7 @@ class Manifest(_Versioned, kw_only=True):
     note: str
     expected_from: str
     target: KernelDriver | None = None
+    chip: str = RK3588.name
     buffers: list[BufferEntry]
     jobs: list[JobEntry]
     outputs: list[OutputEntry]

@@ -16,7 +16,7 @@ from pydelegate.npu.description import (
     Types,
 )
 from pydelegate.npu.elements import BFLOAT16, FLOAT16, FLOAT32, INT8, Element
-from pydelegate.npu.registers import DPU, PPU
+from pydelegate.npu.registers import DPU
 
 _SHORT_NAMES = {FLOAT16: "fp16", BFLOAT16: "bf16", FLOAT32: "fp32"}
 
@@ -74,12 +74,13 @@ def _types(types: Types) -> str:
 def summarize_registers(task: TaskRegisters) -> str:
     """Describe a task that the decoder refuses, by its blocks and the size that they are given."""
     if task.enable == Enable.POOLING:
-        kind, sizes = "pool", (PPU.DATA_CUBE_OUT_HEIGHT, PPU.DATA_CUBE_OUT_WIDTH, PPU.DATA_CUBE_OUT_CHANNEL)
+        kind, prefix = "pool", "PPU.DATA_CUBE_OUT"
     else:
         kind = "conv" if task.has(Enable.CNA) else "elementwise"
-        sizes = (DPU.DATA_CUBE_HEIGHT, DPU.DATA_CUBE_WIDTH, DPU.DATA_CUBE_CHANNEL)
+        prefix = "DPU.DATA_CUBE"
         if DPU.FEATURE_MODE_CFG in task.values and task[DPU.FEATURE_MODE_CFG].tp_en:
             kind = "transposing " + ("conv" if task.has(Enable.CNA) else "copy")
+    sizes = [task.chip.registers.by_name[f"{prefix}_{size}"] for size in ("HEIGHT", "WIDTH", "CHANNEL")]
     if not all(register in task.values for register in sizes):
         return kind
     # Each register's lowest field holds the size, less one.

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from pydelegate.errors import InputError
 from pydelegate.host.model import FILE_IDENTIFIER, check_model
+from pydelegate.npu.chip import RK3588, Chip
 from pydelegate.npu.commands import KernelDriver
 from pydelegate.npu.cores import submits
 from pydelegate.options import resolve_options
@@ -44,6 +45,7 @@ class Disassembly:
     target: KernelDriver
     jobs: tuple[ListedJob, ...]
     rknn: RknnCounts | None = None
+    chip: str = RK3588.name
 
     @property
     def tasks(self) -> list[ListedTask]:
@@ -92,10 +94,10 @@ class _JobToList(NamedTuple):
     multi_core: bool = False
 
 
-def _jobs(jobs: Iterable[_JobToList], target: KernelDriver) -> tuple[ListedJob, ...]:
+def _jobs(jobs: Iterable[_JobToList], target: KernelDriver, chip: Chip = RK3588) -> tuple[ListedJob, ...]:
     listed, count = [], 0
     for name, streams, labels, core, multi_core in jobs:
-        listed.append(ListedJob(name, multi_core, list_job(streams, labels, target, count), core))
+        listed.append(ListedJob(name, multi_core, list_job(streams, labels, target, count, chip), core))
         count += len(streams)
     return tuple(listed)
 
@@ -112,7 +114,7 @@ def _places(cores: Sequence[int]) -> Iterator[tuple[str, int | None]]:
 
 def _model(path: Path, options: DelegateOptions) -> Disassembly:
     _, plans = plan_for_npu(path, options)
-    target = plans[0].settings.target.kernel
+    target, chip = plans[0].settings.target.kernel, plans[0].settings.target.chip
     jobs, parts = [], [part for plan in plans for part in plan.partitions]
     for number, part in enumerate(parts):
         names = {operation.index: f"{operation.op} {operation.index}" for operation in part.operations}
@@ -123,7 +125,7 @@ def _model(path: Path, options: DelegateOptions) -> Disassembly:
             nodes = [" + ".join(names[node] for node in task.nodes) or "receipt" for task in job.tasks]
             jobs.append(_JobToList(f"partition {number}, {name}", streams, nodes, core))
     note = why_nothing_is_delegated(plans) or ""
-    return Disassembly(str(path), "pydelegate", note, target, _jobs(jobs, target))
+    return Disassembly(str(path), "pydelegate", note, target, _jobs(jobs, target, chip), chip=chip.name)
 
 
 def _capture(path: Path, options: DelegateOptions) -> Disassembly:
@@ -131,7 +133,9 @@ def _capture(path: Path, options: DelegateOptions) -> Disassembly:
     target = capture_target(capture, options)
     places = zip(capture_jobs(capture), _places(capture.job_cores), strict=True)
     jobs = [_JobToList(name, job, [""] * len(job), core) for job, (name, core) in places]
-    return Disassembly(str(path), capture.producer, capture.note, target, _jobs(jobs, target))
+    return Disassembly(
+        str(path), capture.producer, capture.note, target, _jobs(jobs, target, capture.chip), chip=capture.chip.name
+    )
 
 
 def _rknn(path: Path) -> Disassembly:

@@ -45,4 +45,6 @@ def with_clock(options: DelegateOptions | None, clock_mhz: float | None) -> Dele
 
 def estimate_program(program: Program, timing: Timing | None = None) -> Estimate:
     """Estimate a program from its streams. By default that is with the published times."""
-    return estimate(program_jobs(program), timing or stock_timing(program.target), program.job_cores)
+    return estimate(
+        program_jobs(program), timing or stock_timing(program.target, program.chip), program.job_cores, program.chip
+    )

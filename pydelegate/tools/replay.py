@@ -33,6 +33,7 @@ class ReplayReport:
     outputs: tuple[OutputCheck, ...]
     jobs: int
     tasks: int
+    chip: str
     target: KernelDriver
     clock_mhz: float
     estimated_cycles: int | None
@@ -46,12 +47,12 @@ def replay_file(path: Path, options: DelegateOptions | None = None, clock_mhz: f
     options = with_clock(options, clock_mhz)
     resolved, capture = resolve_options(options), load_capture(path)
     target = capture_target(capture, options)
-    timing = resolved.target_under(target).timing
+    timing = resolved.target_under(target, capture.chip).timing
     results, cost, error = [], None, None
     warnings: list[str] = []
     try:
         results = replay(capture, resolved.engine_choice, None if resolved.strict else warnings.append)
-        cost = None if warnings else estimate(capture_jobs(capture), timing, capture.cores)
+        cost = None if warnings else estimate(capture_jobs(capture), timing, capture.cores, capture.chip)
     except StreamError as refusal:
         error = str(refusal)
     return ReplayReport(
@@ -69,6 +70,7 @@ def replay_file(path: Path, options: DelegateOptions | None = None, clock_mhz: f
         ),
         jobs=len(capture.jobs),
         tasks=sum(map(len, capture.jobs)),
+        chip=capture.chip.name,
         target=target,
         clock_mhz=timing.clock_mhz,
         estimated_cycles=cost.cycles if cost else None,

@@ -35,7 +35,7 @@ def test_what_is_saved_is_what_is_loaded(parts):
     save_capture(load_capture(SOUND), file)
     file.seek(0)
     with np.load(file) as again:
-        assert json.loads(again["manifest"].tobytes()) == parts[0]
+        assert json.loads(again["manifest"].tobytes()) == parts[0] | {"chip": "rk3588"}
         assert all(np.array_equal(again[name], array) for name, array in parts[1].items())
     assert parts[0]["version"] == 1
 

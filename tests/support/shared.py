@@ -24,6 +24,8 @@ COUNTS = {
     "corpus/models/*.tflite": 20,
     "corpus/recent/*.tflite": 21,
     "inputs/*.tflite": 11,
+    "rk3576/captures/boards/*.npz": 36,
+    "rk3576/captures/vendor/*.npz": 63,
 }
 
 needs_shared = pytest.mark.skipif(not SHARED.is_dir(), reason=ABSENT)

@@ -18,4 +18,4 @@ def changed(target, **fields):
 
 def retarget(monkeypatch, stock=Target.of, **fields):
     """From now on the delegate hands the compiler such a target."""
-    monkeypatch.setattr(Target, "of", lambda *given: changed(stock(*given), **fields))
+    monkeypatch.setattr(Target, "of", lambda *given, **named: changed(stock(*given, **named), **fields))

@@ -41,6 +41,7 @@ def link(emitted: Emitted, lowered: Lowered, memory: MemoryMap, target: Target) 
         outputs=_bind(lowered.outputs, memory),
         token_offset=emitted.token_offset,
         alarms=_bind(lowered.alarms, memory),
+        chip=target.chip,
     )
 
 

@@ -1,9 +1,12 @@
 """Decodes a pooling task: PPU and PPU_RDMA."""
 
+from dataclasses import replace
+
 from pydelegate.npu.alignment import ceil_div
 from pydelegate.npu.core_state import TaskRegisters
 from pydelegate.npu.description import Cube, LaneFill, Pooling, PoolTask
 from pydelegate.npu.elements import ATOM_BYTES, BY_PRECISION, FLOAT16, INT8, Element
+from pydelegate.npu.fields import Register
 from pydelegate.npu.modes import WIDTHS
 from pydelegate.npu.registers import PPU, PPU_RDMA
 
@@ -17,10 +20,28 @@ _SAME_SIZES = (
 
 
 def decode_pool(task: TaskRegisters) -> PoolTask:
-    mode, window, pads = task[PPU.OPERATION_MODE_CFG], task[PPU.POOLING_KERNEL_CFG], task[PPU.POOLING_PADDING_CFG]
-    task.require(mode.flying_mode, PPU.OPERATION_MODE_CFG, "pooling straight from the DPU is not modelled")
-    task.require(mode.pooling_method < len(Pooling), PPU.OPERATION_MODE_CFG, "this POOLING_METHOD is not modelled")
     element = _element(task)
+    pool = decode_windows(task, PPU.OPERATION_MODE_CFG, element)
+    if pool.method == Pooling.AVERAGE and is_padded(task):
+        pool = replace(pool, pad_value=task[PPU.PADDING_VALUE_1_CFG].pad_value_0)
+        task.require(-128 <= pool.pad_value <= 127, PPU.PADDING_VALUE_1_CFG, "the pad value is not an 8-bit number")
+        task.require(not (element.is_float and pool.pad_value), PPU.PADDING_VALUE_1_CFG, "float16 padding must be zero")
+    if element.is_float and pool.method == Pooling.AVERAGE:
+        task.require(min(pool.kernel) > 1, PPU.POOLING_KERNEL_CFG, "float16 has no reciprocal for a window of 1")
+        task.require(pool.reciprocals[0] < _FLOAT16_INFINITY, PPU.RECIP_KERNEL_HEIGHT, "this is no positive float16")
+        task.require(pool.reciprocals[1] < _FLOAT16_INFINITY, PPU.RECIP_KERNEL_WIDTH, "this is no positive float16")
+    return pool
+
+
+def is_padded(task: TaskRegisters) -> bool:
+    return any(vars(task[PPU.POOLING_PADDING_CFG]).values())
+
+
+def decode_windows(task: TaskRegisters, mode_register: Register, element: Element) -> PoolTask:
+    """Decode all but the pad value. The registers for this are the same on both chips, apart from the mode's."""
+    mode, window, pads = task[mode_register], task[PPU.POOLING_KERNEL_CFG], task[PPU.POOLING_PADDING_CFG]
+    task.require(mode.flying_mode, mode_register, "pooling straight from the DPU is not modelled")
+    task.require(mode.pooling_method < len(Pooling), mode_register, "this POOLING_METHOD is not modelled")
     for register, other in _SAME_SIZES:
         agree = task[register] and task[other] and task.values[register] == task.values[other]
         task.require(agree, register, f"{other} differs")
@@ -51,19 +72,10 @@ def decode_pool(task: TaskRegisters) -> PoolTask:
     for axis, register in enumerate((PPU.DATA_CUBE_OUT_HEIGHT, PPU.DATA_CUBE_OUT_WIDTH)):
         covered = ((output.height, output.width)[axis] - 1) * stride[axis] + kernel[axis]
         task.require(covered <= padded[axis], register, "the last window lies outside the padded input")
-    method, pad_value = Pooling(mode.pooling_method), 0
-    if method == Pooling.AVERAGE and padded != (features.height, features.width):
-        pad_value = task[PPU.PADDING_VALUE_1_CFG].pad_value_0
-        task.require(-128 <= pad_value <= 127, PPU.PADDING_VALUE_1_CFG, "the pad value is not an 8-bit number")
-        task.require(not (element.is_float and pad_value), PPU.PADDING_VALUE_1_CFG, "float16 padding must be zero")
     reciprocals = (task[PPU.RECIP_KERNEL_HEIGHT].recip_kernel_height, task[PPU.RECIP_KERNEL_WIDTH].recip_kernel_width)
-    if element.is_float and method == Pooling.AVERAGE:
-        task.require(min(kernel) > 1, PPU.POOLING_KERNEL_CFG, "float16 has no reciprocal for a window of 1")
-        task.require(reciprocals[0] < _FLOAT16_INFINITY, PPU.RECIP_KERNEL_HEIGHT, "this is no positive float16")
-        task.require(reciprocals[1] < _FLOAT16_INFINITY, PPU.RECIP_KERNEL_WIDTH, "this is no positive float16")
-    padding = (pads.pad_top, pads.pad_left)
+    method, padding = Pooling(mode.pooling_method), (pads.pad_top, pads.pad_left)
     fill = LaneFill.unknown(channels, count * element.lanes, element)
-    return PoolTask(method, features, kernel, stride, padding, pad_value, reciprocals, output, element, fill)
+    return PoolTask(method, features, kernel, stride, padding, 0, reciprocals, output, element, fill)
 
 
 def _element(task: TaskRegisters) -> Element:

@@ -3,10 +3,11 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
+from pydelegate.npu.chip import RK3576, RK3588
 from pydelegate.npu.commands import Enable
 from pydelegate.npu.core_state import TaskRegisters
 from pydelegate.npu.fields import Register
-from pydelegate.npu.hazards import convolution, dpu, pooling
+from pydelegate.npu.hazards import convolution, dpu, pooling, rk3576
 from pydelegate.npu.hazards.table import Match, Standing
 
 __all__ = ["Hazard", "Standing", "find_hazards"]
@@ -25,6 +26,7 @@ _CHECKS: list[tuple[Enable, Callable[[TaskRegisters], Iterator[Match]]]] = [
     (Enable.DPU_ALONE, dpu.dpu_operands),
     (Enable.PPU, pooling.pool),
 ]
+_CHECKS_BY_CHIP = {RK3588.name: _CHECKS, RK3576.name: rk3576.CHECKS}
 
 
 @dataclass(frozen=True)
@@ -41,7 +43,7 @@ class Hazard:
 
 def find_hazards(task: TaskRegisters, down_to: Standing = Standing.REFUSED) -> Iterator[Hazard]:
     """Yield the task's hazards, by default only those that the simulator refuses. Ours have none down to TOLERATED."""
-    for blocks, check in _CHECKS:
+    for blocks, check in _CHECKS_BY_CHIP[task.chip.name]:
         if task.has(blocks):
             for number, register, effect, standing in check(task):
                 if standing >= down_to:

@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from pydelegate.npu.access import constants_read
+from pydelegate.npu.access import arrays_read
 from pydelegate.npu.description import Convolution, Cube, DpuTask, PerChannel
 from pydelegate.npu.elements import ATOM_BYTES
 from pydelegate.simulator.constants import arrange_weights
@@ -43,7 +43,7 @@ def repack_bytes(builder: OperationBuilder, task: DpuTask, conv: Convolution) ->
     Of the per-channel operands, only BS's addends can be read for each run. The caller adds the starts.
     """
     addend = task.bs.addend if task.bs and isinstance(task.bs.addend, PerChannel) else None
-    if conv.depthwise or len(constants_read(task)) > 1 + bool(addend):
+    if conv.depthwise or len(arrays_read(task)) > 1 + bool(addend):
         raise Declined
     isa, offset = builder.isa, conv.weight_offset
     assert isinstance(offset, int)
@@ -68,7 +68,7 @@ def repack_bytes(builder: OperationBuilder, task: DpuTask, conv: Convolution) ->
     fields = _operation(builder, lib.REPACK_BYTES, task, conv, places) | weights.fields
     fields["window"] = {"flip": -isa.feature_bias}
     if addend:
-        fields["operand"] = builder.cube(constants_read(task)[1])
+        fields["operand"] = builder.cube(arrays_read(task)[1])
     return weights, fields
 
 

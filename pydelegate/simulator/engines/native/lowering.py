@@ -17,6 +17,7 @@ from pydelegate.npu.description import (
     Move,
     MoveTask,
     PoolTask,
+    is_unusual,
 )
 from pydelegate.npu.elements import ATOM_BYTES, BFLOAT16, FLOAT16, INT8, INT16, Element
 from pydelegate.simulator.engines.native import floats, integers
@@ -41,6 +42,8 @@ def accepts(task: Description) -> bool:
 
     They store each pixel at once, so it must not spoil what it has yet to read.
     """
+    if is_unusual(task):
+        return False
     if not isinstance(task, DpuTask):
         return is_order_free(task)
     if task.computed_constants and ByteSet.of(constants_read(task)).meets(bytes_written([task])):

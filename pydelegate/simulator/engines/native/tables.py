@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from pydelegate.npu.access import constants_read, cubes_read
+from pydelegate.npu.access import arrays_read, cubes_read
 from pydelegate.npu.alignment import round_up
 from pydelegate.npu.description import TABLE_LIMIT, TABLE_STEP_BITS, Cube, DpuTask, Fetch, Table
 from pydelegate.npu.elements import ATOM_BYTES
@@ -28,7 +28,7 @@ _ENDS = TABLE_LIMIT + np.arange(ATOM_BYTES - 1, dtype=np.int64) * (TABLE_LIMIT /
 
 def is_uniform(task: DpuTask) -> bool:
     """Whether a result depends on nothing but its own input value."""
-    return not constants_read(task) and len(cubes_read(task)) == 1
+    return not arrays_read(task) and len(cubes_read(task)) == 1
 
 
 def whole_table(task: DpuTask) -> NDArray[Any]:
@@ -106,7 +106,7 @@ def interval_ends(table: Table) -> NDArray[np.int16]:
 
 
 def _arithmetic(task: DpuTask) -> DpuTask:
-    return replace(task, source=Fetch(_ONE_ATOM), output=_ONE_ATOM, spare=None, fill=None)
+    return replace(task, source=Fetch(_ONE_ATOM), output=_ONE_ATOM, spare=None, fill=None, scalars=())
 
 
 def _evaluate(task: DpuTask, values: NDArray[Any]) -> NDArray[Any]:

@@ -39,7 +39,15 @@ class FloatWeights:
 
 def weights_key(task: DpuTask, conv: Convolution) -> Hashable:
     """Collect all that the shape of repacked weights depends on."""
-    stored = conv.depthwise, conv.kernels, conv.kernel, conv.dilation, conv.weight_channels, conv.weight_bytes
+    stored = (
+        conv.depthwise,
+        conv.kernels,
+        conv.kernel,
+        conv.dilation,
+        conv.weight_channels,
+        conv.weight_bytes,
+        conv.layout,
+    )
     return stored, task.types.input, task.channels, len(conv.features.surfaces), conv.features.pixel_bytes
 
 

@@ -9,7 +9,7 @@ import pyopencl as cl
 
 from pydelegate.host.opencl import OpenClDevice, build_program, context_of, device_errors
 from pydelegate.npu.access import cubes_read, cubes_written, overwrites_input, waves, writes_twice
-from pydelegate.npu.description import Cube, Description
+from pydelegate.npu.description import Cube, Description, is_unusual
 from pydelegate.npu.elements import ATOM_BYTES
 from pydelegate.simulator.engines.base import Engine, JobRunner
 from pydelegate.simulator.engines.opencl.records import Records
@@ -49,7 +49,7 @@ class OpenClEngine(Engine):
             self._queue = cl.CommandQueue(self._context)
 
     def accepts(self, task: Description) -> bool:
-        if not has_kernel(task) or writes_twice(task):
+        if is_unusual(task) or not has_kernel(task) or writes_twice(task):
             return False
         return len({self.memory.locate_cube(cube) for cube in cubes_written(task)}) == 1  # a launch has one output
 

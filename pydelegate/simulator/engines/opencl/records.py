@@ -137,10 +137,20 @@ class Records:
 
         def weights() -> NDArray[Any]:
             values = read_weights(self._memory, task)
-            return values if conv.depthwise else _strips(values)
+            if not conv.depthwise:
+                return _strips(values)
+            return values if task.types.input.is_float else values.astype(np.int16)  # a pair's sum needs nine bits
 
         # The tasks that a layer is split into by rows share their weights.
-        stored = conv.weights_address, conv.weight_channels, conv.kernels, conv.kernel, conv.depthwise, task.types
+        stored = (
+            conv.weights_address,
+            conv.weight_channels,
+            conv.kernels,
+            conv.kernel,
+            conv.depthwise,
+            conv.layout,
+            task.types,
+        )
         record["weights"] = self._once((stored, task.channels, len(features.surfaces), features.pixel_bytes), weights)
 
     def _finish(self, record: Struct, channels: Struct, task: DpuTask, operand_origin: int) -> None:

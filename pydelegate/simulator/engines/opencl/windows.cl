@@ -18,16 +18,16 @@ KERNEL(depthwise)
 {
     Place place = find_window(constants, first_tile);
     global const Task *task = place.task;
-    global const uchar *weights = CONSTANT(uchar, task->weights) + place.quad * QUAD_BYTES;
     int taps = place.exists && !place.spare ? task->term_count : 0;
     Sums sums = 0, pad = pad_quad(place.channels->pad);
 #pragma unroll 3
     for (int tap = 0; tap < taps; tap++) {
         Sums x = load_tap(constants, place, features, tap, pad);
-        Sums weight = load_quad(weights + tap * task->real_quads * QUAD_BYTES);
+        int quad = tap * task->real_quads + place.quad;
 #if FLOATS
-        sums += x * weight;
+        sums += x * load_quad(CONSTANT(uchar, task->weights) + quad * QUAD_BYTES);
 #else
+        Sums weight = convert_int4(CONSTANT(short4, task->weights)[quad]);
         sums = wrapping_add(sums, x * (weight + place.channels->weight_offset));
 #endif
     }

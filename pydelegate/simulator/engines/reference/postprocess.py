@@ -12,6 +12,7 @@ from pydelegate.npu.description import (
     ElementwiseOp,
     Operand,
     Table,
+    TableSpan,
 )
 from pydelegate.npu.elements import BFLOAT16, FLOAT16, FLOAT32, INT16, Element
 from pydelegate.simulator.constants import read_operand
@@ -42,13 +43,15 @@ def post_process(memory: Memory, task: DpuTask, x: TaskValues) -> TaskValues:
     if task.bs:
         x = _stage(memory, task, task.bs, x, adds_first=True)
     if task.bn:
-        x = _stage(memory, task, task.bn, x, adds_first=False)
+        x = _stage(memory, task, task.bn, x, task.bn.adds_first)
     if task.table:
         x = _look_up(task.table, to_integers(x) if task.types.working.is_float else x)
     if task.elementwise:
         x = _combine(memory, task, task.elementwise, x)
     if task.relu:
         x = np.maximum(x, 0)
+    if task.bounds:
+        x = np.minimum(np.maximum(x, task.bounds[0]), task.bounds[1])
     if x.dtype == np.int64:  # so an integer sum becomes a float only as a whole number
         x = saturate(round_shift(x * task.out_scale, task.out_shift) + task.out_offset, 32)
     stored = narrow(x, task.types.output)
@@ -84,18 +87,23 @@ def _stage(memory: Memory, task: DpuTask, stage: AffineOp, x: TaskValues, adds_f
         x = saturate(round_shift(x, np.where(x < 0, stage.negative_shift, stage.shift)), _stage_bits(task))
     if stage.relu:
         x = np.maximum(x, 0)
+    if stage.floor is not None:
+        x = np.maximum(x, stage.floor)
     return x if stage.limit is None else np.minimum(x, values(stage.limit, 0, FLOAT32))
 
 
 def _look_up(table: Table, x: TaskValues) -> TaskValues:
     """Interpolates between entries, rounding down, and extrapolates along the slopes. Zero is the positive table's."""
     entries = np.array([table.negative, table.positive], np.int64)
-    inside = np.clip(x, -TABLE_LIMIT, TABLE_LIMIT)
+    usual = TableSpan(-TABLE_LIMIT, TABLE_LIMIT, (TABLE_STEP_BITS,) * 2, table.negative[0], table.positive[-1])
+    span = table.span or usual
+    inside = np.clip(x, span.start, span.end)
     side = (inside >= 0).astype(np.intp)
-    distance = np.where(inside < 0, inside + TABLE_LIMIT, inside)
-    index, fraction = np.divmod(distance, 1 << TABLE_STEP_BITS)
+    distance, step_bits = np.where(inside < 0, inside - span.start, inside), np.array(span.step_bits)[side]
+    index, fraction = np.divmod(distance, 1 << step_bits)
     left, right = entries[side, index], entries[side, index + (fraction > 0)]
-    y = left + ((right - left) * fraction >> TABLE_STEP_BITS)
+    y = left + ((right - left) * fraction >> step_bits)
+    y = np.where(x < span.start, span.below, np.where(x >= span.end, span.above, y))
     y += round_shift(np.minimum(x - inside, 0) * table.slope_below[0], table.slope_below[1])
     y += round_shift(np.maximum(x - inside, 0) * table.slope_above[0], table.slope_above[1])
     return saturate(y, 32)

@@ -84,9 +84,20 @@ def pool(memory: Memory, task: PoolTask) -> TaskValues:
         result = combine(result, pixels)
     if task.method == Pooling.AVERAGE and floats:
         result = result * np.array(task.reciprocals, np.uint16).view(np.float16).prod(dtype=np.float32) / 2**32
+    elif task.method == Pooling.AVERAGE and task.skips_padding:
+        rows, columns = ((1 << 16) // _real_pixels(task, axis) for axis in (0, 1))
+        result = round_shift(result * np.outer(rows, columns)[:, :, None], 32)
     elif task.method == Pooling.AVERAGE:
         result = round_shift(result * task.reciprocals[0] * task.reciprocals[1], 32)
     return narrow(result, task.element)
+
+
+def _real_pixels(task: PoolTask, axis: int) -> NDArray[np.int64]:
+    """Count the rows, or the columns, of each window that are not padding."""
+    inputs, outputs = ((cube.height, cube.width)[axis] for cube in (task.features, task.output))
+    starts = np.arange(outputs) * task.stride[axis] - task.padding[axis]
+    counts: NDArray[np.int64] = np.maximum(np.minimum(starts + task.kernel[axis], inputs) - np.maximum(starts, 0), 1)
+    return counts
 
 
 def _taps(
