@@ -3,7 +3,7 @@
 import argparse
 import os
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from rich.text import Text
@@ -11,8 +11,10 @@ from rich.text import Text
 from pydelegate.cli import notice, path_argument, report
 from pydelegate.errors import InputError
 from pydelegate.tools import units, verdict, wording
+from pydelegate.tools.alternatives import partition_with_alternatives
+from pydelegate.tools.jobs import with_clock
 from pydelegate.tools.page import render_page
-from pydelegate.tools.partition import NodeReport, PartitionReport, Reason, partition
+from pydelegate.tools.partition import NodeReport, PartitionReport, partition
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -20,6 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     report.add_report_arguments(parser)
     report.add_clock_argument(parser)
     parser.add_argument("--summary", action="store_true", help="leave out the list of nodes")
+    parser.add_argument("--no-alternatives", action="store_true", help="save time: plan with no other options")
     parser.add_argument("--html", type=path_argument, metavar="FILE", help="also write a page that draws the graph")
     parser.add_argument("--min-macs", type=float, default=0, metavar="PERCENT", help="exit 1 below this NPU share")
 
@@ -29,7 +32,12 @@ def run(args: argparse.Namespace) -> int:
         raise InputError(f"--min-macs takes a percentage from 0 to 100, not {args.min_macs:g}")
     if args.html:
         _check_page(args.html, args.model)
-    result = partition(args.model, report.delegate_options(args), args.clock)
+    options = with_clock(report.delegate_options(args), args.clock)
+    if args.no_alternatives:
+        result = partition(args.model, options)
+    else:
+        with report.progress_bar("Planning alternatives") as progress:
+            result = partition_with_alternatives(args.model, options, progress)
     if args.html:
         args.html.write_text(render_page(result), "utf-8", errors="replace")
     if args.json:
@@ -37,8 +45,10 @@ def run(args: argparse.Namespace) -> int:
     else:
         _show_summary(result)
         if not args.summary:
-            headings = ("Node", "Operation", "Result", "MACs", "Where", "Estimated time, or why on the CPU")
-            report.show("", report.table(headings, map(_node_row, result.nodes), numbers=(0, 3)))
+            headings = ("Node", "Operation", "Result", "MACs", "Where", "Est. ms", "Note")
+            reasons = wording.reason_numbers(result)
+            rows = (_node_row(node, reasons) for node in result.nodes)
+            report.show("", report.table(headings, rows, numbers=(0, 3, 5)))
     if result.macs_percent < args.min_macs:
         notice(f"the NPU takes {units.share(result.macs_percent, 100)} of the MACs, below {args.min_macs:g}%")
         return report.FAILED_CHECK
@@ -63,20 +73,41 @@ def _show_summary(result: PartitionReport) -> None:
     report.show(report.text(result.model, report.HEADING), wording.setting(result), *turned_off, "")
     if result.nodes:
         _show_verdict(result)
-    if result.partitions:
-        rows = [wording.partition_cells(result, part) for part in result.partition_details]
-        report.show(report.table(("", "", ""), wording.headlines(result), numbers=(1,)), "")
-        report.show(report.table(wording.PARTITION_HEADINGS, rows, wording.PARTITION_NUMBERS))
-    else:
+    if not result.partitions:
         report.show(report.text(wording.nothing_delegated(result), report.WARNING))
-    if result.partitions and result.cores > 1:
+    if result.alternatives:
+        rows = [verdict.alternative_cells(result, alternative) for alternative in result.alternatives]
+        report.show("", report.table(verdict.ALTERNATIVE_HEADINGS, rows, verdict.ALTERNATIVE_NUMBERS))
+    elif result.alternatives is not None:
+        report.show("", verdict.NO_ALTERNATIVE)
+    if result.reasons:
+        _show_reasons(result)
+    if result.partitions:
+        _show_partitions(result)
+
+
+def _show_verdict(result: PartitionReport) -> None:
+    pays = result.estimated_total_ms < result.estimated_cpu_only_ms
+    report.show(report.text(verdict.verdict(result), report.GOOD if pays else report.WARNING))
+    report.show(verdict.on_four_cores(result), report.table(("", "", ""), verdict.shares(result), numbers=(1,)))
+
+
+def _show_reasons(result: PartitionReport) -> None:
+    report.show("", report.text(wording.REASONS_TITLE, report.HEADING))
+    for rank, reason in enumerate(result.reasons, 1):
+        report.show(report.text(f"{rank}. {wording.tally(reason.ops)}: {wording.reason_costs(reason)}", report.WARNING))
+        report.show(report.table(("", ""), ((f"   {label}", line) for label, line in wording.explanation(reason))))
+
+
+def _show_partitions(result: PartitionReport) -> None:
+    report.show("", report.table(("", "", ""), wording.headlines(result), numbers=(1,)))
+    if result.partitions > 1:
+        rows = [wording.partition_cells(result, part) for part in result.partition_details]
+        report.show("", report.table(wording.PARTITION_HEADINGS, rows, wording.PARTITION_NUMBERS))
+    if result.cores > 1:
         report.show("", report.text(wording.STAGES_TITLE, report.HEADING))
         headings = (*wording.STAGE_HEADINGS, "Core", "Tasks", "Est. ms", "Nodes")
         report.show(report.table(headings, _stage_rows(result), numbers=(1, 3, 4, 5)))
-    if result.reasons:
-        report.show("", report.text("Why nodes stay on the CPU, the costliest reason first", report.HEADING))
-    for rank, reason in enumerate(result.reasons, 1):
-        _show_reason(rank, reason)
 
 
 def _stage_rows(result: PartitionReport) -> Iterator[list[str]]:
@@ -93,33 +124,17 @@ def _stage_rows(result: PartitionReport) -> Iterator[list[str]]:
                 ]
 
 
-def _show_verdict(result: PartitionReport) -> None:
-    pays = result.estimated_total_ms < result.estimated_cpu_only_ms
-    report.show(report.text(verdict.verdict(result), report.GOOD if pays else report.WARNING))
-    report.show(report.table(("", "", ""), verdict.shares(result), numbers=(1,)))
-    if changes := verdict.changes(result):
-        report.show(report.table(("", ""), (("To change", line) for line in changes)))
-    report.show("")
-
-
-def _show_reason(rank: int, reason: Reason) -> None:
-    costs = [units.counted(len(reason.nodes), "node")]
-    if reason.macs:
-        costs.append(f"{units.macs(reason.macs)} MACs")
-    if reason.boundary_bytes:
-        costs.append(f"{units.size(reason.boundary_bytes)} crossing")
-    if reason.cuts:
-        costs.append(units.counted(reason.cuts, "cut"))
-    report.show(report.text(f"{rank}. {wording.tally(reason.ops)}: {', '.join(costs)}", report.WARNING))
-    report.show(report.table(("", ""), ((f"   {label}", line) for label, line in wording.explanation(reason))))
-
-
-def _node_row(node: NodeReport) -> list[str | Text]:
+def _node_row(node: NodeReport, reasons: Mapping[tuple[int, int], int]) -> list[str | Text]:
+    if node.delegated:
+        note = "" if node.time_ms else wording.why_no_time(node)
+    else:
+        note = f"reason {reasons[node.subgraph, node.index]}: {node.value}"
     return [
         wording.node_number(node.subgraph, node.index),
         f"{node.op} {node.detail}".strip(),
-        ", ".join(units.shape(tensor.shape) for tensor in node.outputs),
+        wording.result_shapes(node),
         units.macs(node.macs) if node.macs else "",
         report.text(wording.place(node.partition), report.GOOD if node.delegated else report.WARNING),
-        node.reason or wording.node_time(node),
+        f"{node.time_ms:.3f}" if node.time_ms else "",
+        note,
     ]

@@ -13,8 +13,8 @@ MAX_PROGRAM_TASKS = 1 << 16  # seconds of NPU time for starting them alone, and 
 MAX_PIECES = 1024  # of one irregular operation; past this its tasks' overheads lose to any CPU
 
 
-class NoChangeNeeded(str):
-    """Advice that the node is fine on the CPU. Reports recommend a change only where the node splits a partition."""
+class OnlyInTheMiddle(str):
+    """Advice that is not worth following at the start or the end of a model. plan/advice.py settles it."""
 
 
 @dataclass(frozen=True)

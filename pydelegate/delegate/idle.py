@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from pydelegate.compiler.plan import Plan, Refusal
+from pydelegate.compiler.plan.advice import with_placed_advice
 from pydelegate.compiler.plan.processor import node_ms
 from pydelegate.graph import Operation
 from pydelegate.verify.plans import PASSES_THE_CHECK
@@ -18,7 +19,7 @@ def idle_notice(plans: Sequence[Plan]) -> str | None:
     """
     by_rule: defaultdict[str, list[tuple[float, Operation, Refusal]]] = defaultdict(list)
     total = 0.0
-    for plan in plans:
+    for plan in map(with_placed_advice, plans):
         for op in plan.graph.operations:
             # The work of a node that calls a subgraph is that of its bodies.
             ms = 0 if op.op in _CALLING_SUBGRAPHS else node_ms(op, plan.settings.target)

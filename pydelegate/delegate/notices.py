@@ -14,7 +14,12 @@ def notify(*lines: str) -> None:
 
 
 def log_decisions(plan: Plan, turned_off: Mapping[str, str]) -> None:
-    places = {index: f"CPU: {refusal}" for index, refusal in plan.refusals.items()}
+    """Log where each node runs. A rule is spelt out only at the first node that breaks it."""
+    places: dict[int, str] = {}
+    first_to_break: dict[str, int] = {}
+    for index, refusal in sorted(plan.refusals.items()):
+        first = first_to_break.setdefault(refusal.rule, index)
+        places[index] = f"CPU: {refusal}" if first == index else f"CPU: {refusal.value}. Rule: as for node {first}."
     for number, partition in enumerate(plan.partitions):
         places |= {operation.index: f"NPU, partition {number}" for operation in partition.operations}
     claimed = len(places) - len(plan.refusals)

@@ -6,14 +6,15 @@ from functools import cache
 from pydelegate import compiler
 from pydelegate.compiler.ops.common import FLOAT_IS_ALLOWED, QUANTISE
 from pydelegate.compiler.plan import Plan, Refusal
-from pydelegate.compiler.refusals import NoChangeNeeded
+from pydelegate.compiler.plan.advice import with_placed_advice
+from pydelegate.compiler.refusals import Rule
 from pydelegate.graph import Operation, Tensor
 
-SLOWER_IN_HALF = NoChangeNeeded(
-    "Nothing: the CPU is quicker here than the NPU in half precision. "
-    "To claim it anyway, pass the options fp16:1;policy:all."
+HALF_PRECISION_PAYS = Rule(
+    "Even in half precision, a node stays on the CPU where that makes the whole inference quicker.",
+    "For speed under this kernel driver, leave it there. To free the CPU for other work, pass fp16:1;policy:all.",
 )
-NOT_QUANTISED = NoChangeNeeded("Nothing: it works on indices, sizes or flags, which no conversion makes 8-bit.")
+NOT_QUANTISED = "Nothing: it works on indices, sizes or flags, which no conversion makes 8-bit."
 
 
 def with_sound_advice(plan: Plan) -> Plan:
@@ -25,13 +26,14 @@ def with_sound_advice(plan: Plan) -> Plan:
 
     def corrected(op: Operation, refusal: Refusal) -> Refusal:
         if refusal.rule == FLOAT_IS_ALLOWED.text and op.index in in_half_precision(plan.settings.policy).refusals:
-            refusal = in_half_precision("all").refusals.get(op.index) or replace(refusal, advice=SLOWER_IN_HALF)
+            refusal = in_half_precision("all").refusals.get(op.index) or HALF_PRECISION_PAYS.refusal(refusal.value)
         if refusal.advice == QUANTISE and not any(map(_holds_real_numbers, op.outputs)):
             return replace(refusal, advice=NOT_QUANTISED)
         return refusal
 
     on_cpu = (op for op in plan.graph.operations if op.index in plan.refusals)
-    return replace(plan, refusals={op.index: corrected(op, plan.refusals[op.index]) for op in on_cpu})
+    refusals = {op.index: corrected(op, plan.refusals[op.index]) for op in on_cpu}
+    return with_placed_advice(replace(plan, refusals=refusals))
 
 
 def _holds_real_numbers(tensor: Tensor) -> bool:

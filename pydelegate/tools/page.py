@@ -1,45 +1,33 @@
 """Draws a partition report as one web page, with no script and nothing to fetch. page.html is its template."""
 
-from itertools import accumulate
+from collections import Counter
 from typing import NamedTuple
 
 import jinja2
 
 from pydelegate.tools import units, verdict, wording
+from pydelegate.tools.folding import Row, fold
 from pydelegate.tools.lanes import assign_lanes
-from pydelegate.tools.partition import NodeReport, PartitionReport, TensorInfo
+from pydelegate.tools.partition import NodeReport, PartitionReport
 
-_ROW = 24  # pixels
-_CPU_ROW = 40  # room for two lines of its reason
-_LANE = 16
-_ALL_LANES = 260  # lanes close up to stay within this
-_MARGIN = 14
 _COLOURS = 6  # .p0 to .p5 in page.css
-
-
-class _Row(NamedTuple):
-    subject: NodeReport | TensorInfo
-    colour: str
-    label: str  # how its readers name it
-    sources: list[int]  # earlier rows
-    reads: str  # their labels, unless it reads only the row above
-
-    @property
-    def height(self) -> int:
-        return _CPU_ROW if isinstance(self.subject, NodeReport) and not self.subject.delegated else _ROW
+_LONGEST_OPEN_TABLE = 12  # rows; a longer table starts closed, so that the graph stays near
 
 
 class _Edge(NamedTuple):
+    """A line down its source's lane, and then across to its reader. Rows count from 1, as a CSS grid's do."""
+
     colour: str
-    path: str
+    source_row: int
+    reader_row: int
+    source_lane: int
+    reader_lane: int
 
 
 class _Drawing(NamedTuple):
-    rows: list[_Row]
-    points: list[tuple[float, int]]  # one for each row
+    rows: list[Row]
+    lanes: list[int]  # one for each row
     edges: list[_Edge]
-    width: int
-    height: int
 
 
 def render_page(report: PartitionReport) -> str:
@@ -54,56 +42,51 @@ def render_page(report: PartitionReport) -> str:
     subgraphs: dict[int, list[NodeReport]] = {}
     for node in report.nodes:
         subgraphs.setdefault(node.subgraph, []).append(node)
+    drawings = {subgraph: _draw(fold(nodes, report.estimated_total_ms)) for subgraph, nodes in subgraphs.items()}
+    rows = [row for drawing in drawings.values() for row in drawing.rows]
     return templates.get_template("page.html").render(
         report=report,
-        drawings={subgraph: _draw(_rows(nodes)) for subgraph, nodes in subgraphs.items()},
-        slowest=max((node.estimated_ms or 0 for node in report.nodes), default=0) or 1,
-        longest_stage=max(
-            (stage.estimated_ms for part in report.partition_details for stage in part.stages), default=1
-        ),
-        reason_numbers={reason.rule: number for number, reason in enumerate(report.reasons)},
-        row_height=_ROW,
-        cpu_row_height=_CPU_ROW,
+        drawings=drawings,
+        bars=[row for row in rows if row.time_ms],
+        slowest=max((row.time_ms for row in rows), default=0) or 1,
+        stages=[stage for part in report.partition_details for stage in part.stages],
+        longest_open_table=_LONGEST_OPEN_TABLE,
+        anchors={(node.subgraph, node.index): _anchor(row) for row in rows for node in row.nodes},
+        reason_numbers=wording.reason_numbers(report),
+        anchor=_anchor,
         colour=_colour,
+        row_colour=_row_colour,
+        folded=_folded,
         units=units,
         verdict=verdict,
         wording=wording,
     )
 
 
+def _anchor(row: Row) -> str:
+    return f"node-{row.nodes[0].subgraph}-{row.nodes[0].index}"
+
+
 def _colour(partition: int | None) -> str:
     return "cpu" if partition is None else f"p{partition % _COLOURS}"
 
 
-def _rows(nodes: list[NodeReport]) -> list[_Row]:
-    """Make a row for each node, and one for each input just before its first reader."""
-    rows: list[_Row] = []
-    row_of: dict[int, int] = {}  # by tensor
-    for node in nodes:
-        for tensor in node.inputs:
-            if tensor.index not in row_of:
-                row_of[tensor.index] = len(rows)
-                rows.append(_Row(tensor, "input", "input", [], ""))
-        sources = sorted({row_of[tensor.index] for tensor in node.inputs})
-        reads = "" if sources == [len(rows) - 1] else ", ".join(rows[source].label for source in sources)
-        row_of.update({tensor.index: len(rows) for tensor in node.outputs})
-        rows.append(_Row(node, _colour(node.partition), str(node.index), sources, reads))
-    return rows
+def _row_colour(row: Row) -> str:
+    return _colour(row.nodes[0].partition) if row.nodes else "input"
 
 
-def _draw(rows: list[_Row]) -> _Drawing:
-    lanes = assign_lanes([row.sources for row in rows])
-    spacing = min(_LANE, _ALL_LANES / (max(lanes) + 1))
-    bottoms = list(accumulate(row.height for row in rows))
-    points = [
-        (round(_MARGIN + lane * spacing, 1), bottom - row.height // 2)
-        for lane, bottom, row in zip(lanes, bottoms, rows, strict=True)
+def _folded(row: Row) -> str:
+    """Name the operations that are folded into a row."""
+    return wording.tally(Counter(node.op for node in row.nodes[1:]))
+
+
+def _draw(rows: list[Row]) -> _Drawing:
+    numbers = {row: number for number, row in enumerate(rows)}
+    sources = [[numbers[source] for source in row.sources] for row in rows]
+    lanes = assign_lanes(sources)
+    edges = [
+        _Edge(_row_colour(rows[source]), source + 1, reader + 1, lanes[source], lanes[reader])
+        for reader, reads in enumerate(sources)
+        for source in reads
     ]
-    edges = []
-    for (x, y), row in zip(points, rows, strict=True):
-        for source in row.sources:
-            # Straight down the source's lane, then across just above the reader.
-            (lane, top), bend = points[source], y - _ROW // 3
-            path = f"M{lane} {top}V{y - _ROW}C{lane} {bend} {x} {bend - _ROW // 3} {x} {y}"
-            edges.append(_Edge(rows[source].colour, path))
-    return _Drawing(rows, points, edges, round(2 * _MARGIN + max(lanes) * spacing), bottoms[-1])
+    return _Drawing(rows, lanes, edges)

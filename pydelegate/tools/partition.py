@@ -1,17 +1,19 @@
 """Reports what runs where, and why. The decisions are the delegate's own; this only adds them up."""
 
 import math
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from pydelegate.compiler.plan import Partition, Plan, Refusal, Settings, processor
+from pydelegate.compiler.plan import Partition, Plan, processor
+from pydelegate.delegate import DelegateState
 from pydelegate.graph import Operation, Tensor
 from pydelegate.npu.commands import KernelDriver
 from pydelegate.npu.timing import Estimate
 from pydelegate.tools.advice import with_sound_advice
 from pydelegate.tools.jobs import DelegateOptions, estimate_program, with_clock
+from pydelegate.tools.reasons import Reason, computed_inputs, rank_reasons
 from pydelegate.tools.session import planned, plans_of
 from pydelegate.tools.stages import StageReport, node_times, stage_reports
 
@@ -45,6 +47,11 @@ class NodeReport:
     is_output: bool  # one of its results leaves the subgraph
     estimated_cpu_ms: float  # on one Cortex-A76 core, wherever it runs
 
+    @property
+    def time_ms(self) -> float:
+        """The estimate for the side that runs it."""
+        return (self.estimated_ms or 0) if self.delegated else self.estimated_cpu_ms
+
 
 @dataclass(frozen=True)
 class PartitionDetails:
@@ -66,18 +73,14 @@ class PartitionDetails:
 
 
 @dataclass(frozen=True)
-class Reason:
-    """The CPU nodes that break one rule."""
+class Alternative:
+    """The plan that some other options give."""
 
-    rule: str
-    advice: tuple[str, ...]
-    values: dict[str, int]  # each offending value, and how many nodes have it
-    ops: dict[str, int]
-    nodes: tuple[tuple[int, int], ...]  # subgraph and index
-    macs: int
-    boundary_bytes: int  # handed between these nodes and the NPU
-    cuts: int  # partitions that these nodes end, though more NPU work depends on them
-    estimated_ms: float  # of the nodes themselves, the handing over and the cuts
+    choices: tuple[str, ...]  # in words
+    options: str  # for -o: the user's own, with the changes
+    clock_mhz: float
+    partitions: int
+    estimated_total_ms: float
 
 
 @dataclass(frozen=True)
@@ -102,7 +105,10 @@ class PartitionReport:
     estimated_cpu_nodes_ms: float
     estimated_total_ms: float  # those two and the NPU's part
     estimated_cpu_only_ms: float  # the same core, with no delegate
+    estimated_total_four_threads_ms: float  # the last two again, where TFLite has four threads
+    estimated_cpu_only_four_threads_ms: float
     turned_off: dict[str, str] = field(default_factory=dict)  # what failed the check on this board, and how
+    alternatives: tuple[Alternative, ...] | None = None  # the slowest first; None if none were planned
 
     @property
     def macs_percent(self) -> float:
@@ -114,8 +120,14 @@ class PartitionReport:
 
 def partition(model: Path, options: DelegateOptions | None = None, clock_mhz: float | None = None) -> PartitionReport:
     """Let the delegate partition and compile a model, and report what it did."""
-    state = planned(model, with_clock(options, clock_mhz))
-    report = report_plans(Path(model).name, list(map(with_sound_advice, plans_of(state))))
+    return report_state(model, planned(model, with_clock(options, clock_mhz)))
+
+
+def report_state(model: Path, state: DelegateState) -> PartitionReport:
+    """Report what a delegate has planned, with advice that fits each node."""
+    # Where an input's size is open, the nodes are first claimed under policy:all, whatever the user's policy.
+    plans = [replace(plan, settings=replace(plan.settings, policy=state.options.policy)) for plan in plans_of(state)]
+    report = report_plans(Path(model).name, list(map(with_sound_advice, plans)))
     return replace(report, turned_off=state.turned_off)
 
 
@@ -134,6 +146,12 @@ def report_plans(name: str, plans: Sequence[Plan]) -> PartitionReport:
         nodes += [_node(subgraph, plan, op, placed.get(op.index), leaving) for op in plan.graph.operations]
     npu_ms, host_ms = sum(part.estimated_ms for part in details), sum(part.estimated_host_ms for part in details)
     cpu_nodes_ms = math.fsum(node.estimated_cpu_ms for node in nodes if not node.delegated)
+    four_threads_ms = [
+        processor.node_ms(op, settings.target) / processor.four_core_gain(op)
+        for plan in plans
+        for op in plan.graph.operations
+    ]
+    cpu_nodes_four_ms = math.fsum(ms for ms, node in zip(four_threads_ms, nodes, strict=True) if not node.delegated)
     return PartitionReport(
         model=name,
         target=settings.target.kernel,
@@ -148,13 +166,15 @@ def report_plans(name: str, plans: Sequence[Plan]) -> PartitionReport:
         npu_memory_bytes=sum(part.npu_memory_bytes for part in details),
         estimated_ms=npu_ms,
         partition_details=tuple(details),
-        reasons=_rank_reasons(plans),
+        reasons=rank_reasons(plans),
         nodes=tuple(nodes),
         cores=settings.cores,
         estimated_host_ms=host_ms,
         estimated_cpu_nodes_ms=cpu_nodes_ms,
         estimated_total_ms=npu_ms + host_ms + cpu_nodes_ms,
         estimated_cpu_only_ms=math.fsum(node.estimated_cpu_ms for node in nodes),
+        estimated_total_four_threads_ms=npu_ms + host_ms + cpu_nodes_four_ms,
+        estimated_cpu_only_four_threads_ms=math.fsum(four_threads_ms),
     )
 
 
@@ -179,7 +199,7 @@ def _cpu_readers(plan: Plan) -> defaultdict[int, list[int]]:
     """List the CPU nodes that read each tensor, by its index."""
     readers = defaultdict(list)
     for operation in plan.graph.operations:
-        for tensor in _reads(operation) if operation.index in plan.refusals else ():
+        for tensor in computed_inputs(operation) if operation.index in plan.refusals else ():
             readers[tensor.index].append(operation.index)
     return readers
 
@@ -222,15 +242,11 @@ def _node(subgraph: int, plan: Plan, operation: Operation, placed: _NodeOnNpu | 
         rule=refusal.rule if refusal else None,
         value=refusal.value if refusal else None,
         advice=refusal.advice if refusal else None,
-        inputs=_infos(_reads(operation)),
+        inputs=_infos(computed_inputs(operation)),
         outputs=_infos(operation.outputs),
         is_output=any(tensor.index in leaving for tensor in operation.outputs),
         estimated_cpu_ms=processor.node_ms(operation, plan.settings.target),
     )
-
-
-def _reads(operation: Operation) -> list[Tensor]:
-    return [tensor for tensor in dict.fromkeys(operation.inputs) if tensor is not None and tensor.data is None]
 
 
 def _infos(tensors: Iterable[Tensor]) -> tuple[TensorInfo, ...]:
@@ -249,56 +265,3 @@ def _detail(operation: Operation) -> str:
     if operation.activation:
         words.append(operation.activation.name.lower())
     return " ".join(words)
-
-
-@dataclass
-class _RuleTally:
-    """Adds up what one rule costs. Each key is a subgraph with the index of a node, a tensor or a partition."""
-
-    settings: Settings
-    nodes: dict[tuple[int, int], tuple[Operation, Refusal]] = field(default_factory=dict)
-    crossing: dict[tuple[int, int], Tensor] = field(default_factory=dict)
-    cut: set[tuple[int, int]] = field(default_factory=set)
-
-    @property
-    def cost(self) -> float:
-        target = self.settings.target
-        work = processor.nodes_ms((operation for operation, _ in self.nodes.values()), target)
-        crossing = sum(processor.crossing_ms(tensor, target) for tensor in self.crossing.values())
-        return work + crossing + len(self.cut) * processor.run_ms(target)
-
-    def as_reason(self, rule: str) -> Reason:
-        operations, refusals = zip(*self.nodes.values(), strict=True)
-        return Reason(
-            rule=rule,
-            advice=tuple(dict.fromkeys(refusal.advice for refusal in refusals)),
-            values=dict(Counter(refusal.value for refusal in refusals).most_common()),
-            ops=dict(Counter(operation.op for operation in operations).most_common()),
-            nodes=tuple(self.nodes),
-            macs=sum(operation.macs for operation in operations),
-            boundary_bytes=sum(tensor.bytes for tensor in _infos(self.crossing.values())),
-            cuts=len(self.cut),
-            estimated_ms=self.cost,
-        )
-
-
-def _rank_reasons(plans: Sequence[Plan]) -> tuple[Reason, ...]:
-    groups: dict[str, _RuleTally] = {}
-    for subgraph, plan in enumerate(plans):
-        made_by = {tensor.index: number for number, part in enumerate(plan.partitions) for tensor in part.outputs}
-        npu_reads = {tensor.index for part in plan.partitions for tensor in part.inputs}
-        feeds_npu = set(npu_reads)
-        for operation in reversed(plan.graph.operations):
-            if any(tensor.index in feeds_npu for tensor in operation.outputs):
-                feeds_npu.update(tensor.index for tensor in _reads(operation))
-        for operation in plan.graph.operations:
-            if (refusal := plan.refusals.get(operation.index)) is None:
-                continue
-            group = groups.setdefault(refusal.rule, _RuleTally(plan.settings))
-            group.nodes[subgraph, operation.index] = (operation, refusal)
-            taken = [tensor for tensor in _reads(operation) if tensor.index in made_by]
-            given = [tensor for tensor in operation.outputs if tensor.index in npu_reads]
-            group.crossing.update({(subgraph, tensor.index): tensor for tensor in taken + given})
-            if any(tensor.index in feeds_npu for tensor in operation.outputs):
-                group.cut.update((subgraph, made_by[tensor.index]) for tensor in taken)
-    return tuple(group.as_reason(rule) for rule, group in sorted(groups.items(), key=lambda item: -item[1].cost))

@@ -9,10 +9,16 @@ def size(count: int) -> str:
     return decimal(count)
 
 
+def ms(time: float) -> str:
+    if time >= 10:
+        return f"{time:.1f} ms"
+    return f"{time:.2f} ms" if time >= 0.1 or not time else f"{time:.3f} ms"
+
+
 def macs(count: int) -> str:
     for factor, prefix in ((1e9, "G"), (1e6, "M"), (1e3, "k")):
         if count >= factor:
-            return f"{count / factor:.1f} {prefix}"
+            return f"{count / factor:.{2 if count < 10 * factor else 1}f} {prefix}"
     return str(count)
 
 

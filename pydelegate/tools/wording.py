@@ -7,19 +7,21 @@ from collections.abc import Mapping, Sequence
 from pydelegate.compiler.plan import Plan
 from pydelegate.tools import units
 from pydelegate.tools.advice import with_sound_advice
-from pydelegate.tools.partition import NodeReport, PartitionDetails, PartitionReport, Reason, report_plans
+from pydelegate.tools.partition import NodeReport, PartitionDetails, PartitionReport, report_plans
+from pydelegate.tools.reasons import Reason
 from pydelegate.tools.stages import CoreShare
 
 _WIDEST_NODES = 40  # characters; the table of nodes has them all
 PARTITION_HEADINGS = ("Partition", "Nodes", "MACs", "In", "Out", "Memory", "Tasks", "Est. ms", "Ended by")
 PARTITION_NUMBERS = range(2, 8)  # the columns that hold figures
+REASONS_TITLE = "Why nodes stay on the CPU, the costliest reason first"
 STAGES_TITLE = "What each core does; a barrier ends each stage"
 STAGE_HEADINGS = ("Partition", "Stage", "Shared by")
-_LONGEST_TALLY = 4
 
 
 def setting(report: PartitionReport) -> str:
-    return f"Compiled for {report.target} with policy {report.policy}. Times are estimates, not measurements."
+    npu = f"{_cores(report)} at {report.clock_mhz:g} MHz"
+    return f"Compiled for {report.target} with policy {report.policy}, on {npu}. Times are estimates, not measurements."
 
 
 def turned_off(reasons: Mapping[str, str]) -> list[str]:
@@ -30,19 +32,12 @@ def headlines(report: PartitionReport) -> list[tuple[str, str, str]]:
     """Give a label, a figure and a note for each line of the summary."""
     parts = report.partition_details
     jobs, tasks = sum(part.jobs for part in parts), sum(part.tasks for part in parts)
-    bytes_in, bytes_out = sum(part.bytes_in for part in parts), sum(part.bytes_out for part in parts)
     operations, macs = (report.ops_delegated, report.ops_total), (report.macs_delegated, report.macs_total)
     return [
         ("NPU partitions", str(report.partitions), f"{units.counted(jobs, 'job')}, {units.counted(tasks, 'task')}"),
         ("Operations on the NPU", units.share(*operations), " of ".join(map(str, operations))),
         ("MACs on the NPU", units.share(*macs), " of ".join(map(units.macs, macs))),
-        (
-            "Crossing boundaries",
-            units.size(report.boundary_bytes),
-            f"{units.size(bytes_in)} in, {units.size(bytes_out)} out",
-        ),
         ("NPU memory", units.size(report.npu_memory_bytes), "weights and activations"),
-        ("Estimated NPU time", f"{report.estimated_ms:.2f} ms", f"{_cores(report)} at {report.clock_mhz:g} MHz"),
     ]
 
 
@@ -66,27 +61,51 @@ def why_nothing_is_delegated(plans: Sequence[Plan]) -> str | None:
     """Give the costliest reason, as `partition` would. Returns None if a node is delegated."""
     if any(plan.partitions for plan in plans):
         return None
-    return nothing_delegated(report_plans("", list(map(with_sound_advice, plans))))
+    report = report_plans("", list(map(with_sound_advice, plans)))
+    cause = nothing_delegated(report)
+    return f"{cause}. Rule: {report.reasons[0].rule}" if report.reasons else cause
 
 
 def nothing_delegated(report: PartitionReport) -> str:
+    """Name the main cause. Its rule is the first reason's."""
     if not report.reasons:
         return "nothing delegated: the model has no operations"
-    reason = report.reasons[0]
-    return f"nothing delegated: {next(iter(reason.values))}. Rule: {reason.rule}"
+    return f"nothing delegated: {next(iter(report.reasons[0].values))}"
+
+
+def reason_numbers(report: PartitionReport) -> dict[tuple[int, int], int]:
+    """Give the number of each CPU node's reason, by the node's subgraph and index."""
+    return {node: number for number, reason in enumerate(report.reasons, 1) for node in reason.nodes}
+
+
+def reason_costs(reason: Reason) -> str:
+    costs = [units.counted(len(reason.nodes), "node")]
+    if reason.macs:
+        costs.append(f"{units.macs(reason.macs)} MACs")
+    if reason.boundary_bytes:
+        costs.append(f"{units.size(reason.boundary_bytes)} crossing")
+    if reason.cuts:
+        costs.append(units.counted(reason.cuts, "cut"))
+    total = f"; {units.ms(reason.estimated_ms)} in all" if reason.estimated_ms else ""
+    return ", ".join(costs) + total
 
 
 def explanation(reason: Reason) -> list[tuple[str, str]]:
     """Explain a reason in labelled lines."""
-    return [("Rule", reason.rule), ("Found", tally(reason.values, "; ")), *(("Change", line) for line in reason.advice)]
+    found = tally(reason.values, "; ", longest=2)
+    return [("Rule", reason.rule), ("Found", found), *(("Change", line) for line in reason.advice)]
 
 
-def tally(counts: Mapping[str, int], separator: str = ", ") -> str:
+def tally(counts: Mapping[str, int], separator: str = ", ", longest: int = 4) -> str:
     """Spell counted names, such as "ADD (x3), MUL"."""
     items = [name if count == 1 else f"{name} (x{count})" for name, count in counts.items()]
-    if len(items) > _LONGEST_TALLY + 1:
-        items[_LONGEST_TALLY:] = [f"and {len(items) - _LONGEST_TALLY} more"]
+    if len(items) > longest + 1:
+        items[longest:] = [f"and {len(items) - longest} more"]
     return separator.join(items)
+
+
+def result_shapes(node: NodeReport) -> str:
+    return tally(Counter(units.shape(tensor.shape) for tensor in node.outputs), longest=1)
 
 
 def place(partition: int | None) -> str:
@@ -97,10 +116,11 @@ def node_number(subgraph: int, index: int) -> str:
     return f"{subgraph}:{index}" if subgraph else str(index)
 
 
-def node_time(node: NodeReport) -> str:
+def why_no_time(node: NodeReport) -> str:
+    """Say why a node takes no time of its own."""
     if node.fused_into is not None:
-        return f"fused into {node.fused_into}"
-    return f"{node.estimated_ms:.3f} ms" if node.estimated_ms else "needs no task"
+        return f"fused into node {node.fused_into}"
+    return "needs no task"
 
 
 def partition_cells(report: PartitionReport, part: PartitionDetails) -> list[str]:

@@ -5,11 +5,13 @@ import re
 import numpy as np
 import pytest
 
+from pydelegate.compiler.plan.advice import APART, AT_THE_END, AT_THE_START
 from pydelegate.tools import advice
 from pydelegate.tools.partition import partition
 from synthetic.nets import Net
 from tests.support.operators import MODELS
-from tests.support.tools import OPTIONS, saved
+from tests.support.running import delegated
+from tests.support.tools import OPTIONS, on_cpu_only, saved
 from tests.support.transformers import masked_attention, with_int8_weights
 
 DEFAULTS = {"device": "sim"}
@@ -65,6 +67,37 @@ def test_only_real_numbers_are_to_be_quantised_and_never_without_a_warning(dtype
         saved(tmp_path, net, net.reshape(net.model.input((1, 8), dtype, scale, 5), (8,))), OPTIONS
     ).nodes
     assert "can ruin a transformer" in node.advice if scale else node.advice == advice.NOT_QUANTISED
+
+
+def test_nodes_that_half_precision_would_not_move_have_a_reason_of_their_own(tmp_path):
+    net = Net(0, "float32")
+    model = saved(tmp_path, net, large(net), net.softmax(net.input((1, 10))))
+    moved, left = partition(model, DEFAULTS | {"target": "rknpu"}).reasons
+    assert (moved.ops, moved.advice) == ({"CONV_2D": 2}, ("Pass the option fp16:1 to run it in half precision.",))
+    assert (left.ops, left.rule) == ({"SOFTMAX": 1}, advice.HALF_PRECISION_PAYS.text)
+
+
+@pytest.mark.parametrize("policy", ["all", "fast"])  # the second claims none of these small layers
+def test_an_unsupported_node_is_worth_replacing_only_in_the_middle(policy, tmp_path):
+    net = Net(0, "int8")
+    middle = on_cpu_only(net, net.conv(on_cpu_only(net, net.input((1, 8, 8, 16))), 16))
+    results = on_cpu_only(net, net.conv(middle, 16)), on_cpu_only(net, net.input((1, 4)))
+    report = partition(saved(tmp_path, net, *results), DEFAULTS | {"policy": policy})
+    first, between, last, apart = (node.advice for node in report.nodes if node.op == "REVERSE_V2")
+    assert (first, last, apart) == (AT_THE_START, AT_THE_END, APART)
+    assert between.startswith("It splits the NPU's work. Replace it")
+    assert sum("REVERSE_V2" in reason.ops for reason in report.reasons) == 4
+
+
+def test_an_unsupported_layer_is_worth_replacing_anywhere(tmp_path):
+    (tmp_path / "model.tflite").write_bytes(MODELS["CONV_3D"]())
+    assert "could speed up. Replace it" in partition(tmp_path / "model.tflite", OPTIONS).nodes[0].advice
+
+
+def test_the_delegates_own_notice_knows_the_place_too(capsys):
+    net = Net(0, "int8")
+    delegated(net.build(on_cpu_only(net, net.input((1, 4)))))
+    assert APART in capsys.readouterr().err
 
 
 def test_attention_counts_in_the_share_of_macs(tmp_path):

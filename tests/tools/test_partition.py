@@ -20,7 +20,7 @@ def test_every_corpus_model_is_accounted_for(path):
     assert sorted(n for reason in report.reasons for n in reason.nodes) == [(n.subgraph, n.index) for n in on_cpu]
     assert report.macs_delegated + sum(reason.macs for reason in report.reasons) == report.macs_total
     assert sum(len(part.nodes) for part in report.partition_details) == report.ops_total - len(on_cpu)
-    assert render_page(report).count('class="row node') == report.ops_total
+    assert render_page(report).count('class="node"') == report.ops_total
     tasks = disassemble(path, {"device": "sim", "policy": "fast"}).tasks
     assert len(tasks) == sum(part.tasks for part in report.partition_details)
     assert not any(task.hazards or task.undecoded for task in tasks)
@@ -40,33 +40,40 @@ def test_the_demo_model_as_json(capsys):
 
 
 def test_the_report_leads_with_its_verdict(capsys):
-    lines = command(capsys, "partition", "--summary", DEMO_MODEL, "-o", "device:sim").out.splitlines()[3:8]
-    assert re.fullmatch(r"About [\d.]+ ms an inference, against [\d.]+ ms on one .* times as fast\.", lines[0])
-    assert lines[1].startswith("NPU") and lines[1].count("CONV_2D") == 3
-    assert lines[3].startswith("CPU nodes") and "30 SOFTMAX" in lines[3]
-    assert lines[4].startswith("To change")
+    lines = command(capsys, "partition", "--summary", DEMO_MODEL, "-o", "device:sim").out.splitlines()[3:]
+    assert re.fullmatch(r"About [\d.]+ ms an inference, against [\d.]+ ms on one CPU core: .* as fast\.", lines[0])
+    assert "on four CPU cores" in lines[1]
+    assert lines[2].startswith("NPU") and len(re.findall(r"CONV_2D \(node \d+\)", lines[2])) == 3
+    assert lines[4].startswith("CPU nodes") and "SOFTMAX (node 30)" in lines[4]
+    assert lines[6].startswith("Quicker with") and lines[7].endswith("-o 'device:sim;target:rknpu'")
 
 
-def test_a_plan_that_loses_says_so_and_what_to_change(tmp_path):
-    report = partition(cut_model(tmp_path), OPTIONS)
-    assert "times SLOWER" in verdict.verdict(report) and "policy:fast" in verdict.changes(report)[0]
+def test_a_plan_that_loses_says_so(tmp_path):
+    assert "times SLOWER" in verdict.verdict(partition(cut_model(tmp_path), OPTIONS))
     report = partition(float_model(tmp_path), OPTIONS)
     assert report.estimated_total_ms == report.estimated_cpu_only_ms > 0
-    assert "The CPU runs it all" in verdict.verdict(report) and "fp16:1" in verdict.changes(report)[0]
+    assert "The CPU runs it all" in verdict.verdict(report)
 
 
-def test_an_unsupported_node_is_worth_changing_only_where_it_splits_a_partition(tmp_path):
-    net = Net(0, "int8")
-    at_the_end = partition(saved(tmp_path, net, on_cpu_only(net, net.input((1, 200, 200, 16)))), OPTIONS)
-    assert not any("REVERSE_V2" in line for line in verdict.changes(at_the_end))
-    assert any("REVERSE_V2" in line for line in verdict.changes(partition(cut_model(tmp_path), OPTIONS)))
+def test_four_threads_speed_up_only_the_cpus_nodes():
+    report = partition(DEMO_MODEL, {"device": "sim", "keep_on_cpu": "0-9"})
+    assert report.estimated_cpu_only_four_threads_ms == pytest.approx(report.estimated_cpu_only_ms / 3)
+    saved_ms = report.estimated_total_ms - report.estimated_total_four_threads_ms
+    assert saved_ms == pytest.approx(report.estimated_cpu_nodes_ms * 2 / 3)
+
+
+def test_a_rule_and_its_advice_are_printed_once(capfd):
+    ran = command(capfd, "partition", DEMO_MODEL, "--no-alternatives", "-o", "device:sim;keep_on_cpu:0-30;verbose:1")
+    (reason,) = partition(DEMO_MODEL, {"device": "sim", "keep_on_cpu": "0-30"}).reasons
+    assert [ran.out.count(text) for text in (reason.rule, reason.advice[0], "reason 1: keep_on_cpu")] == [1, 1, 31]
+    assert ran.err.count(reason.rule) == 1
 
 
 def test_large_float_edges_are_worth_a_word(tmp_path):
     net = Net(0, "int8")
     x = net.conv(net.input((1, 100, 100, 16)), 64, (1, 1))
     model = saved(tmp_path, net, net.model.op("DEQUANTIZE", [x], net.tensor(x.shape, dtype="float32")))
-    assert any("2.6 MB of floats" in line for line in verdict.changes(partition(model, OPTIONS | {"target": "rknpu"})))
+    assert "2.6 MB of floats" in verdict.shares(partition(model, OPTIONS | {"target": "rknpu"}))[1][2]
 
 
 def test_a_cut_names_its_cause_and_the_bytes_that_cross(capsys, tmp_path):

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from pydelegate.compiler.frontend.idioms import RESHAPES, Idiom
 from pydelegate.compiler.ir.values import is_float
-from pydelegate.compiler.refusals import NoChangeNeeded, Refusal, Rule
+from pydelegate.compiler.refusals import Refusal, Rule
 from pydelegate.graph import Graph, Operation, Tensor
 
 CLOSED = -64.0  # a row whose largest value lies below this is shifted
@@ -27,7 +27,7 @@ _LEAST_BETA = 0.01  # with less, a position at _LOWEST would still get some weig
 MASKS_ON_THE_HOST = Rule(
     "An attention mask is made on the CPU. It is added there too, unless the masks are added to a product one after "
     "another, and only a softmax sees the sum, row for row.",
-    NoChangeNeeded("Nothing: half precision cannot hold a closed position beside its score."),
+    "Nothing: half precision cannot hold a closed position beside its score.",
 )
 
 

@@ -14,13 +14,13 @@ import numpy as np
 
 from pydelegate.compiler.frontend.idioms import RESHAPES
 from pydelegate.compiler.ir.values import is_float
-from pydelegate.compiler.refusals import NoChangeNeeded, Refusal, Rule
+from pydelegate.compiler.refusals import Refusal, Rule
 from pydelegate.graph import Graph, Operation, Tensor
 
 NOT_MAGNIFIED = Rule(
     "A float stays on the CPU where a later node would magnify what half precision loses of it: before a logarithm, "
     "a root or a division with an epsilon below 6e-6, before a huge factor, and in a difference of moments.",
-    NoChangeNeeded("Nothing: half precision would make the result wrong. An epsilon of 1e-5 or more avoids it."),
+    "Nothing: half precision would make the result wrong.",
 )
 
 # Floors at which an error is still about half a percent: 3e-8 from rounding, and 6e-5 from a table's entries.

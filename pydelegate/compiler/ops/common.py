@@ -14,7 +14,7 @@ from pydelegate.compiler.ir.values import (
     quant_of,
 )
 from pydelegate.compiler.ops.support import Support
-from pydelegate.compiler.refusals import NoChangeNeeded, Rule, rule
+from pydelegate.compiler.refusals import OnlyInTheMiddle, Rule, rule
 from pydelegate.graph import Operation, Tensor
 from pydelegate.npu.alignment import round_up
 from pydelegate.npu.elements import ATOM_BYTES
@@ -29,7 +29,7 @@ QUANTISE = "Convert the model with full 8-bit quantisation, and check its accura
 
 HAS_A_LOWERING = Rule(
     "The operation is one of those that the delegate supports.",
-    NoChangeNeeded("Nothing, at the start or the end of a model. Elsewhere it splits a partition, so replace it."),
+    OnlyInTheMiddle("Replace it with operations that the delegate supports."),
 )
 PARAMETERS_ARE_CONSTANT = Rule(
     "Weights, biases, slopes, axes and bounds are constants.", "Freeze that input when you export the model."

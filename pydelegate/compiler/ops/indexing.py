@@ -14,7 +14,7 @@ from pydelegate.compiler.lower.builder import Builder
 from pydelegate.compiler.ops.elementwise import expanded
 from pydelegate.compiler.ops.movement import Slice
 from pydelegate.compiler.ops.support import Support
-from pydelegate.compiler.refusals import NoChangeNeeded, Rule, rule
+from pydelegate.compiler.refusals import OnlyInTheMiddle, Rule, rule
 from pydelegate.graph import Operation
 
 _MOST_RUNS, _MOST_WEIGHT_BYTES = 1024, 4 << 20  # past either, the CPU's copy is quicker than starting or fetching them
@@ -22,7 +22,7 @@ _REFLECT = 1  # of TfLiteMirrorPaddingMode. Unlike SYMMETRIC, it does not repeat
 
 FEW_RUNS = Rule(
     "The indices fall into at most 1024 runs of neighbours. Along the channels, they take at most 4 MiB of weights.",
-    NoChangeNeeded("Nothing: the CPU is quicker at scattered copies."),
+    "Nothing: the CPU is quicker at scattered copies.",
 )
 
 
@@ -108,7 +108,7 @@ def _read_mirror_pad(op: Operation) -> Take:
     return Take(tuple(picks))
 
 
-@rule(advice=NoChangeNeeded("Nothing, where it looks up embeddings at the start of a model."))
+@rule(advice=OnlyInTheMiddle("Freeze the indices when you export the model."))
 def indices_are_constant(op: Operation) -> str | None:
     """The indices are constants."""
     return "the indices are computed" if op.input(1).data is None else None

@@ -17,7 +17,7 @@ from pydelegate.compiler.lower.basics import copied, copy, fill_with_pixel, weig
 from pydelegate.compiler.lower.builder import Builder
 from pydelegate.compiler.ops.support import Support
 from pydelegate.compiler.quantize.floats import linear
-from pydelegate.compiler.refusals import FEW_PIECES, MAX_PIECES, NoChangeNeeded, rule
+from pydelegate.compiler.refusals import FEW_PIECES, MAX_PIECES, OnlyInTheMiddle, rule
 from pydelegate.compiler.strategy import Proof, Strategy
 from pydelegate.graph import Operation
 
@@ -172,7 +172,7 @@ def _read(op: Operation) -> Resize:
     return Resize(op.op == "RESIZE_BILINEAR", corners, centres, op.output.dtype == "int8")
 
 
-@rule(advice=NoChangeNeeded("Nothing, at the end of a model. Elsewhere, resize by 2 or use nearest."))
+@rule(advice=OnlyInTheMiddle("Resize by 2, or use the nearest neighbour."))
 def bilinear_fits(op: Operation) -> str | None:
     """A bilinear resize doubles both sides without align_corners, or has sides of at most 2048."""
     before, after = op.input(0).shape[1:3], op.output.shape[1:3]

@@ -16,7 +16,7 @@ from pydelegate.compiler.lower.rows import Rows, row_arrangements
 from pydelegate.compiler.ops.common import MAX_ROW
 from pydelegate.compiler.ops.support import Support
 from pydelegate.compiler.quantize.floats import linear
-from pydelegate.compiler.refusals import NoChangeNeeded, rule
+from pydelegate.compiler.refusals import OnlyInTheMiddle, rule
 from pydelegate.compiler.strategy import Proof, Strategy
 from pydelegate.graph import Operation
 from pydelegate.npu.description import Combine
@@ -65,7 +65,7 @@ class Softmax(Operator):
         return x if is_float else float16.narrowed(builder, x, 1 / result.scale, result.zero)
 
 
-@rule(advice=NoChangeNeeded("Nothing, at the end of a model."))
+@rule(advice=OnlyInTheMiddle("Use shorter rows, and a positive beta."))
 def softmax_is_plain(op: Operation) -> str | None:
     """A softmax has a positive beta, and rows of at most 32768 values."""
     beta, shape = op.attributes["beta"], op.output.shape

@@ -17,7 +17,6 @@ from pydelegate.compiler.refusals import (
     PROGRAM_FITS,
     RELAYOUT_PAYS,
     STRATEGY_IS_ON,
-    NoChangeNeeded,
     NodesError,
     Refusal,
     Rule,
@@ -30,7 +29,7 @@ from pydelegate.program import Program
 CONSTANT_WITH_READERS = Rule(
     "A node that computes a constant or a shape is claimed only with all its readers, and beside other work for the "
     "NPU.",
-    NoChangeNeeded("Nothing: it takes the CPU next to no time."),
+    "Nothing: it takes the CPU next to no time.",
 )
 WHOLE_CHAIN = Rule(
     "A chain of nodes that stands for one operation is claimed only as a whole, in one partition.",
@@ -38,7 +37,7 @@ WHOLE_CHAIN = Rule(
 )
 NOT_ROUNDED = Rule(
     "A float that the NPU would only move stays on the CPU, which does not round it to half precision.",
-    NoChangeNeeded("Nothing: moving it takes the CPU little time."),
+    "Nothing: moving it takes the CPU little time.",
 )
 PARTITION_RULES = (
     NOT_ROUNDED,

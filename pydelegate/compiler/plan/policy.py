@@ -9,10 +9,10 @@ from pydelegate.compiler.plan import Partition, Plan
 from pydelegate.compiler.plan.grouping import group_nodes
 from pydelegate.compiler.plan.mincut import cheapest_side
 from pydelegate.compiler.plan.processor import crossing_ms, host_ms, node_ms, run_ms
-from pydelegate.compiler.refusals import NoChangeNeeded, Refusal, Rule
+from pydelegate.compiler.refusals import Refusal, Rule
 from pydelegate.graph import Operation
 
-_ANYWAY = NoChangeNeeded("Nothing. To claim it anyway, and free the CPU for other work, pass the option policy:all.")
+_ANYWAY = "For speed, leave it there. To free the CPU for other work, pass the option policy:all."
 QUICKER_ON_THE_CPU = Rule(
     "With the option policy:fast, a node stays on the CPU where that makes the whole inference quicker.", _ANYWAY
 )
