@@ -10,7 +10,9 @@ import numpy as np
 
 from benchmarks.goals import Row, Setup
 from pydelegate.npu.commands import KernelDriver
+from pydelegate.npu.timing import stock_timing
 from pydelegate.simulator.board import Board
+from pydelegate.simulator.clock import VirtualClock
 from pydelegate.simulator.emulate.launch import emulate
 from pydelegate.simulator.engines import EngineChoice
 from pydelegate.simulator.kernel.base import Environment
@@ -41,17 +43,23 @@ seconds = [statistics.median(times) for times in zip(*turns)]
 """
 
 
-def _run(source: str, model: Path, target: KernelDriver, cache: Path) -> list[float]:
-    board, result = Board(target, Environment(EngineChoice(), shared_memory=True)), cache.with_suffix(".json")
+def _run(source: str, model: Path, target: KernelDriver, cache: Path, is_timed: bool = False) -> list[float]:
+    """Only a board that `is_timed` is measured. It has the published times, so its plan is the same."""
+    environment = Environment(EngineChoice(), shared_memory=True)
+    clock = VirtualClock(stock_timing(target), environment.faults) if is_timed else None
+    board, result = Board(target, environment, clock=clock), cache.with_suffix(".json")
     if emulate([sys.executable, "-W", "ignore", "-c", _HOST.format(source), *map(str, (model, cache, result))], board):
         raise SystemExit(f"{model.name} did not run under emulate")
     return [1000 * seconds for seconds in json.loads(result.read_text())]
 
 
-def _start_ms(model: Path, target: KernelDriver, cache: Path, verify: int) -> tuple[float, float]:
+def _start_ms(
+    model: Path, target: KernelDriver, cache: Path, verify: int, is_timed: bool = False
+) -> tuple[float, float]:
     """From starting the process to its first result: by the clock, and in that process's CPU time."""
     started = 1000 * time.monotonic()
-    now, cpu = _run(f"kept = start({verify})\nseconds = [time.monotonic(), time.process_time()]", model, target, cache)
+    source = f"kept = start({verify})\nseconds = [time.monotonic(), time.process_time()]"
+    now, cpu = _run(source, model, target, cache, is_timed)
     return now - started, cpu
 
 
@@ -65,5 +73,9 @@ def measure(setup: Setup) -> Iterator[Row]:
         yield Row(f"{name}: first start", first, "verify:0", unchecked, "ms", 4)
         # From here on the board does the same work either way, and the clock's noise would exceed the limits.
         yield Row(f"{name}: later start, host's CPU", later, "verify:0", unchecked_cpu, "ms", _NOISE, goal=1.1)
+        _start_ms(model.path, target, caches[0], 1, is_timed=True)
+        turns = [[_start_ms(model.path, target, caches[0], 1, is_timed) for is_timed in (False, True)] for _ in caches]
+        (_, unmeasured), (_, measured) = np.median(turns, axis=0).tolist()
+        yield Row(f"{name}: later start, once measured", measured, "never measured", unmeasured, "ms", _NOISE, goal=1.1)
         unchecked, checked = _run(_IN_TURNS, model.path, target, setup.folder / f"verdicts-{target}")
         yield Row(f"{name}: invoke, host's CPU", checked, "verify:0", unchecked, "ms", _NOISE, goal=1.05)

@@ -10,6 +10,7 @@ from pydelegate.cli import inputs, path_argument, report
 from pydelegate.host.model import check_model
 from pydelegate.tools import units, wording
 from pydelegate.tools.bench import DEFAULT_RUNS, WARMUP_RUNS, BenchColumn, Benchmark, Forecast, bench
+from pydelegate.tools.layer_times import LayerTime
 
 _ESTIMATES = {
     "npu": "NPU",
@@ -29,6 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("models", nargs="+", type=path_argument, metavar="MODEL", help=".tflite files")
     parser.add_argument("--runs", type=int, default=DEFAULT_RUNS, help="timed runs of each (default: %(default)s)")
     parser.add_argument("--num_threads", type=int, default=1, metavar="N", help="TFLite's threads (default: 1)")
+    parser.add_argument("--layers", action="store_true", help="also time each layer, on the NPU and on the CPU")
     parser.add_argument("--streams", type=int, metavar="N", help="also measure N interpreters running at once")
     parser.add_argument(
         "-e", "--ext_delegate", action="append", default=[], metavar="PATH", help="add another delegate as a column"
@@ -54,6 +56,7 @@ def run(args: argparse.Namespace) -> int:
                     other_delegates=args.ext_delegate,
                     image=args.image,
                     preprocessing=inputs.preprocessing(args),
+                    layers=args.layers,
                     progress=progress,
                 )
             inputs.say_what_was_used(model, [args.image] if args.image else [], args)
@@ -88,6 +91,8 @@ def _show(result: Benchmark) -> None:
     if not result.simulated:
         rows = map(_estimate_row, result.estimates)
         report.show(report.table(("ms", "Estimated", "Measured", "Error"), rows, numbers=(1, 2, 3)), "")
+    if result.layers:
+        _show_layers(result)
     if result.speedup is not None:
         report.show(f"pydelegate runs at {result.speedup:.2f} times the CPU's speed.")
     elif result.partitions:
@@ -130,6 +135,32 @@ def _rows(result: Benchmark) -> list[list[str | Text]]:
             each("Layers", lambda column: "" if column is result.columns[0] else _VERDICTS[column.outputs_agree])
         )
     return rows
+
+
+def _show_layers(result: Benchmark) -> None:
+    if not any(layer.npu_ms is not None for layer in result.layers):
+        source = "No layer was timed on a board, so the NPU has only its estimate. The CPU is this machine's."
+    elif result.simulated:
+        source = "The NPU's times are those that this virtual board was given. The CPU is this machine's."
+    else:
+        source = "Each was timed alone."
+    headings = ("Node", "Operation", "", "Runs on", "NPU ms", "Estimated NPU ms", "CPU ms")
+    table = report.table(headings, map(_layer_row, result.layers), numbers=(0, 4, 5, 6))
+    report.show(report.text("Layers, the costliest first", report.HEADING), source, "", table, "")
+
+
+def _layer_row(layer: LayerTime) -> list[str]:
+    number = f"{layer.subgraph}:{layer.index}" if layer.subgraph else str(layer.index)
+    place, on_npu = "NPU" if layer.delegated else "CPU", [layer.npu_ms, layer.estimated_npu_ms]
+    if layer.fused_into is not None:
+        place, on_npu = f"NPU, in {layer.fused_into}", [None, None]
+    return [
+        number,
+        layer.op,
+        layer.detail,
+        place,
+        *("-" if ms is None else f"{ms:.3f}" for ms in (*on_npu, layer.cpu_ms)),
+    ]
 
 
 def _estimate_row(each: Forecast) -> list[str]:

@@ -1,6 +1,7 @@
 """Say what this machine has and lacks, then check every strategy on each core of its NPU against the simulator.
 
-The results replace the delegate's verdicts on this board, and its count of hangs. It also times the NPU.
+The results replace the delegate's verdicts on this board, and its count of hangs. It also times the board,
+and later plans go by those times.
 Exits 1 if there is a problem or a wrong answer. With -o dump:DIR, each test is also saved as a capture.
 """
 
@@ -71,9 +72,9 @@ def _show(checkup: Checkup) -> None:
         report.show("Stopped at the first hang: repeated hangs can kill a core until the power is cut.")
     report.show(*(report.text(line, report.BAD) for line in wording.turned_off(checkup.turned_off)))
     if checkup.measurements:
-        where = "a virtual board, which say nothing about a real one" if checkup.simulated else "the NPU"
+        where = "a virtual board, which are those that it was given" if checkup.simulated else "this board"
         rows = [
-            [each.name, f"{each.measured:.3g}", "" if each.assumed is None else f"{each.assumed:.3g}", each.unit]
+            [each.name, f"{each.measured:.4g}", "" if each.assumed is None else f"{each.assumed:.4g}", each.unit]
             for each in checkup.measurements
         ]
         table = report.table(["", "Measured", "Assumed", ""], rows, numbers=(1, 2))

@@ -13,14 +13,15 @@ from pydelegate.errors import InputError
 from pydelegate.npu.abi import RKNPU_CORES
 from pydelegate.options import parse_options, resolve_options
 from pydelegate.simulator.board import Board
+from pydelegate.simulator.clock import VirtualClock
 from pydelegate.simulator.emulate.launch import emulate
-from pydelegate.simulator.faults import Faults, parse_task_fault
+from pydelegate.simulator.faults import Faults, parse_settings, parse_task_fault
 from pydelegate.simulator.kernel.base import Environment
 from pydelegate.simulator.machine import Machine
 from pydelegate.simulator.recorder import Recorder
 from pydelegate.streams.capture import CaptureFolder
 
-OPTIONS = ("target", "engine", "threads", "opencl_device", "verbose", "dump", "strict")
+OPTIONS = ("target", "engine", "threads", "opencl_device", "verbose", "dump", "strict", "board", "clock")
 FAULTS: dict[str, dict[str, Any]] = {
     "hang": {"hangs": 1},
     "silent": {"silences": math.inf},
@@ -28,6 +29,9 @@ FAULTS: dict[str, dict[str, Any]] = {
     "eintr": {"interruptions": 3},
     "ties": {"odd_ties": True},
     "two-cores": {"two_cores": True},
+    "noise": {"noisy": True},
+    "busy": {"busy": True},
+    "governor": {"sleeping_governor": True},
 }
 
 
@@ -44,7 +48,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "enomem: no buffer can be allocated; "
         "eintr: the first three ioctls are interrupted; ties: every tie rounds the other way; "
         "dead:CORE: that core finishes no job; broken-cores: cores 1 and 2 are dead; "
-        "two-cores: the chip lacks core 2. It may be repeated",
+        "two-cores: the chip lacks core 2; "
+        "lag:FIELD=VALUE: such a task is slow; noise: times vary; busy: jobs wait for another program's; "
+        "governor: the clock is low at first. It may be repeated",
     )
     parser.add_argument(
         "--arm64",
@@ -70,7 +76,9 @@ def run(args: argparse.Namespace) -> int:
         folder = CaptureFolder(options.dump, "submit")
         environment.watch = Recorder(folder, f"{Path(command[0]).name}, under pydelegate emulate", options.target).watch
     arm64 = args.arm64 or any("qemu-aarch64" in word for word in command)
-    return emulate(command, Board(options.target, environment), arm64, notice if options.verbose else None)
+    is_given = bool(options.times or options.clock or faults.noisy or faults.busy or faults.sleeping_governor)
+    clock = VirtualClock(options.target_under(options.target).timing, faults, is_given)
+    return emulate(command, Board(options.target, environment, clock=clock), arm64, notice if options.verbose else None)
 
 
 def _warner() -> Callable[[str], None]:
@@ -94,12 +102,21 @@ def _faults(names: Sequence[str]) -> Faults:
             faults.dead_cores = tuple(sorted({*faults.dead_cores, _parse_core(detail)}))
         elif name == "broken-cores":
             faults.dead_cores = tuple(sorted({*faults.dead_cores, 1, 2}))
+        elif kind == "lag":
+            faults.slow_tasks.append(parse_settings(detail))
         elif colon:
             faults.tasks.append(parse_task_fault(name))
         elif name in FAULTS:
             faults = replace(faults, **FAULTS[name])
         else:
-            choices = [*FAULTS, "broken-cores", "dead:CORE", "wrong:FIELD=VALUE", "hang:FIELD=VALUE"]
+            choices = [
+                *FAULTS,
+                "broken-cores",
+                "dead:CORE",
+                "wrong:FIELD=VALUE",
+                "hang:FIELD=VALUE",
+                "lag:FIELD=VALUE",
+            ]
             raise InputError(f"unknown fault {name!r}; choose from {', '.join(choices)}")
     return faults
 

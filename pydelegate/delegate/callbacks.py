@@ -4,6 +4,7 @@ import functools
 import os
 import traceback
 from collections.abc import Callable
+from dataclasses import replace
 from time import perf_counter
 from types import TracebackType
 from typing import Any
@@ -19,6 +20,7 @@ from pydelegate.delegate.state import DelegateState, live_states
 from pydelegate.delegate.subgraph import Subgraph
 from pydelegate.errors import PydelegateError
 from pydelegate.host.delegates import note_failure
+from pydelegate.measure.first_start import times_of_board
 from pydelegate.options import resolve_options
 from pydelegate.verify.verdicts import identity_of
 
@@ -62,10 +64,13 @@ def _option(text: Pointer) -> str:
 def on_create(keys: Pointer, values: Pointer, count: int, result: Pointer) -> None:
     options = resolve_options({_option(keys[index]): _option(values[index]) for index in range(count)})
     device = open_device(options)  # so that a missing NPU is reported now, and not with the first model
-    board = identity_of(device) if options.verify and not device.in_process else None
-    state = DelegateState(options, device.target, device.simulated, device.in_process, board)
     device.close()
     check_board_file(options, device)
+    if not options.board:
+        reopen = functools.partial(open_device, replace(options, dump=None))
+        options = replace(options, times=times_of_board(device, options, reopen))
+    board = identity_of(device) if options.verify and not device.in_process else None
+    state = DelegateState(options, device.target, device.simulated, device.in_process, board)
     result[0] = struct = ffi.new("TfLiteDelegate *", {"flags": lib.kTfLiteDelegateFlagsAllowDynamicTensors})
     _structs[address(struct)], live_states[address(struct)] = struct, state
 

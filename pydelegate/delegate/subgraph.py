@@ -28,7 +28,9 @@ from pydelegate.delegate.record import PlanRecord
 from pydelegate.delegate.session import Session
 from pydelegate.delegate.signals import interruptibly
 from pydelegate.delegate.state import DelegateState
+from pydelegate.driver.base import Dispatch
 from pydelegate.errors import PydelegateError
+from pydelegate.program import Program
 
 _sessions: weakref.WeakValueDictionary[tuple[DelegateState, int], Session] = weakref.WeakValueDictionary()
 
@@ -38,6 +40,12 @@ def unload_programs(state: DelegateState) -> None:
     for (owner, _), session in list(_sessions.items()):
         if owner is state:
             session.close()
+
+
+def dispatch_of(state: DelegateState, program: Program) -> Dispatch:
+    """Return how a delegate submits one of its programs: as it passed the check, or else as the options say."""
+    found = (session.dispatches.get(program) for (owner, _), session in list(_sessions.items()) if owner is state)
+    return next(filter(None, found), Dispatch(state.options.cores))
 
 
 @dataclass(frozen=True)

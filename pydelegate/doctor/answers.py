@@ -4,18 +4,14 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, partial
 
-from pydelegate.compiler import compile_nodes
-from pydelegate.compiler.plan import Settings
-from pydelegate.compiler.target import Target
 from pydelegate.driver.base import Dispatch, RefusedJobError
 from pydelegate.driver.device import Device
 from pydelegate.errors import DeviceError
-from pydelegate.graph import Graph
 from pydelegate.npu.abi import RKNPU_CORE_GROUPS
-from pydelegate.npu.commands import KernelDriver
 from pydelegate.program import Program
 from pydelegate.simulator.engines import EngineChoice
 from pydelegate.verify.cases import Case
+from pydelegate.verify.cases.builder import compile_graph
 from pydelegate.verify.hangs import HangBudget
 from pydelegate.verify.verdicts import Outcome
 from pydelegate.verify.verifier import Verifier, VerifierResult
@@ -33,11 +29,6 @@ class Answer:
     detail: str = ""
     core: int | None = None  # None where the kernel chose it
     strategies: tuple[str, ...] = ()  # those of the layer that failed, or else all that the case used
-
-
-def compile_graph(graph: Graph, target: KernelDriver, cores: int = 1) -> Program:
-    settings = Settings(Target.of(target), "all", fp16=True, cores=cores)
-    return compile_nodes(graph, range(len(graph.operations)), settings)
 
 
 def known_answers(

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
 
-from pydelegate.doctor.answers import FAILED, HUNG, NOT_RUN, PASSED, WRONG, Answer, ask, compile_graph
+from pydelegate.doctor.answers import FAILED, HUNG, NOT_RUN, PASSED, WRONG, Answer, ask
 from pydelegate.driver.base import Dispatch
 from pydelegate.driver.device import Device
 from pydelegate.driver.probe import Probe
@@ -19,6 +19,7 @@ from pydelegate.npu import abi
 from pydelegate.npu.commands import KernelDriver
 from pydelegate.program import Program
 from pydelegate.verify.cases import Case
+from pydelegate.verify.cases.builder import compile_graph
 from pydelegate.verify.hangs import HangBudget, HangError, is_hang
 from pydelegate.verify.layers import in_layers
 from pydelegate.verify.values import Tensors, blank_outputs, runs_agree, seeded_inputs

@@ -14,11 +14,13 @@ from pydelegate.doctor.busy_files import count_cores
 from pydelegate.doctor.cores import ABSENT, CoreResult, worst_answers
 from pydelegate.doctor.examination import Examination, examine
 from pydelegate.driver.chip import is_rk3588, npu_names, read_compatible
+from pydelegate.driver.clocks import NpuStatus
 from pydelegate.driver.device import Device
 from pydelegate.driver.discovery import DeviceNode, NoNpuError, list_nodes
 from pydelegate.driver.system import System
 from pydelegate.errors import PydelegateError
 from pydelegate.host.opencl import list_devices
+from pydelegate.measure.board import clock_measurement
 from pydelegate.npu.commands import KernelDriver
 from pydelegate.npu.measurements import Measurement
 from pydelegate.options import Options
@@ -51,7 +53,9 @@ class Checkup:
     answers: list[Answer]  # one for each case: the worst of the cores that run jobs
     cores: list[CoreResult]
     turned_off: dict[str, str]  # for every model on this board, and why
+    status: NpuStatus
     measurements: list[Measurement]
+    virtual_clock: bool  # they are the times that a virtual board was given
     passed: bool
 
 
@@ -72,6 +76,7 @@ def check_machine(options: Options, system: System) -> tuple[Checkup, Path | Non
     elif is_rk3588(compatible) and not any(npu_names(system, each) for each in KernelDriver):
         findings += _kernel_without_driver()
     cores = found.cores
+    findings += _status(found.status, device.target) if device and not device.in_process else []
     findings += [_core(core, cores, device.target) for core in cores if device and core.core is not None]
     findings += _verdicts(found) if device and not device.in_process else []
     answers = worst_answers(cores)
@@ -89,7 +94,9 @@ def check_machine(options: Options, system: System) -> tuple[Checkup, Path | Non
         answers=answers,
         cores=cores,
         turned_off=found.turned_off,
-        measurements=found.measurements,
+        status=found.status,
+        measurements=found.measurements or (clock_measurement(device, found.status) if device else []),
+        virtual_clock=bool(device and device.simulated and found.measurements),
         passed=all(f.status != PROBLEM for f in findings) and all(answer.result == PASSED for answer in answers),
     )
     return checkup, found.report
@@ -164,7 +171,25 @@ def _verdicts(found: Examination) -> list[Finding]:
     kept = Finding("verdicts", OK, f"the earlier ones are cleared{hangs}")
     if found.unkept:
         kept = Finding("verdicts", NOTE, f"cannot be kept: {found.unkept}", "give the option cache a folder")
-    return [kept, Finding("times", PROBLEM, found.unmeasured)] if found.unmeasured else [kept]
+    if found.unmeasured:
+        return [kept, Finding("times", PROBLEM, found.unmeasured)]
+    if found.unsound:
+        return [kept, Finding("times", NOTE, f"not kept: {found.unsound}", "run doctor again while the NPU is idle")]
+    return [kept, Finding("times", OK, "plans now go by those below")] if found.measurements else [kept]
+
+
+def _status(status: NpuStatus, kernel: KernelDriver) -> list[Finding]:
+    findings = []
+    if status.clock_mhz is not None:
+        clock = f"{status.clock_mhz:g} MHz, of at most {status.highest_clock_mhz:g}"
+        findings.append(Finding("clock", OK, f"{clock}; governor {status.governor or 'unknown'}"))
+    elif kernel == KernelDriver.ROCKET:
+        advice = "stock rocket runs at 200 MHz, a fifth of the top speed; `multiplications` below shows this kernel's"
+        findings.append(Finding("clock", OK, "fixed, and not reported", advice))
+    if status.load_percent:
+        load = ", ".join(f"core {core} {percent}%" for core, percent in enumerate(status.load_percent))
+        findings.append(Finding("load", OK, f"{load}, before the tests"))
+    return findings
 
 
 def _node(node: DeviceNode) -> Finding:
@@ -193,5 +218,4 @@ def _open(options: Options, system: System) -> tuple[Device | None, list[Finding
 
 def _npu(device: Device) -> Finding:
     found = f"{device.node.path}, with {device.target} {device.node.version}{', virtual' if device.simulated else ''}"
-    clock = "rocket runs at 200 MHz, a fifth of the top speed, unless the kernel raises it; see `multiplications` below"
-    return Finding("NPU", OK, found, clock if device.target == KernelDriver.ROCKET else "")
+    return Finding("NPU", OK, found)

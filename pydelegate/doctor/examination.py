@@ -12,10 +12,14 @@ from pydelegate.doctor.answers import NOT_RUN, PASSED, known_answers
 from pydelegate.doctor.blame import blame
 from pydelegate.doctor.busy_files import answers_from_busy_files
 from pydelegate.doctor.cores import CoreResult, cores_to_test, judge_cores, worst_answers
-from pydelegate.doctor.measurements import measure
-from pydelegate.driver.base import Dispatch, check_cores
+from pydelegate.doctor.syncs import measure_syncs
+from pydelegate.driver.base import check_cores
+from pydelegate.driver.clocks import NpuStatus, read_status, stopwatch
 from pydelegate.driver.device import Device
 from pydelegate.errors import DeviceError
+from pydelegate.measure.board import measure_board
+from pydelegate.measure.npu import UnsoundTimesError
+from pydelegate.measure.store import TimesStore
 from pydelegate.npu.abi import RKNPU_CORE_GROUPS
 from pydelegate.npu.commands import KernelDriver
 from pydelegate.npu.measurements import Measurement
@@ -29,6 +33,7 @@ from pydelegate.verify.verdicts import VerdictStore, identity_of
 
 @dataclass
 class Examination:
+    status: NpuStatus = field(default_factory=NpuStatus)  # from before the tests
     cores: list[CoreResult] = field(default_factory=list)
     measurements: list[Measurement] = field(default_factory=list)
     turned_off: dict[str, str] = field(default_factory=dict)
@@ -36,6 +41,7 @@ class Examination:
     report: Path | None = None
     unkept: str = ""  # why the verdicts could not be kept
     unmeasured: str = ""  # why the measurements did not finish
+    unsound: str = ""  # why they were not kept
 
 
 def examine(files: Sequence[Device], options: Options) -> Examination:
@@ -46,12 +52,11 @@ def examine(files: Sequence[Device], options: Options) -> Examination:
         cache = Path(held.enter_context(tempfile.TemporaryDirectory())) if device.in_process else options.cache
         store = VerdictStore(cache, identity_of(device))
         held.enter_context(store.locked())
-        found = Examination(cleared_hangs=store.read().hang_count)
+        found = Examination(read_status(device), cleared_hangs=store.read().hang_count)
         store.clear()
         budget = HangBudget(store, store.read())
         _run_cases(files, options, budget, FaultReport(store, DOCTORS_REPORT), found)
-        if not device.in_process:
-            _run_measurements(device, options, budget, found)
+        _run_measurements(device, options, budget, TimesStore(store, found.status), found)
         budget.journal.tidy()
         found.unkept = store.problem
     return found
@@ -83,15 +88,24 @@ def _run_cases(
         found.report = report.folder
 
 
-def _run_measurements(device: Device, options: Options, budget: HangBudget, found: Examination) -> None:
-    """Time the NPU, but never after a hang, unless that has only ruled out another core."""
-    everywhere = budget.verdicts.everywhere
-    cores = workarounds.usable_cores(device.target, options.cores, everywhere.cores)
+def _run_measurements(
+    device: Device, options: Options, budget: HangBudget, store: TimesStore, found: Examination
+) -> None:
+    """Time the board, but never after a hang, unless that has only ruled out another core."""
+    if (watch := stopwatch(device)) is None:
+        return
+    cores = workarounds.usable_cores(device.target, options.cores, budget.verdicts.everywhere.cores)
     if cores is None or budget.verdicts.hang_count or any(a.result == NOT_RUN for a in worst_answers(found.cores)):
         return
     passed = {core.core for core in found.cores if core.result == PASSED and device.target == KernelDriver.RKNPU}
     together = max((group for group in RKNPU_CORE_GROUPS if passed.issuperset(group)), key=len, default=())
     try:
-        found.measurements.extend(measure(device, budget, Dispatch(cores[:1], bool(everywhere.ping_pong)), together))
+        found.measurements = measure_board(device, watch, found.status, budget, cores, together)
+        store.write(device.target, found.measurements)
+        store.forget_other_clocks()
+        if not device.simulated:  # a virtual board's would be this machine's
+            found.measurements += measure_syncs(device.driver)
+    except UnsoundTimesError as error:
+        found.unsound = str(error)
     except DeviceError as error:
         found.unmeasured = str(error)

@@ -44,7 +44,7 @@ class Device:
         self.node, self.target, self.simulated = npu.node, npu.target, npu.simulated
         self.chip = npu.chip
         self.in_process = False  # it is this process's own simulator, which there is no point in checking
-        self.driver, self.clock, self.cores = npu.driver, clock, cores
+        self.system, self.driver, self.clock, self.cores = system, npu.driver, clock, cores
         self.lock = threading.RLock()
         self.programs: set[LoadedProgram] = set()
         self._process = os.getpid()

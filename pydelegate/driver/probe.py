@@ -1,7 +1,7 @@
 """Reaches into a loaded program: runs other jobs from its commands, and reads and writes its memory between them."""
 
 import struct
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import closing
 from dataclasses import replace
 from typing import Any
@@ -58,6 +58,16 @@ class Probe:
             submission.submit()
             self.wait(jobs)
 
+    def time_jobs(self, jobs: Sequence[Job], dispatch: Dispatch, clock: Callable[[], float]) -> float:
+        """Run the jobs, and return the milliseconds from the submit to the end of the wait."""
+        with closing(self.prepare(jobs, dispatch)) as submission:
+            started = clock()
+            submission.submit()
+            self._driver.begin_read(self._buffers[Region.OUTPUT], len(jobs))
+            ended = clock()
+            self._check_receipts(jobs)
+        return 1000 * (ended - started)
+
     def prepare(self, jobs: Sequence[Job], dispatch: Dispatch) -> Submission:
         """Write a new token, and describe the jobs to the kernel."""
         self._runs += 1
@@ -67,6 +77,10 @@ class Probe:
     def wait(self, jobs: Sequence[Job]) -> None:
         """Wait for the jobs that were last prepared and submitted. Raises UnfinishedJobError."""
         self._driver.begin_read(self._buffers[Region.OUTPUT], len(jobs))
+        self._check_receipts(jobs)
+
+    def _check_receipts(self, jobs: Sequence[Job]) -> None:
+        """End the read of the output that the caller has begun."""
         receipts = (self._mapping(Region.OUTPUT)[job.receipt_offset :][:TOKEN_BYTES] for job in jobs)
         finished = all(np.array_equal(receipt, self._token) for receipt in receipts)
         self._driver.end_read(self._buffers[Region.OUTPUT])

@@ -21,6 +21,9 @@ DRIVER_FOLDERS = {
     KernelDriver.ROCKET: "/sys/bus/platform/drivers/rocket",
     KernelDriver.RKNPU: "/sys/bus/platform/drivers/RKNPU",
 }
+DEVFREQ_FILES = ("cur_freq", "max_freq", "governor")  # in DEVICE/devfreq/DEVICE, where the kernel scales the clock
+# In a virtual NPU's folder: the time that its jobs have taken, and the CPU's speed if it was given times of its own.
+VIRTUAL_SECONDS_FILE, VIRTUAL_CPU_SPEED_FILE = "virtual_seconds", "virtual_cpu_speed"
 
 ROCKET_JOB_SECONDS = 0.5
 ROCKET_CLOCK_HZ = 200_000_000

@@ -3,10 +3,12 @@
 import errno
 import zlib
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 
 from pydelegate.npu import abi
 from pydelegate.npu.commands import KernelDriver
+from pydelegate.simulator.clock import VirtualClock
 from pydelegate.simulator.faults import Faults
 from pydelegate.simulator.kernel.base import DrmFile, Environment, fail
 from pydelegate.simulator.kernel.rknpu import CURRENT_RELEASE, RknpuBuild, RknpuFile, RknpuKernel
@@ -21,19 +23,27 @@ def _uevent(driver: str, *names: str) -> bytes:
     return "\n".join([*lines, f"OF_COMPATIBLE_N={len(names)}", ""]).encode()
 
 
-def _board_names(faults: Faults) -> list[str]:
-    """Name the board after its faults, so that what the delegate has learnt about one is not held against the next."""
-    if faults == Faults():
-        return [abi.VIRTUAL_BOARD]
-    return [f"{abi.VIRTUAL_BOARD}-with-faults-{zlib.crc32(repr(faults).encode()):08x}", abi.VIRTUAL_BOARD]
+def _board_names(faults: Faults, clock: VirtualClock | None) -> list[str]:
+    """Name the board after its faults and times, so that what the delegate learns of one does not hold for the next."""
+    lasting = replace(faults, busy=False)  # other programs come and go
+    parts = [] if lasting == Faults() else [f"with-faults-{zlib.crc32(repr(lasting).encode()):08x}"]
+    if clock and clock.is_given:
+        parts.append(f"with-times-{zlib.crc32(repr(clock.timing).encode()):08x}")
+    return ["-".join([abi.VIRTUAL_BOARD, *parts]), abi.VIRTUAL_BOARD] if parts else [abi.VIRTUAL_BOARD]
 
 
 class Board:
     def __init__(
-        self, target: KernelDriver, environment: Environment, rknpu_release: abi.Release = CURRENT_RELEASE
+        self,
+        target: KernelDriver,
+        environment: Environment,
+        rknpu_release: abi.Release = CURRENT_RELEASE,
+        clock: VirtualClock | None = None,
     ) -> None:
-        self.environment = environment
-        names = _board_names(environment.faults)
+        """Without `clock`, nothing can time its jobs."""
+        self.environment, self.clock = environment, clock
+        self.on_change: Callable[[str, bytes], None] = lambda path, content: None  # of one of `files`
+        names = _board_names(environment.faults, clock)
         self.files = {abi.COMPATIBLE_PATH: "\0".join([*names, abi.CHIP, ""]).encode()}
         self.openers: dict[str, Callable[[], DrmFile]] = {}
         self._release = rknpu_release
@@ -51,6 +61,16 @@ class Board:
                 self._add_node(f"/dev/dri/{first}", display, _uevent("rockchip-drm", "rockchip,display-subsystem"))
                 self._add_node(f"/dev/dri/{second}", self.open_rknpu, npu)
         self.files |= {f"{abi.DRIVER_FOLDERS[target]}/{device}/uevent": npu for device in devices}
+        if clock:
+            self._show_clock(clock, target)
+            environment.watch = clock.watching(environment.watch, partial(self._show_clock, clock, target))
+
+    def _show_clock(self, clock: VirtualClock, target: KernelDriver) -> None:
+        device = _NPU_DEVICES[0]
+        for name, content in clock.files(device, has_devfreq=clock.is_given or target == KernelDriver.RKNPU).items():
+            if self.files.get(path := f"{abi.DRIVER_FOLDERS[target]}/{device}/{name}") != content:
+                self.files[path] = content
+                self.on_change(path, content)
 
     def _add_node(self, path: str, opener: Callable[[], DrmFile], uevent: bytes) -> None:
         self.openers[path], self.files[abi.uevent_path(path)] = opener, uevent

@@ -64,6 +64,11 @@ class Faults:
     two_cores: bool = False  # core 2 is fused off
     tasks: list[TaskFault] = field(default_factory=list)
     odd_ties: bool = False  # no failure: every tie rounds the other way, as boards are reported to do with some
+    # These change only the times on a board's virtual clock.
+    slow_tasks: list[tuple[Setting, ...]] = field(default_factory=list)  # each task with all of some settings
+    noisy: bool = False
+    busy: bool = False  # each submit waits for another program's job
+    sleeping_governor: bool = False  # the clock is low until there has been work for a while
 
     @property
     def core_count(self) -> int:
@@ -80,12 +85,16 @@ class Faults:
         """Give a job that has not run yet the faults that its tasks ask for."""
         if job.runner:
             return
-        core = CoreState(Leniency(lambda warning: None))  # the job has passed the machine's own rules
-        tasks = load_job(map(machine.words, job.streams), core)
+        tasks = registers_of(machine, job)
         found = [[fault for fault in self.tasks if all(s.is_in(task) for s in fault.settings)] for task in tasks]
         if any(found) or self.odd_ties:
             steps = map(partial(_step, machine, self.odd_ties), range(len(found)), job.tasks, found)
             job.runner = partial(run_in_turn, list(steps))
+
+
+def registers_of(machine: Machine, job: DecodedJob) -> list[TaskRegisters]:
+    core = CoreState(Leniency(lambda warning: None))  # the job has passed the machine's own rules
+    return list(load_job(map(machine.words, job.streams), core))
 
 
 def parse_task_fault(text: str) -> TaskFault:
@@ -93,7 +102,11 @@ def parse_task_fault(text: str) -> TaskFault:
     kind, _, settings = text.partition(":")
     if kind not in ("wrong", "hang"):
         raise InputError(f"fault {text!r} is neither wrong:FIELD=VALUE nor hang:FIELD=VALUE")
-    return TaskFault(kind == "hang", tuple(map(_parse_setting, settings.split(","))))
+    return TaskFault(kind == "hang", parse_settings(settings))
+
+
+def parse_settings(text: str) -> tuple[Setting, ...]:
+    return tuple(map(_parse_setting, text.split(",")))
 
 
 def _parse_setting(text: str) -> Setting:

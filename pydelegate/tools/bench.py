@@ -21,6 +21,7 @@ from pydelegate.tensor_error import error_in_steps
 from pydelegate.tools.compare import Comparison, compare_on, tensor_values
 from pydelegate.tools.feeds import Feeds
 from pydelegate.tools.jobs import DelegateOptions
+from pydelegate.tools.layer_times import LayerTime, time_layers
 from pydelegate.tools.partition import PartitionReport, report_plans
 from pydelegate.tools.session import Progress, open_delegated, options_to_add, plans_of
 from pydelegate.tools.wording import why_nothing_is_delegated
@@ -91,6 +92,7 @@ class Benchmark:
     turned_off: dict[str, str]  # what failed the check on this board, and how
     estimates: tuple[Forecast, ...]
     added_options: dict[str, str]  # without which the model stays on the CPU
+    layers: tuple[LayerTime, ...] = ()  # the costliest first, if they were asked for
 
 
 class _Contender:
@@ -135,6 +137,7 @@ def bench(
     other_delegates: Sequence[str] = (),
     image: Path | None = None,
     preprocessing: Preprocessing | None = None,
+    layers: bool = False,
     progress: Progress | None = None,
 ) -> Benchmark:
     """Time a model on `image`, a photo or NumPy's file, or on noise. With `streams`, that many also run at once."""
@@ -192,6 +195,7 @@ def bench(
         turned_off=state.turned_off,
         estimates=_forecasts(plan, breakdown, columns, not state.simulated, cpu_threads),
         added_options=added,
+        layers=time_layers(model, feed, state, plan, runs, cpu_threads) if layers else (),
     )
 
 

@@ -6,15 +6,10 @@ from functools import partial
 import pytest
 
 from pydelegate.cli import main
-from pydelegate.delegate.devices import open_system
-from pydelegate.doctor import measurements
 from pydelegate.doctor.answers import HUNG, NOT_RUN, PASSED, WRONG
 from pydelegate.npu import abi
 from pydelegate.npu.commands import KernelDriver
-from pydelegate.npu.latency import estimate
-from pydelegate.npu.timing import stock_timing
 from pydelegate.simulator import faults
-from pydelegate.simulator.kernel.address_space import AddressSpace
 from pydelegate.simulator.kernel.base import fail
 from pydelegate.verify.cases import CASES, CASES_BY_STRATEGY
 from pydelegate.verify.verifier import Verifier
@@ -36,11 +31,10 @@ def doctor(monkeypatch, capsys, tmp_path):
 
 @pytest.fixture
 def only(monkeypatch):
-    """Runs only the named cases, and no measurement."""
+    """Runs only the named cases."""
 
     def choose(*names):
         monkeypatch.setattr("pydelegate.doctor.examination.CASES", {name: CASES[name] for name in names})
-        monkeypatch.setattr("pydelegate.doctor.examination.measure", lambda *arguments: ())
 
     return choose
 
@@ -222,27 +216,6 @@ def test_a_wrong_answer_from_one_core_is_not_hidden_by_the_others(doctor, monkey
     assert status == 1 and "Turned off: strategy" not in output
     for words in ("passed 2 of 3 tests", "use the option cores:0", "values differ on core 1", "Turned off: core 1"):
         assert words in output
-
-
-@both_targets
-def test_on_a_board_as_slow_as_the_model_it_measures_what_the_model_assumes(target, doctor, monkeypatch):
-    def run(space, streams):
-        key = tuple(space.machine.words(streams[0])), streams
-        times[key] = (
-            times.get(key) or estimate([list(map(space.machine.words, streams))], stock_timing(target)).ms / 1000
-        )
-        clock.append(clock[-1] + times[key])
-        real_run(space, streams)
-
-    board, clock, times, real_run = board_with(target), [0.0], {}, AddressSpace.run
-    monkeypatch.setattr(AddressSpace, "run", run)
-    monkeypatch.setattr(measurements, "RUNS", 1)
-    monkeypatch.setattr("pydelegate.doctor.examination.CASES", {"one": CASES["convolution 1x1"]})
-    monkeypatch.setattr("pydelegate.doctor.checkup.open_system", partial(open_system, clock=lambda: clock[-1]))
-    found = {each["name"]: each for each in json.loads(doctor(board, "--json")[1])["measurements"]}
-    for name in ("job", "task", "table upload", "memory", "multiplications"):
-        assert found[name]["measured"] == pytest.approx(found[name]["assumed"], rel=0.2), name
-    assert sum(name.startswith("sync") and each["measured"] > 0 for name, each in found.items()) == 4
 
 
 @pytest.mark.usefixtures("three_cases")

@@ -15,6 +15,7 @@ from pydelegate.npu import abi
 from pydelegate.npu.commands import Command, KernelDriver, Stream, write
 from pydelegate.program import Region
 from pydelegate.simulator.board import Board
+from pydelegate.simulator.clock import VirtualClock
 from pydelegate.simulator.engines import EngineChoice
 from pydelegate.simulator.faults import Faults
 from pydelegate.simulator.kernel.base import Environment
@@ -29,13 +30,14 @@ ADDRESSES = {region: index << 24 for index, region in enumerate(Region, 1)}
 
 
 class WatchedBoard(Board):
-    """`intercept(request, proceed)` stands between the driver and each ioctl."""
+    """`intercept(request, proceed)` stands between the driver and each ioctl. Only with `timing` can it be timed."""
 
-    def __init__(self, target, release=(0, 9, 8), build=RknpuBuild.DRM, **faults):
+    def __init__(self, target, release=(0, 9, 8), build=RknpuBuild.DRM, timing=None, seed=0, **faults):
         self.log, self.opened, self.requests, self.faults = [], [], [], Faults(**faults)
         self.submits = []  # rknpu's arguments, as they were passed
         self.intercept = lambda request, proceed: proceed()
-        super().__init__(target, Environment(EngineChoice("reference"), self.faults, log=self.log.append), release)
+        environment = Environment(EngineChoice("reference"), self.faults, log=self.log.append)
+        super().__init__(target, environment, release, timing and VirtualClock(timing, self.faults, seed=seed))
         if build != RknpuBuild.DRM:
             self.openers = {abi.RKNPU_HEAP_NODE: lambda: self.open_rknpu(build)}
 

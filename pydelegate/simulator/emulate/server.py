@@ -8,6 +8,7 @@ import sys
 import threading
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 from pydelegate.errors import PydelegateError
@@ -73,6 +74,7 @@ class Server:
         (root / "dev/accel").mkdir(parents=True)  # even if it stays empty, to hide a real NPU
         for path, content in board.files.items():
             _inside(root, path).write_bytes(content)
+        board.on_change = partial(_overwrite, root)
         for path in board.nodes():
             listener = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
             listener.bind(str(_inside(root, path)))
@@ -154,6 +156,12 @@ def _ioctl(file: DrmFile, channel: _Channel, request: int, address: int) -> None
     finally:
         if request & abi.FROM_KERNEL and argument:  # DRM copies the results back even after an error
             channel.write(address, bytes(argument))
+
+
+def _overwrite(root: Path, path: str, content: bytes) -> None:
+    """Change a file in place, since a reader must never find it empty."""
+    with (root / path.lstrip("/")).open("r+b") as file:
+        file.write(content)
 
 
 def _inside(root: Path, path: str) -> Path:

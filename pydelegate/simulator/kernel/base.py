@@ -27,6 +27,7 @@ _CAPABILITIES = {0x5: 3, 0x6: 1, 0x13: 0, 0x14: 0}  # PRIME both ways, monotonic
 
 Streams = tuple[Stream, ...]
 Handler = Callable[[Any, "Caller"], None]
+Watch = Callable[[Machine, Sequence[Streams], Sequence[int]], AbstractContextManager[None]]
 
 
 def fail(number: int) -> NoReturn:
@@ -68,7 +69,7 @@ class Environment:
     shared_memory: bool = False  # whether another process can map the buffers
     log: Callable[[str], None] = lambda line: None  # gets failed jobs, and misuse that silicon might forgive
     # Wraps each submit's run. It gets the jobs, and their cores if they start together.
-    watch: Callable[[Machine, Sequence[Streams], Sequence[int]], AbstractContextManager[None]] = _unwatched
+    watch: Watch = _unwatched
     strict: bool = True  # otherwise a register that a job never sets gets its likely value, and `log` a warning
     timed_hangs: bool = False  # on rknpu, a hang lasts until its timeout while other files are open
     busy_seconds: float = 0.0

@@ -1,4 +1,4 @@
-"""Builds small graphs with random weights, for the strategies' test cases and for doctor's measurements."""
+"""Builds small graphs with random weights, for the strategies' test cases and for measuring a board."""
 
 import math
 from collections.abc import Sequence
@@ -7,8 +7,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from pydelegate.compiler import compile_nodes
 from pydelegate.compiler.ir.values import Shape
+from pydelegate.compiler.plan import Settings
+from pydelegate.compiler.target import Target
 from pydelegate.graph import Graph, Operation, Tensor
+from pydelegate.npu.commands import KernelDriver
+from pydelegate.program import Program
 
 SCALE, ZERO = 0.04, -7
 IMAGE = (1, 10, 10, 32)
@@ -84,6 +89,11 @@ class GraphBuilder:
         attributes |= {"dilation_h_factor": dilation, "dilation_w_factor": dilation}
         op = "DEPTHWISE_CONV_2D" if depthwise else "CONV_2D"
         return self.node(op, [x, weights, bias], output, **window(stride, same_padding), **attributes)
+
+
+def compile_graph(graph: Graph, target: KernelDriver, cores: int = 1) -> Program:
+    settings = Settings(Target.of(target), "all", fp16=True, cores=cores)
+    return compile_nodes(graph, range(len(graph.operations)), settings)
 
 
 def scale_of(tensor: Tensor) -> float:
