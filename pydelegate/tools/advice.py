@@ -14,7 +14,7 @@ HALF_PRECISION_PAYS = Rule(
     "Even in half precision, a node stays on the CPU where that makes the whole inference quicker.",
     "For speed under this kernel driver, leave it there. To free the CPU for other work, pass fp16:1;policy:all.",
 )
-NOT_QUANTISED = "Nothing: it works on indices, sizes or flags, which no conversion makes 8-bit."
+NOT_QUANTISED = "Nothing: no conversion makes indices, sizes, flags or complex numbers 8-bit."
 
 
 def with_sound_advice(plan: Plan) -> Plan:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from pydelegate.compiler.ops.common import FLOAT_IS_ALLOWED
 from pydelegate.delegate import DelegateState, state_of
-from pydelegate.errors import InputError
+from pydelegate.errors import PydelegateError
 from pydelegate.host.model import Kernels, open_model
 from pydelegate.npu.abi import RKNPU_CORES
 from pydelegate.npu.commands import KernelDriver
@@ -76,7 +76,7 @@ def _candidates(state: DelegateState) -> Iterator[_Choices]:
 
 
 def _plan(model: Path, given: DelegateOptions, state: DelegateState, choices: _Choices) -> Alternative | None:
-    """Let a new delegate plan the model. Returns None if it refuses these options together.
+    """Let a new delegate plan the model. Returns None if it fails with these options.
 
     It is always a simulated one, so that a board never runs a program that its owner has not chosen.
     """
@@ -86,12 +86,12 @@ def _plan(model: Path, given: DelegateOptions, state: DelegateState, choices: _C
     with redirect_stderr(io.StringIO()):  # its notices would be taken for those of the user's own plan
         try:
             delegate = load_quietly({**options, **device})
-        except InputError:
+            other = state_of(delegate)
+            if is_same_kernel:
+                other.options = replace(other.options, times=state.options.times)  # which a board may have measured
+            open_model(model, [delegate], kernels=Kernels.BUILT_IN)
+        except PydelegateError:
             return None
-        other = state_of(delegate)
-        if is_same_kernel:
-            other.options = replace(other.options, times=state.options.times)  # which a board may have measured
-        open_model(model, [delegate], kernels=Kernels.BUILT_IN)
     report = report_plans("", plans_of(other))
     return Alternative(
         choices=tuple(choice.name for choice in choices),

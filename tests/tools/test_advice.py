@@ -91,7 +91,7 @@ def test_an_unsupported_node_is_worth_replacing_only_in_the_middle(policy, tmp_p
 
 def test_an_unsupported_layer_is_worth_replacing_anywhere(tmp_path):
     (tmp_path / "model.tflite").write_bytes(MODELS["CONV_3D"]())
-    assert "could speed up. Replace it" in partition(tmp_path / "model.tflite", OPTIONS).nodes[0].advice
+    assert "multiplications. Replace it" in partition(tmp_path / "model.tflite", OPTIONS).nodes[0].advice
 
 
 def test_the_delegates_own_notice_knows_the_place_too(capsys):

@@ -8,6 +8,7 @@ from pydelegate.options import parse_options
 from pydelegate.tools import verdict
 from pydelegate.tools.alternatives import LEAST_GAIN
 from synthetic.nets import Net
+from tests.support.board_files import timing_with
 from tests.support.checked import board_with, on, submits
 from tests.support.hosts import DEMO_MODEL
 from tests.support.tools import command, cut_model, float_model, loop_model, saved
@@ -72,8 +73,9 @@ def test_it_says_that_nothing_helps_only_if_it_has_looked(capsys, tmp_path, flag
     assert (verdict.NO_ALTERNATIVE in ran.out, ran.err.count("nodes in")) == (is_said, 1)
 
 
-def test_a_board_runs_nothing_for_an_alternative(capsys, tmp_path):
-    board, model = board_with("rocket"), large_float_model(tmp_path)
+def test_on_a_board_they_go_by_its_times_and_run_nothing(capsys, tmp_path, monkeypatch):
+    monkeypatch.setattr("pydelegate.measure.npu.ROUNDS", 1)
+    board, model = board_with("rocket", timing=timing_with("rocket", clock_mhz=400)), large_float_model(tmp_path)
     with on(board):
         command(capsys, "partition", model, "--no-alternatives", "-o", f"cache:{tmp_path}")
         before = submits(board)

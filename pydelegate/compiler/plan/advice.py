@@ -27,7 +27,7 @@ def with_placed_advice(plan: Plan) -> Plan:
         if not isinstance(refusal.advice, OnlyInTheMiddle):
             return refusal
         if index in work:
-            return replace(refusal, advice=f"It is a layer that the NPU could speed up. {refusal.advice}")
+            return replace(refusal, advice=f"It holds some of the model's multiplications. {refusal.advice}")
         if index in after_work and index in before_work:
             return replace(refusal, advice=f"It splits the NPU's work. {refusal.advice}")
         if index in after_work:

@@ -12,7 +12,7 @@ from pydelegate.compiler.plan.processor import crossing_ms, host_ms, node_ms, ru
 from pydelegate.compiler.refusals import Refusal, Rule
 from pydelegate.graph import Operation
 
-_ANYWAY = "For speed, leave it there. To free the CPU for other work, pass the option policy:all."
+_ANYWAY = "For speed under this kernel driver, leave it there. To free the CPU for other work, pass policy:all."
 QUICKER_ON_THE_CPU = Rule(
     "With the option policy:fast, a node stays on the CPU where that makes the whole inference quicker.", _ANYWAY
 )
