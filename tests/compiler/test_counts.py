@@ -19,7 +19,7 @@ from tests.support.shared import SHARED, corpus_model, needs_shared, shared_file
 COUNTS = {
     "ad01_int8": ((0, 0, 0), (0, 0, 0)),
     "deeplabv3_mnv2_dm05_pascal_quant": ((2, 93, 3467), (1, 116, 4992)),
-    "ds_cnn_s_quantized_int16": ((0, 0, 0), (0, 0, 0)),
+    "ds_cnn_s_quantized_int16": ((1, 18, 54), (1, 21, 57)),
     "efficientdet_tflite_lite0_int8_v1": ((2, 112, 3356), (1, 306, 3769)),
     "face_detection_short_range": ((0, 0, 0), (1, 69, 802)),
     "keras_lstm_mnist_ptq": ((0, 0, 0), (0, 0, 0)),
@@ -32,10 +32,10 @@ COUNTS = {
     "multi_subgraphs_while": ((0, 0, 0), (0, 0, 0)),
     "pretrainedResnet": ((0, 0, 0), (1, 15, 53)),
     "pretrainedResnet_quant": ((0, 0, 0), (1, 12, 41)),
-    "ssd_mobilenet_v3_int8": ((2, 16, 270), (1, 142, 954)),
+    "ssd_mobilenet_v3_int8": ((6, 30, 498), (1, 142, 954)),
     "ssdlite_mobiledet_coco_qat_postprocess": ((1, 107, 3307), (1, 108, 3306)),
     "tf2_mobilenet_v2_1.0_224_ptq": ((1, 63, 1228), (1, 66, 1297)),
-    "vww_96_int8": ((0, 0, 0), (1, 27, 62)),
+    "vww_96_int8": ((0, 0, 0), (1, 28, 63)),
     "yolo-fastest_192_face_v4": ((0, 0, 0), (1, 94, 717)),
 }
 

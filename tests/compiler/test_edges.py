@@ -98,7 +98,7 @@ def test_a_conversion_with_no_work_beside_it_stays_on_the_cpu():
     net = Net(0, "int8")
     x = net.model.op("DEQUANTIZE", [work(net, net.input((1, 40)))], net.tensor((1, 40), dtype="float32"))
     x = net.model.op("QUANTIZE", [x], net.tensor(x.shape))
-    x = net.model.op("L2_NORMALIZATION", [x], net.tensor(x.shape, 1 / 128, 0))
+    x = net.model.op("LOG_SOFTMAX", [x], net.tensor(x.shape, 1 / 16, 127))
     x = net.model.op("DEQUANTIZE", [x], net.tensor(x.shape, dtype="float32"))
     assert sorted(delegated(net.build(x), policy="all")[1].refusals) == [1, 2, 3, 4]
 

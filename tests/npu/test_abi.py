@@ -16,6 +16,8 @@ ROCKET_STRUCTS = {
     "drm_version": (abi.Version, 64, "version_major@0 version_minor@4 version_patchlevel@8 name_len@16 name@24 "
                     "date_len@32 date@40 desc_len@48 desc@56"),
     "drm_gem_close": (abi.GemClose, 8, "handle@0 pad@4"),
+    "drm_get_cap": (abi.GetCap, 16, "capability@0 value@8"),
+    "drm_prime_handle": (abi.PrimeHandle, 12, "handle@0 flags@4 fd@8"),
     "drm_rocket_create_bo": (abi.RocketCreateBo, 24, "size@0 handle@4 dma_address@8 offset@16"),
     "drm_rocket_submit": (abi.RocketSubmit, 24, "jobs@0 job_count@8 job_struct_size@12 reserved@16"),
     "drm_rocket_prep_bo": (abi.RocketPrepBo, 16, "handle@0 reserved@4 timeout_ns@8"),
@@ -40,11 +42,12 @@ RKNPU_STRUCTS = [
      "subcore_task@64"),
 ]  # fmt: skip
 NUMBERS = {
-    abi.Drm: {"VERSION": 0xC0406400, "GEM_CLOSE": 0x40086409},
+    abi.Drm: {"VERSION": 0xC0406400, "GEM_CLOSE": 0x40086409, "GET_CAP": 0xC010640C, "PRIME_HANDLE_TO_FD": 0xC00C642D},
     abi.Rocket: {"CREATE_BO": 0xC0186440, "SUBMIT": 0x40186441, "PREP_BO": 0x40106442, "FINI_BO": 0x40086443},
     abi.Rknpu: {"ACTION": 0xC0086440, "SUBMIT": 0xC0686441, "MEM_CREATE": 0xC0306442, "OLD_MEM_CREATE": 0xC0286442,
                 "MEM_MAP": 0xC0106443, "MEM_DESTROY": 0xC0106444, "MEM_SYNC": 0xC0206445},
-    abi.Action: {"HARDWARE_VERSION": 0, "DRIVER_VERSION": 1, "FREQUENCY": 2, "RESET": 6, "IOMMU_ENABLED": 18},
+    abi.Action: {"HARDWARE_VERSION": 0, "DRIVER_VERSION": 1, "FREQUENCY": 2, "RESET": 6, "IOMMU_ENABLED": 18,
+                 "CLEAR_TRAFFIC": 13, "BYTES_WRITTEN": 14, "TOTAL_SRAM": 22, "FREE_SRAM": 23, "IOMMU_DOMAIN": 24},
     abi.MemoryFlag: {"NON_CONTIGUOUS": 1, "CACHEABLE": 2, "KERNEL_MAPPING": 8, "IOMMU": 0x10, "ZEROED": 0x20,
                      "TIGHT": 0x400},
     abi.SyncFlag: {"TO_DEVICE": 1, "FROM_DEVICE": 2},
