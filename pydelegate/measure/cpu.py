@@ -18,10 +18,10 @@ def measure_cpu(device: Device) -> float | None:
     """
     if device.simulated:
         return given_cpu_speed(device)
-    if not Path(sys.executable).name.startswith("python"):  # a frozen program, or a server that embeds Python
+    if not Path(sys.executable or "").name.startswith("python"):  # a frozen program, or a server that embeds Python
         return None
-    paths = os.pathsep.join(str(Path(each).absolute()) for each in sys.path)
     try:
+        paths = os.pathsep.join(str(Path(each).absolute()) for each in sys.path)
         child = subprocess.run(
             [sys.executable, "-m", "pydelegate.measure.cpu_layers"],
             stdin=subprocess.DEVNULL,

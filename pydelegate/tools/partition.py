@@ -108,6 +108,7 @@ class PartitionReport:
     estimated_total_four_threads_ms: float  # the last two again, where TFLite has four threads
     estimated_cpu_only_four_threads_ms: float
     turned_off: dict[str, str] = field(default_factory=dict)  # what failed the check on this board, and how
+    measured_times: bool = False  # the estimates rest on a board's own times, and not on the published ones
     alternatives: tuple[Alternative, ...] | None = None  # the slowest first; None if none were planned
 
     @property
@@ -157,6 +158,7 @@ def report_plans(name: str, plans: Sequence[Plan]) -> PartitionReport:
         target=settings.target.kernel,
         policy=settings.policy,
         clock_mhz=settings.target.timing.clock_mhz,
+        measured_times=settings.target.timing.is_measured,
         partitions=len(details),
         ops_total=len(nodes),
         ops_delegated=sum(node.delegated for node in nodes),

@@ -21,6 +21,8 @@ STAGE_HEADINGS = ("Partition", "Stage", "Shared by")
 
 def setting(report: PartitionReport) -> str:
     npu = f"{_cores(report)} at {report.clock_mhz:g} MHz"
+    if report.measured_times:
+        npu += ", by the board's own times"
     return f"Compiled for {report.target} with policy {report.policy}, on {npu}. Times are estimates, not measurements."
 
 

@@ -13,7 +13,7 @@ from pydelegate.tools.partition import partition
 from synthetic.nets import Net
 from tests.support.board_files import ONE_CORE, THREE_CORES, board_file, report_of, timing_with
 from tests.support.checked import board_with, on
-from tests.support.tools import SMALL_CAPTURE, command, saved
+from tests.support.tools import FLAGS, SMALL_CAPTURE, command, saved
 
 # As release 0.1 prints it, for a board at 600 MHz whose single table upload was lost in the noise.
 RELEASED = {
@@ -107,6 +107,12 @@ def test_the_plan_and_every_estimate_follow_the_board(tmp_path, close_call, caps
 def test_the_flag_clock_plans_anew(close_call):
     options = {"device": "sim", "target": "rknpu"}
     assert [partition(close_call, options, clock).partitions for clock in (20, 1000)] == [0, 1]
+
+
+def test_a_report_says_when_it_goes_by_a_boards_own_times(tmp_path, close_call, capsys):
+    arguments, board = ("partition", close_call, *FLAGS), ("-o", f"board:{board_file(tmp_path, RELEASED)}")
+    assert "at 600 MHz, by the board's own times" in command(capsys, *arguments, *board).out
+    assert "own times" not in command(capsys, *arguments, "--clock", 600).out
 
 
 @pytest.mark.parametrize(
