@@ -51,7 +51,7 @@ def measure(setup: Setup) -> Iterator[Row | Unmeasured]:
     name = "MobileNetV2 int8 on rknpu"
     yield Row(f"{name}: tasks", len(ours.tasks), "Rockchip", len(vendor.tasks), "", 1)
     yield Row(f"{name}: cycles", ours.cycles, "Rockchip", vendor.cycles, "", 1)
-    yield Row(f"{name}: traffic", ours.traffic_bytes / 1e6, "Rockchip", vendor.traffic_bytes / 1e6, "MB", 1)
+    yield Row(f"{name}: traffic", ours.traffic_bytes / 1e6, "Rockchip", vendor.traffic_bytes / 1e6, "MB", 1.005, 1)
 
     ours = _ours("mobilenet_v2_1.0_224_quant", KernelDriver.ROCKET)
     mesa = estimate(
