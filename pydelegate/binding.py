@@ -7,7 +7,7 @@ from typing import NamedTuple
 from pydelegate.axes import Axis
 from pydelegate.npu.elements import Element
 
-BLOCK_ROW_BYTES = 8
+BLOCK_ROW_LANES = 8
 NO_TENSOR = -1  # the index of an alarm, which only the driver reads
 
 
@@ -46,8 +46,9 @@ class Features(NamedTuple):
     `packed` (8-bit inputs only): plain bytes, rows `row_stride` bytes apart. The bytes between the end of a row
     and the next, and after the last, must hold `fill`.
 
-    `blocks` (8-bit inputs only): one atom for each 2x2 pixels. Each half of the atom, BLOCK_ROW_BYTES long, starts
-    with the two pixels of one row, and its other bytes may hold anything.
+    `blocks` (inputs only): a pixel of 16 channels for each 2x2 pixels, which is one atom in 8 bits and two in float16.
+    Each half, BLOCK_ROW_LANES long, starts with the two pixels of one row. Every other lane must hold `fill`, and so
+    must those past an odd last row or column.
     """
 
     offset: int

@@ -10,7 +10,7 @@ from pydelegate.compiler.strategy import Proof, Strategy
 # The values that captures or published board results show. That a number fits its field is no evidence.
 MAX_SHOWN_STRIDE = 2
 MAX_SHOWN_PAD = 3
-_SHOWN_KERNELS = frozenset({1, 2, 3, 5, 6, 7})
+SHOWN_KERNELS = frozenset({1, 2, 3, 5, 6, 7})
 _MAX_SHOWN_DEPTH = 8192
 _SHOWN_POOL_STRIDES = frozenset({1, 2, 3, 6, 7})
 _SHOWN_POOL_WINDOWS = _SHOWN_POOL_STRIDES | {5, 8}
@@ -68,7 +68,7 @@ PACKED = Strategy(
 )
 BLOCKS = Strategy(
     "image-blocks",
-    "The host puts each 2x2 pixels of an image in one atom, for a first layer of stride 2.",
+    "The host puts each 2x2 pixels of an image side by side as channels, for a first layer of stride 2.",
     Proof.COMBINED,
     "The task is an ordinary convolution.",
     otherwise="packed-image",
@@ -136,7 +136,7 @@ def modes_of(task: Layer) -> Iterator[Strategy]:
         (BLOCKS, source.blocks),
         (LONG_STRIDE, max(task.stride) > MAX_SHOWN_STRIDE),
         (LONG_DILATION, dilation > MAX_SHOWN_STRIDE),
-        (OTHER_KERNEL, not _SHOWN_KERNELS.issuperset(task.kernel)),
+        (OTHER_KERNEL, not SHOWN_KERNELS.issuperset(task.kernel)),
         (LONG_PAD, max(task.padding) > MAX_SHOWN_PAD),
         (DEEP_INPUT, source.channels > _MAX_SHOWN_DEPTH),
     )

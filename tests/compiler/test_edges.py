@@ -91,7 +91,7 @@ def test_a_detector_as_pytorch_exports_it_has_tasks_only_for_its_layers(target, 
     plan = assert_matches_reference(model, 0.1001, target=target)
     assert {task.nodes for task in computing_tasks(plan)} == {(2,), (3,)}
     (image,) = plan.partitions[0].program.inputs[0].features
-    assert image.blocks if target == "rocket" else image.packed
+    assert image.blocks
 
 
 def test_a_conversion_with_no_work_beside_it_stays_on_the_cpu():

@@ -105,24 +105,17 @@ def test_a_tiled_mean_does_not_amplify_its_rounding(value):
     assert_matches_reference(model, 1, [np.tile(tile, (8, 8, 1)).astype(np.int8)[None]])
 
 
-@pytest.mark.parametrize("seed", range(8))
-def test_a_strided_image_comes_in_blocks_on_rocket_and_packed_on_rknpu(seed):
-    net = Net(seed)
-    x = net.input((net.pick(1, 2), 192, 194, net.pick(1, 3)))
-    same = net.pick(True, False)
+@pytest.mark.parametrize("seed", range(12))
+def test_a_strided_image_of_any_size_and_type_comes_in_blocks(seed):
+    net = Net(seed, ("uint8", "int8", "float32")[seed % 3])
+    shape = (net.pick(1, 2), net.pick(192, 191), net.pick(194, 193), net.between(1, 4))
+    planar, same, is_float = net.pick(True, False), net.pick(True, False), net.dtype == "float32"
+    x = net.transpose(net.input((shape[0], shape[3], *shape[1:3])), (0, 2, 3, 1)) if planar else net.input(shape)
     x = x if same else net.pad(x, [(0, 0), (1, 1), (1, 0), (0, 0)])
-    model = net.build(net.conv(x, 5, (net.between(3, 7), net.between(2, 7)), (2, 2), same=same))
-    plans = [assert_matches_reference(model, 1, target=target) for target in TARGETS]
-    bindings = [plan.partitions[0].program.inputs[0].features[0] for plan in plans]
-    assert [(binding.blocks, binding.packed) for binding in bindings] == [(True, False), (False, True)]
-
-
-def test_a_large_strided_image_comes_in_blocks_on_rknpu_too():
-    net = Net(0)
-    plan = assert_matches_reference(
-        net.build(net.conv(net.input((1, 256, 258, 3)), 5, stride=(2, 2))), 1, target="rknpu"
-    )
-    assert all("image-blocks" in task.strategies for task in computing_tasks(plan))
+    model = net.build(net.conv(x, 5, (net.between(3, 7), net.between(3, 7)), (2, 2), same=same))
+    plan = assert_matches_reference(model, 1 + is_float, relative=is_float, target=TARGETS[seed % 2], fp16=1)
+    (image,) = plan.partitions[0].program.inputs
+    assert image.features[0].blocks and len(image.pieces) <= 4
 
 
 @pytest.mark.parametrize("seed", range(8))

@@ -5,10 +5,10 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from pydelegate.axes import Axis
-from pydelegate.binding import BLOCK_ROW_BYTES, Features, Piece
+from pydelegate.axes import Axis, merged_axes
+from pydelegate.binding import BLOCK_ROW_LANES, Features, Piece
 from pydelegate.compiler.ir.layout import Factor, Layout, extent
-from pydelegate.compiler.ir.spans import Part, Span, TangledError
+from pydelegate.compiler.ir.spans import Along, Part, Span, TangledError
 from pydelegate.compiler.ir.values import Image, Value
 from pydelegate.compiler.ir.views import View
 from pydelegate.compiler.lower.basics import copied
@@ -37,10 +37,8 @@ def cross_in(value: Value, view: View, form: ImageForm | None, parts: Sequence[P
         spans = [list(_in_surfaces(part.span, placed)) for part in parts]
         features = _features(placed)
     elif form.blocks:
-        shape = (batch * height // 2, 2, width // 2, 2 * channels)
-        strides = (width // 2 * ATOM_BYTES, BLOCK_ROW_BYTES, ATOM_BYTES, 1)
-        spans = [_in_image(part.span, shape, strides) for part in parts]
-        features = features._replace(blocks=True)
+        spans = [list(_in_blocks(part.span, Image.of(value.shape), view)) for part in parts]
+        features = features._replace(blocks=True, surface_stride=view.surface * ATOM_BYTES, fill=form.fill)
     else:
         spans = [_in_image(part.span, (batch * height, width * channels), (view.line * channels, 1)) for part in parts]
         features = features._replace(packed=True, row_stride=view.line * channels, fill=form.fill)
@@ -91,6 +89,27 @@ def _features(placed: Placed) -> Features:
 
 def _in_image(span: Span, shape: tuple[int, ...], strides: Sequence[int]) -> list[Span]:
     return [Span.joined(source, axes, strides) for source, axes in span.untangled(shape)]
+
+
+def _in_blocks(span: Span, image: Image, view: View) -> Iterator[Span]:
+    """Turn a span from the host's tensor to an image into spans from that tensor to the image's blocks."""
+    line = view.line * view.lanes
+    second_row = view.surface * view.lanes if view.atoms > 1 else BLOCK_ROW_LANES
+
+    def by_pairs(along: Along, pair: int, odd: int) -> Iterator[tuple[int, Along]]:
+        """Place rows or columns, given the distance from one pair to the next and that within a pair."""
+
+        def stored(index: int) -> int:
+            return index // 2 * pair + index % 2 * odd
+
+        for source, first, loops in _by_atoms(0, along.first, merged_axes(along.loops), 2):
+            yield source, Along(stored(first), [loop._replace(destination=stored(loop.destination)) for loop in loops])
+
+    strides = (view.height // image.batch * line, 1, 1, 1)
+    for source, (items, rows, columns, channels) in span.untangled(image):
+        cuts = itertools.product(by_pairs(rows, line, second_row), by_pairs(columns, view.lanes, image.channels))
+        for (down, some_rows), (across, some_columns) in cuts:
+            yield Span.joined(source + down + across, (items, some_rows, some_columns, channels), strides)
 
 
 def _in_surfaces(span: Span, placed: Placed) -> Iterator[Span]:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from pydelegate.binding import BLOCK_ROW_LANES
 from pydelegate.compiler.ir.layout import Factor, Layout, Order
 from pydelegate.compiler.ir.values import Image, Shape, Value
 from pydelegate.compiler.ir.views import Storage, View, constant_view, new_view
@@ -14,8 +15,8 @@ from pydelegate.compiler.lower.layer_list import LayerList
 from pydelegate.compiler.lower.relayout import Placed, ViewShape, relayout
 from pydelegate.compiler.refusals import RELAYOUT_PAYS, CompileError
 from pydelegate.compiler.target import Target
-from pydelegate.npu.alignment import round_up
-from pydelegate.npu.elements import ATOM_BYTES, Element
+from pydelegate.npu.alignment import ceil_div, round_up
+from pydelegate.npu.elements import Element
 from pydelegate.program import Region
 
 PACKED_WIDTH_MULTIPLE = 16  # the only widths that captures show; the host pads others with the zero point
@@ -125,7 +126,7 @@ class Builder(LayerList):
         batch, height, width, channels = Image.of(value.shape)
         form = self._images.get(value)
         if form and form.blocks:
-            view = new_view(batch * height // 2, width // 2, ATOM_BYTES, value.element)._replace(blocks=True)
+            view = view_of_blocks(value)
         elif form:
             line = round_up(width, PACKED_WIDTH_MULTIPLE)
             pixels = batch * height * line
@@ -136,6 +137,13 @@ class Builder(LayerList):
         view.storage.region = Region.INPUT
         self.inputs[value] = view
         return view
+
+
+def view_of_blocks(value: Value) -> View:
+    """Return a new view with a pixel for each 2x2 pixels of an image."""
+    batch, height, width, _ = Image.of(value.shape)
+    view = new_view(batch * ceil_div(height, 2), ceil_div(width, 2), 2 * BLOCK_ROW_LANES, value.element)
+    return view._replace(blocks=True)
 
 
 def constant_in_order(values: NDArray[Any], order: Order, element: Element) -> View:

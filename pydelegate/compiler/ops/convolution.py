@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from pydelegate.binding import BLOCK_ROW_BYTES
+from pydelegate.binding import BLOCK_ROW_LANES
 from pydelegate.compiler import cost
 from pydelegate.compiler.ir.layers import dilated_size, leading_padding
 from pydelegate.compiler.ir.layout import Factor, Layout
@@ -24,7 +24,6 @@ from pydelegate.compiler.strategy import Proof, Strategy
 from pydelegate.compiler.target import Chip
 from pydelegate.graph import Operation
 from pydelegate.npu.alignment import ceil_div, round_up
-from pydelegate.npu.elements import ATOM_BYTES
 
 DEPTH_MULTIPLIER = Strategy(
     "depth-multiplier",
@@ -166,9 +165,9 @@ def _for_blocks(weights: NDArray[Any], padding: Pair, blank: int) -> NDArray[Any
     height, width = ceil_div(top + rows, 2), ceil_div(left + columns, 2)
     aligned = np.full((kernels, 2 * height, 2 * width, channels), blank, weights.dtype)
     aligned[:, top : top + rows, left : left + columns] = weights
-    blocked = np.full((kernels, height, width, 2, BLOCK_ROW_BYTES), blank, weights.dtype)
+    blocked = np.full((kernels, height, width, 2, BLOCK_ROW_LANES), blank, weights.dtype)
     blocked[..., : 2 * channels] = aligned.reshape(kernels, height, 2, width, 2 * channels).transpose(0, 1, 3, 2, 4)
-    return blocked.reshape(kernels, height, width, ATOM_BYTES)
+    return blocked.reshape(kernels, height, width, -1)
 
 
 def _read(op: Operation, depthwise: bool) -> Conv2D:

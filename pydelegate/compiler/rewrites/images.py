@@ -2,13 +2,13 @@
 
 from collections.abc import Iterator
 
-from pydelegate.binding import BLOCK_ROW_BYTES
+from pydelegate.binding import BLOCK_ROW_LANES
 from pydelegate.compiler import cost
 from pydelegate.compiler.ir.network import Network, Node
 from pydelegate.compiler.ir.values import Image, Value
 from pydelegate.compiler.ir.views import new_view
-from pydelegate.compiler.lower.builder import PACKED_WIDTH_MULTIPLE, ImageForm
-from pydelegate.compiler.modes import BLOCKS, LONG_PAD, MAX_SHOWN_PAD, PACKED
+from pydelegate.compiler.lower.builder import PACKED_WIDTH_MULTIPLE, ImageForm, view_of_blocks
+from pydelegate.compiler.modes import BLOCKS, LONG_PAD, MAX_SHOWN_PAD, OTHER_KERNEL, PACKED, SHOWN_KERNELS
 from pydelegate.compiler.ops.activations import Rescale
 from pydelegate.compiler.ops.convolution import Conv2D
 from pydelegate.compiler.target import Chip, Target
@@ -16,9 +16,6 @@ from pydelegate.npu.alignment import ceil_div, round_up
 from pydelegate.npu.elements import ATOM_BYTES
 from pydelegate.npu.groups import KERNEL_GROUP
 
-# Blocks save cycles and tasks, but move a third more bytes. Where tasks are cheap, a smaller image stays packed, so
-# that a classifier takes no more of the shared memory bus than the vendor's program does.
-_FEWEST_CHAINED_PIXELS = 256 * 256
 _PACKED_CHANNELS = (1, 3)  # four are reported to come out wrong (hazard 31)
 
 
@@ -35,7 +32,7 @@ def choose_image_forms(network: Network, target: Target) -> dict[Value, ImageFor
                 yield None if value in node.inputs[1:] else node
 
     forms = {}
-    for value in (value for value in network.inputs if not value.element.is_float):
+    for value in network.inputs:
         readers, image = list(final_readers(value)), Image.of(value.shape)
         convs = [node.op for node in readers if node and isinstance(node.op, Conv2D) and _is_plain(node.op, target)]
         zeros = {node.source.quant.zero for node in readers if node}
@@ -43,8 +40,8 @@ def choose_image_forms(network: Network, target: Target) -> dict[Value, ImageFor
         if grouped or len(convs) < len(readers) or len(zeros) != 1:
             continue
         if target.allows(BLOCKS) and all(node and _gains_from_blocks(node, target) for node in readers):
-            forms[value] = ImageForm(True, 0)
-        elif target.allows(PACKED) and all(_fits_packed(image, conv, target.chip) for conv in convs):
+            forms[value] = ImageForm(True, zeros.pop())
+        elif _may_pack(value, target) and all(_fits_packed(image, conv, target.chip) for conv in convs):
             forms[value] = ImageForm(False, zeros.pop())
     return forms
 
@@ -58,17 +55,18 @@ def _gains_from_blocks(node: Node, target: Target) -> bool:
     conv, image, result = node.op, Image.of(node.source.shape), Image.of(node.output.shape)
     if not isinstance(conv, Conv2D) or conv.stride != (2, 2) or min(conv.kernel) == 1:
         return False
-    if image.height % 2 or image.width % 2 or 2 * image.channels > BLOCK_ROW_BYTES:
-        return False
-    if target.kernel.chains_tasks and image.height * image.width < _FEWEST_CHAINED_PIXELS:
-        return False
-    element = node.source.element
-    pixels = new_view(image.height, image.width, image.channels, element)._replace(packed=True)
-    blocks = new_view(image.height // 2, image.width // 2, ATOM_BYTES, element)
-    output = new_view(result.height, result.width, result.channels, element)
     rows, columns = (ceil_div(padding % 2 + side, 2) for padding, side in zip(conv.padding, conv.kernel, strict=True))
+    if 2 * image.channels > BLOCK_ROW_LANES or not (target.allows(OTHER_KERNEL) or {rows, columns} <= SHOWN_KERNELS):
+        return False
+    blocks, element = view_of_blocks(node.source).items(image.batch)[0], node.source.element
+    pixels = new_view(*image.size, image.channels, element)._replace(packed=_may_pack(node.source, target))
+    output = new_view(*result.size, result.channels, element)
     by_blocks_ms = cost.convolution_ms(blocks, output, (rows, columns), target)
     return cost.is_worth_a_strategy(cost.convolution_ms(pixels, output, conv.kernel, target) - by_blocks_ms, target)
+
+
+def _may_pack(value: Value, target: Target) -> bool:
+    return target.allows(PACKED) and not value.element.is_float and Image.of(value.shape).channels in _PACKED_CHANNELS
 
 
 def _fits_packed(image: Image, conv: Conv2D, chip: Chip) -> bool:
@@ -76,4 +74,4 @@ def _fits_packed(image: Image, conv: Conv2D, chip: Chip) -> bool:
     (rows, columns), width = conv.kernel, round_up(image.width, PACKED_WIDTH_MULTIPLE)
     weight_banks = chip.streaming_banks(KERNEL_GROUP * rows * columns * ATOM_BYTES, spare=True)
     room = (chip.banks - weight_banks) * chip.packed_bank_pixels
-    return image.channels in _PACKED_CHANNELS and width <= chip.max_input_columns and rows * width <= room
+    return width <= chip.max_input_columns and rows * width <= room

@@ -88,10 +88,10 @@ class Port:
 
 
 def fill_gaps(bindings: Sequence[Binding], token_offset: int, mapping: NDArray[np.uint8]) -> None:
-    """Put each packed input's fill value in every byte up to whatever follows it."""
+    """Put the fill value of each input that is packed or in blocks in every byte up to whatever follows it."""
     inputs = {features for binding in bindings for features in binding.features}
     starts = [features.offset for features in inputs] + [token_offset, mapping.size]
     for features in inputs:
-        if features.packed:
+        if features.packed or features.blocks:
             stop = min(start for start in starts if start > features.offset)
             mapping[features.offset : stop].view(np.int8)[:] = features.fill

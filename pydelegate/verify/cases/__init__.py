@@ -42,7 +42,10 @@ CASES_BY_STRATEGY: dict[str, tuple[Case, ...]] = {
         Case("transpose convolution by 4", "int8", graphs.transposed(4, 5)),
         Case("transpose convolution by 8", "int8", graphs.transposed(8, 7)),
     ),
-    "image-blocks": (Case("large RGB input at stride 2", "uint8", graphs.convolution((1, 256, 256, 3), 16, stride=2)),),
+    "image-blocks": (
+        Case("large RGB input at stride 2", "uint8", graphs.convolution((1, 256, 256, 3), 16, stride=2)),
+        Case("float16 RGB input of odd size at stride 2", "float32", graphs.convolution((1, 99, 99, 3), 16, stride=2)),
+    ),
     "row-tiles": (_ROW_TILES,),
     "kept-weights": (_ROW_TILES,),
     "streamed-weights": (Case("convolution with streamed weights", "uint8", graphs.convolution((1, 7, 7, 160), 320)),),
