@@ -1,14 +1,33 @@
 """How the host hands a program its tensors: where each value lies in NPU memory, and what becomes of it on the way."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cached_property
 from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
 
 from pydelegate.axes import Axis
 from pydelegate.npu.elements import Element
 
 BLOCK_ROW_LANES = 8
-NO_TENSOR = -1  # the index of an alarm, which only the driver reads
+NO_TENSOR = -1  # the index of an alarm or of a head's array, which only the driver reads
+
+
+@dataclass(frozen=True)
+class HalfTable:
+    """A function of one float16, which the host looks up in place of widening it."""
+
+    function: Callable[[NDArray[np.float64]], NDArray[np.float64]] = field(repr=False)
+
+    @cached_property
+    def entries(self) -> NDArray[np.float32]:
+        """The result for each float16, by its bits."""
+        with np.errstate(all="ignore"):
+            halves = np.arange(1 << 16, dtype=np.uint16).view(np.float16)
+            return self.function(halves.astype(np.float64)).astype(np.float32)
 
 
 class Conversion(NamedTuple):
@@ -21,10 +40,11 @@ class Conversion(NamedTuple):
     table: bytes | None = None
     scale: float = 1.0
     zero: int = 0
+    half_table: HalfTable | None = None  # only on the way out of the NPU
 
 
 class Piece(NamedTuple):
-    """A strided view of the host's tensor, and one of the INPUT or OUTPUT region with the same shape."""
+    """A strided view of the host's tensor, and one with the same shape of a region, or of the head's memory."""
 
     start: int  # values into the tensor
     offset: int  # bytes into the region
@@ -73,6 +93,7 @@ class Binding:
     pieces: tuple[Piece, ...]
     features: tuple[Features, ...]  # what the pieces lie in
     scale: float = 1.0  # of an int16 tensor. The pieces then treat its real values as those of a float32 tensor
+    computed: tuple[Piece, ...] = ()  # further pieces of an output, which lie in the head's memory
 
     @property
     def size(self) -> int:

@@ -10,6 +10,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+DETECTION_POST_PROCESS = "TFLite_Detection_PostProcess"  # the one custom operator that the delegate takes
+
 
 class Activation(enum.IntEnum):
     """A fused activation, numbered as in TFLite."""

@@ -8,6 +8,8 @@ from dataclasses import dataclass
 
 from tflite.BuiltinOperator import BuiltinOperator
 
+from pydelegate.graph import DETECTION_POST_PROCESS
+
 _NUMBERS = re.compile(r"([0-9]{1,9})(?:\s*-\s*([0-9]{1,9}))?")
 
 
@@ -20,7 +22,7 @@ class NodeList:
 def parse_nodes(text: str) -> NodeList:
     """Raises ValueError."""
     operations, numbers = set(), []
-    known = [name for name in vars(BuiltinOperator) if name.isupper()]
+    known = {name.upper(): name for name in (*filter(str.isupper, vars(BuiltinOperator)), DETECTION_POST_PROCESS)}
     for item in filter(None, map(str.strip, text.split(","))):
         if match := _NUMBERS.fullmatch(item):
             first, last = int(match[1]), int(match[2] or match[1])
@@ -28,7 +30,7 @@ def parse_nodes(text: str) -> NodeList:
                 raise ValueError(f"write the range {item} as {last}-{first}")
             numbers.append(range(first, last + 1))
         elif item.upper() in known:
-            operations.add(item.upper())
+            operations.add(known[item.upper()])
         else:
             (example,) = difflib.get_close_matches(item.upper(), known, 1) or ["SOFTMAX"]
             raise ValueError(f"{item!r} is no built-in operation, node number or range; write as in {example},12,40-55")

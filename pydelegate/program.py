@@ -3,13 +3,14 @@
 import enum
 from array import array
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from pydelegate.binding import Binding
+from pydelegate.head import Head
 from pydelegate.npu.chip import RK3588, Chip
 from pydelegate.npu.commands import VALUE_SHIFT, Enable, KernelDriver
 from pydelegate.npu.cores import submits
@@ -84,6 +85,12 @@ class Program:
     alarms: tuple[Binding, ...] = ()  # further outputs, which are not finite if half precision overflowed
     sharing_failure: str = ""  # why it has one core, if several would have gained
     chip: Chip = RK3588
+    head: Head | None = None  # what the host computes from the NPU's results
+
+    @property
+    def without_head(self) -> "Program":
+        """The same work for the NPU, whose raw results are the outputs. A head may show little of a wrong one."""
+        return replace(self, outputs=self.head.sources, head=None) if self.head else self
 
     @property
     def tasks(self) -> list[Task]:

@@ -1,5 +1,6 @@
 """Writes one of the compiler's board cases as a .tflite file, so that TFLite can run it too."""
 
+from pydelegate.graph import DETECTION_POST_PROCESS
 from synthetic.models import SAME, VALID, ModelBuilder
 
 
@@ -21,5 +22,6 @@ def model_of(graph):
                 )
                 if tensor.data is None and tensor not in graph.producers:
                     model.inputs.append(specs[tensor])
-        model.op(op.op, [specs[t] for t in op.inputs], [specs[t] for t in op.outputs], **schema_options(op.attributes))
+        options = op.attributes if op.op == DETECTION_POST_PROCESS else schema_options(op.attributes)
+        model.op(op.op, [specs[t] for t in op.inputs], [specs[t] for t in op.outputs], **options)
     return model.build([specs[tensor] for tensor in graph.outputs])

@@ -26,8 +26,8 @@ _NETWORKS = (
     ("MobileNetV2 int8", _V2_INT8, "mobilenet_v2", 1, 1),
     ("MobileDet", _MOBILEDET, _MOBILEDET, 0.74, 0.67),
     ("EfficientDet-Lite0", _EFFICIENTDET, _EFFICIENTDET, 0.66, 0.66),
-    ("YOLOv8n", "yolov8n_640_int8", "yolov8n_zoo", 0.84, 0.58),
-    ("YOLO11n", "yolo11n_640_int8", "yolo11n_zoo", 0.79, 0.52),
+    ("YOLOv8n", "yolov8n_640_int8", "yolov8n_zoo", 0.67, 0.58),
+    ("YOLO11n", "yolo11n_640_int8", "yolo11n_zoo", 0.65, 0.52),
     ("DeiT-tiny", "deit_tiny_int8", "deit_tiny", 0.68, 0.5),
 )
 

@@ -4,7 +4,7 @@ from pydelegate.compiler import modes
 from pydelegate.compiler.lower import basics, float16, functions, moves, rows
 from pydelegate.compiler.ops import SUPPORTS
 from pydelegate.compiler.passes import allocate, legalise, reuse, schedule, tile, widen
-from pydelegate.compiler.rewrites import decompositions, fusion, tables
+from pydelegate.compiler.rewrites import decompositions, fusion, host_nodes, tables
 
 _SHARED = (
     modes,
@@ -18,6 +18,7 @@ _SHARED = (
     decompositions,
     fusion,
     tables,
+    host_nodes,
     legalise,
     schedule,
     widen,

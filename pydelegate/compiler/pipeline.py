@@ -9,6 +9,7 @@ from pydelegate.compiler.emit.races import check_races
 from pydelegate.compiler.ir.layers import ScheduledTask
 from pydelegate.compiler.ir.network import Network
 from pydelegate.compiler.passes.allocate import allocate
+from pydelegate.compiler.passes.heads import fold_heads
 from pydelegate.compiler.passes.jobs import cut_into_jobs
 from pydelegate.compiler.passes.legalise import legalise
 from pydelegate.compiler.passes.lowering import Lowered, lower
@@ -18,7 +19,6 @@ from pydelegate.compiler.passes.tile import tile
 from pydelegate.compiler.passes.widen import widen
 from pydelegate.compiler.refusals import refusal_for
 from pydelegate.compiler.rewrites.decompositions import cut_patches
-from pydelegate.compiler.rewrites.edges import fold_edges
 from pydelegate.compiler.rewrites.fusion import fold_pads, fuse_additions, fuse_silu
 from pydelegate.compiler.rewrites.images import choose_image_forms
 from pydelegate.compiler.rewrites.saturation import saturate_int16
@@ -47,7 +47,7 @@ def prepare(network: Network, target: Target, fp16: bool) -> Prepared:
     """Rewrite the network, and lower it to layers that the chip can run once they are tiled."""
     for rewrite in _REWRITES:
         network = rewrite(network, target)
-    edges = fold_edges(network, fp16)
+    network, edges = fold_heads(network, target, fp16)
     lowered = lower(edges, choose_image_forms(edges.core, target), target)
     return Prepared(network, lowered, legalise(lowered.layers, target))
 

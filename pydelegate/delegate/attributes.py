@@ -7,6 +7,8 @@ import ctypes
 from ctypes import c_bool, c_float, c_int
 from typing import Any
 
+from flatbuffers import flexbuffers
+
 from pydelegate.graph import Activation
 
 _PADDING_SAME = 1  # of TfLitePadding, whose numbers differ from the file format's
@@ -57,3 +59,11 @@ def read_attributes(op: str, address: int) -> dict[str, Any]:
     if "fused_activation_function" in attributes:
         attributes["fused_activation_function"] = Activation(attributes["fused_activation_function"])
     return attributes
+
+
+def read_custom_options(options: bytes) -> dict[str, Any]:
+    """Read the FlexBuffer map that TFLite's own custom operators keep their options in. A damaged one holds none."""
+    try:
+        return dict(flexbuffers.Loads(options))
+    except Exception:  # the library has no error of its own
+        return {}

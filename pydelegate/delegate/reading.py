@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pydelegate._shim import ffi, lib
-from pydelegate.delegate.attributes import read_attributes
+from pydelegate.delegate.attributes import read_attributes, read_custom_options
 from pydelegate.delegate.compression import CompressedLevel, densify, unpack_int4
 from pydelegate.delegate.context import (
     NUMPY_TYPES,
@@ -23,7 +23,7 @@ from pydelegate.delegate.context import (
     text,
     view,
 )
-from pydelegate.graph import BlockScales, Graph, Operation, Tensor
+from pydelegate.graph import DETECTION_POST_PROCESS, BlockScales, Graph, Operation, Tensor
 
 
 def read_graph(
@@ -47,12 +47,19 @@ def read_graph(
             node.op,
             tuple(tensors.get(index) for index in node.inputs),
             tuple(tensors[index] for index in node.outputs if index != OMITTED),
-            read_attributes(node.op, address(node.struct.builtin_data)),
+            _attributes(node),
             precomputed=any(index in folded for index in node.outputs),
         )
         for node in nodes
     )
     return Graph(operations, tuple(tensors[index] for index in outputs))
+
+
+def _attributes(node: TfLiteNode) -> dict[str, Any]:
+    struct = node.struct
+    if node.op == DETECTION_POST_PROCESS and struct.custom_initial_data:
+        return read_custom_options(ffi.buffer(struct.custom_initial_data, struct.custom_initial_data_size)[:])
+    return read_attributes(node.op, address(struct.builtin_data))
 
 
 def _read_tensor(host: Pointer, tensor: Pointer, index: int, unknown: bool, memory: NDArray[np.uint8] | None) -> Tensor:

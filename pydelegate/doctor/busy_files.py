@@ -63,7 +63,7 @@ def _ask_all(
     answer, result = ask(files[0], budget, Dispatch(), name, program)
     answers = [answer] * len(files)
     if answer.result == PASSED:
-        for core, outputs in enumerate(_run_together(files, budget, name, program)):
+        for core, outputs in enumerate(_run_together(files, budget, name, program.without_head)):
             if isinstance(outputs, str):
                 answers[core] = replace(answer, result=HUNG, detail=outputs)
             elif not runs_agree(outputs, result.outputs, exactly=not result.has_floats):

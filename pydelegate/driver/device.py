@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from pydelegate.driver.base import BufferObject, Dispatch, UnfinishedJobError, check_cores
 from pydelegate.driver.discovery import find_npu
 from pydelegate.driver.packing import Port, fill_gaps
+from pydelegate.driver.packing.head import Unpacker
 from pydelegate.driver.system import System
 from pydelegate.errors import DeviceError, InputError
 from pydelegate.host.memory import available_bytes
@@ -134,7 +135,7 @@ class LoadedProgram:
         fill_gaps(program.inputs, program.token_offset, inputs)
         self._driver.end_write(self._input)
         self._inputs = [Port(binding, inputs, storing=True) for binding in program.inputs]
-        self._outputs = [Port(binding, outputs, storing=False) for binding in program.outputs]
+        self._outputs = Unpacker(program.outputs, program.head, outputs)
         self._alarms = [Port(binding, outputs, storing=False) for binding in program.alarms]
         for port in self._alarms:
             port.attach(np.empty(port.binding.size, np.float32))
@@ -173,9 +174,9 @@ class LoadedProgram:
     def _attach(self, inputs: Sequence[NDArray[Any]], outputs: Sequence[NDArray[Any]]) -> None:
         if self not in self._device.programs:
             raise DeviceError("the program has been unloaded")
-        if (len(inputs), len(outputs)) != (len(self._inputs), len(self._outputs)):
-            raise InputError(f"the program has {len(self._inputs)} inputs and {len(self._outputs)} outputs")
-        for port, host in zip(self._inputs + self._outputs, (*inputs, *outputs), strict=True):
+        if (len(inputs), len(outputs)) != (len(self._inputs), len(self._outputs.ports)):
+            raise InputError(f"the program has {len(self._inputs)} inputs and {len(self._outputs.ports)} outputs")
+        for port, host in zip(self._inputs + self._outputs.ports, (*inputs, *outputs), strict=True):
             port.attach(host)
 
     def _send(self) -> bytes:
@@ -190,7 +191,8 @@ class LoadedProgram:
         return token
 
     def _fetch(self) -> None:
-        for port in self._outputs + self._alarms:
+        self.met_extremes |= self._outputs.fetch()
+        for port in self._alarms:
             self.met_extremes |= port.copy()
 
     def _settle(self) -> None:

@@ -59,7 +59,7 @@ class _DumpingProgram(LoadedProgram):
         if self._undumped:
             self._expected = tuple(
                 _expected(f"tensor{binding.tensor}" + f".{n}" * bool(n), features, self._output.address, self._results)
-                for binding in self._undumped.outputs
+                for binding in self._undumped.without_head.outputs
                 for n, features in enumerate(binding.features)
             )
 

@@ -69,10 +69,10 @@ class Verifier:
     """Verifies one program, once. It goes on past a wrong layer, so that one more compile can avoid them all."""
 
     def __init__(self, device: Device, program: Program, dispatch: Dispatch, budget: HangBudget, engine: EngineChoice):
-        self._device, self._program, self._dispatch = device, program, dispatch
+        self._device, self._program, self._dispatch = device, program.without_head, dispatch
         self._budget, self._engine, self._result = budget, engine, VerifierResult()
         self._name = program_digest(program, dispatch)
-        self._layered, self._layers = in_layers(program)
+        self._layered, self._layers = in_layers(self._program)
         self._inputs = seeded_inputs(program)
 
     def run(self, cores: Sequence[int], explore: bool = True) -> VerifierResult:

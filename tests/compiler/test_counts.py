@@ -20,7 +20,7 @@ COUNTS = {
     "ad01_int8": ((0, 0, 0), (0, 0, 0)),
     "deeplabv3_mnv2_dm05_pascal_quant": ((3, 98, 3731), (1, 107, 4660)),
     "ds_cnn_s_quantized_int16": ((1, 18, 41), (1, 21, 44)),
-    "efficientdet_tflite_lite0_int8_v1": ((2, 112, 3356), (1, 306, 3769)),
+    "efficientdet_tflite_lite0_int8_v1": ((4, 110, 3476), (1, 306, 3769)),
     "face_detection_short_range": ((0, 0, 0), (1, 69, 671)),
     "keras_lstm_mnist_ptq": ((0, 0, 0), (0, 0, 0)),
     "kws_ref_model": ((0, 0, 0), (0, 0, 0)),

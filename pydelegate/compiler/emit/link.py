@@ -1,20 +1,26 @@
 """Lays emitted jobs, constants and bindings out as a Program."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import lru_cache
 
 import numpy as np
 
 from pydelegate.binding import NO_TENSOR, Binding, Features, Piece
-from pydelegate.compiler import cost
+from pydelegate.compiler import cost, host_cost
 from pydelegate.compiler.emit import Emitted, EmittedJob
-from pydelegate.compiler.lower.boundary import Crossing
+from pydelegate.compiler.emit.head import HeadWriter
+from pydelegate.compiler.ir.spans import Part
+from pydelegate.compiler.ir.values import Value
+from pydelegate.compiler.lower.boundary import Crossing, cross_out
 from pydelegate.compiler.passes.allocate import ALIGNMENT, MemoryMap
 from pydelegate.compiler.passes.lowering import Lowered
 from pydelegate.compiler.refusals import MAX_PROGRAM_BYTES, PROGRAM_FITS, PartitionError
+from pydelegate.compiler.rewrites.edges import is_light
 from pydelegate.compiler.strategy import Strategy
 from pydelegate.compiler.target import Target
 from pydelegate.graph import Tensor
+from pydelegate.head import Head
 from pydelegate.linker import Linker
 from pydelegate.program import Job, Program, Region, Task, TaskBody
 
@@ -30,6 +36,7 @@ def link(emitted: Emitted, lowered: Lowered, memory: MemoryMap, target: Target) 
     constants = np.zeros(sizes[Region.CONSTANTS], np.uint8)
     for offset, data in memory.constants:
         constants[offset : offset + data.size] = data
+    outputs, head = _outputs_and_head(lowered, memory)
     return Program(
         target=target.kernel,
         commands=commands,
@@ -38,11 +45,28 @@ def link(emitted: Emitted, lowered: Lowered, memory: MemoryMap, target: Target) 
         sizes=sizes,
         jobs=tuple(linked),
         inputs=_bind(lowered.inputs, memory),
-        outputs=_bind(lowered.outputs, memory),
+        outputs=outputs,
         token_offset=emitted.token_offset,
         alarms=_bind(lowered.alarms, memory),
         chip=target.chip,
+        head=head,
     )
+
+
+def _outputs_and_head(lowered: Lowered, memory: MemoryMap) -> tuple[tuple[Binding, ...], Head | None]:
+    edges = lowered.edges
+    outputs = {binding.tensor: binding for binding in _bind(lowered.outputs, memory)}
+    copied_bytes = host_cost.head_bytes(edges.head, [part for parts in edges.outputs.values() for part in parts])
+    if not copied_bytes:
+        return tuple(outputs.values()), None
+    writer = HeadWriter(lowered, memory)
+    for value, parts in edges.outputs.items():
+        empty = _binding(_tensor_of(value), (), ())
+        outputs[empty.tensor] = replace(outputs.get(empty.tensor, empty), computed=tuple(writer.computed_pieces(parts)))
+    sources = _bind([cross_out(value, Part.whole(value), placed) for value, placed in lowered.places.items()], memory)
+    nodes = tuple(index for node in edges.last_nodes if not is_light(node) for index in node.origins)
+    head = Head(tuple(writer.tasks), writer.size, tuple(writer.constants), sources, nodes, copied_bytes)
+    return tuple(outputs.values()), head
 
 
 def _add_job(job: EmittedJob, linker: Linker) -> tuple[Task, ...]:
@@ -62,24 +86,19 @@ def _names(strategies: frozenset[Strategy]) -> frozenset[str]:
 
 def _bind(crossings: Sequence[Crossing], memory: MemoryMap) -> tuple[Binding, ...]:
     found: dict[Tensor, tuple[list[Piece], list[Features]]] = {}
-    for value, view, own, box in crossings:
-        tensor = value.tensor or Tensor(NO_TENSOR, "alarm", value.shape, "float32")
-        tensor = tensor.stands_for or tensor
-        offset, (pieces, features) = memory.address(view).offset, found.setdefault(tensor, ([], []))
-        pieces += [piece._replace(offset=offset + piece.offset) for piece in own]
+    for crossing in crossings:
+        offset, box = memory.address(crossing.view).offset, crossing.features
+        pieces, features = found.setdefault(_tensor_of(crossing.tensor), ([], []))
+        pieces += crossing.pieces_at(offset)
         features.append(box._replace(offset=offset + box.offset))
-    return tuple(
-        Binding(
-            tensor.index,
-            tensor.dtype,
-            tensor.shape,
-            tuple(pieces),
-            tuple(dict.fromkeys(features)),
-            _int16_scale(tensor),
-        )
-        for tensor, (pieces, features) in found.items()
-    )
+    return tuple(_binding(tensor, pieces, features) for tensor, (pieces, features) in found.items())
 
 
-def _int16_scale(tensor: Tensor) -> float:
-    return float(tensor.scales[0]) if tensor.dtype == "int16" else 1.0
+def _tensor_of(value: Value) -> Tensor:
+    tensor = value.tensor or Tensor(NO_TENSOR, "alarm", value.shape, "float32")
+    return tensor.stands_for or tensor
+
+
+def _binding(tensor: Tensor, pieces: Sequence[Piece], features: Sequence[Features]) -> Binding:
+    scale = float(tensor.scales[0]) if tensor.dtype == "int16" else 1.0
+    return Binding(tensor.index, tensor.dtype, tensor.shape, tuple(pieces), tuple(dict.fromkeys(features)), scale)

@@ -5,7 +5,8 @@ from dataclasses import replace
 
 from pydelegate.compiler.ir.layers import dilated_size, leading_padding
 from pydelegate.compiler.ir.values import integers
-from pydelegate.graph import Graph, Operation, Tensor
+from pydelegate.compiler.ops.detection import BOXES, DEQUANTIZED, SCORES
+from pydelegate.graph import DETECTION_POST_PROCESS, Graph, Operation, Tensor
 
 RESHAPES = ("RESHAPE", "SQUEEZE", "EXPAND_DIMS")
 _LONGEST_CHAIN = 6  # an upsampling of both axes
@@ -20,6 +21,20 @@ def find_idioms(graph: Graph) -> Iterator[Idiom]:
             chain = _chain_from(graph, first)
             if found := (_upsampling(chain) if first.op in RESHAPES else _dilated(chain)):
                 yield found
+        elif first.op == DETECTION_POST_PROCESS and (found := _detection_in_8_bits(graph, first)):
+            yield found
+
+
+def _detection_in_8_bits(graph: Graph, op: Operation) -> Idiom | None:
+    """Read the boxes and the scores from before the DEQUANTIZE nodes that an int8 model has for TFLite's kernel."""
+    inputs, before = list(op.inputs), dict[int, Operation]()
+    for place, tensor in zip((BOXES, SCORES), op.inputs, strict=False):
+        if tensor and (producer := graph.producers.get(tensor)) and producer.op == "DEQUANTIZE":
+            is_private = graph.consumers[tensor] == [op] and tensor not in graph.results
+            if is_private and not producer.precomputed:
+                inputs[place], before[place] = producer.input(0), producer
+    whole = replace(op, inputs=tuple(inputs), attributes={**op.attributes, DEQUANTIZED: tuple(before)})
+    return (whole, (op.index, *{producer.index for producer in before.values()})) if before else None
 
 
 def _chain_from(graph: Graph, op: Operation) -> list[Operation]:

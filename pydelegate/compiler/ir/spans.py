@@ -54,6 +54,11 @@ class Span:
         return math.prod(loop.size for loop in self.loops)
 
     @property
+    def run_length(self) -> int:
+        """How many values in a row are neighbours on both sides."""
+        return next((loop.size for loop in self.loops if loop.source == loop.destination == 1), 1)
+
+    @property
     def reversed(self) -> "Span":
         return Span.of(
             self.destination, self.source, (Axis(size, destination, source) for size, source, destination in self.loops)

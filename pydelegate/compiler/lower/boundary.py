@@ -28,6 +28,10 @@ class Crossing(NamedTuple):
     pieces: list[Piece]
     features: Features
 
+    def pieces_at(self, offset: int) -> list[Piece]:
+        """Return the pieces, for a view that starts at this offset."""
+        return [piece._replace(offset=offset + piece.offset) for piece in self.pieces]
+
 
 def cross_in(value: Value, view: View, form: ImageForm | None, parts: Sequence[Part]) -> list[Crossing]:
     batch, height, width, channels = Image.of(value.shape)
@@ -45,10 +49,13 @@ def cross_in(value: Value, view: View, form: ImageForm | None, parts: Sequence[P
     return [Crossing(p.source, view, _pieces(own, p, view), features) for p, own in zip(parts, spans, strict=True)]
 
 
-def place_output(builder: Builder, value: Value, parts: Sequence[Part]) -> Placed:
-    """Place an output where it lies, if the host can fetch those parts from there, or else with its channels last."""
+def place_output(builder: Builder, value: Value, parts: Sequence[Part], by_rows: bool = False) -> Placed:
+    """Place an output where it lies, if the host can fetch those parts from there, or else with its channels last.
+
+    A value that the host reads `by_rows` always has its channels last.
+    """
     placed = builder.placed(value)
-    if _is_foreign(placed.view) or not all(_is_handy(part.span.reversed, placed) for part in parts):
+    if by_rows or _is_foreign(placed.view) or not all(_is_handy(part.span.reversed, placed) for part in parts):
         view = builder.image(value)
         placed = Placed(copied(builder, view) if _is_foreign(view) else view, Layout.plain(value.shape))
     placed.view.storage.region = Region.OUTPUT

@@ -6,6 +6,7 @@ from pydelegate.compiler.ops import (
     concatenation,
     conversion,
     convolution,
+    detection,
     elementwise,
     indexing,
     matmul,
@@ -40,6 +41,7 @@ _FAMILIES = (
     movement,
     indexing,
     resize,
+    detection,
 )
 SUPPORTS = tuple(support for family in _FAMILIES for support in family.SUPPORTS)
 BY_OP = {op: support for support in SUPPORTS for op in support.ops}

@@ -53,13 +53,14 @@ LOGISTIC = Definition(logistic, functions.float16_logistic)
 SILU = _gated(logistic, 16)._replace(function=lambda x: x * np.minimum(logistic(x), 255 / 256))
 _APPROXIMATE_GELU = _gated(_nearly_normal_integral, 8)
 _SMALLEST, _LARGEST_EXPONENT = 1e-30, 80  # far past every 8-bit range, and still finite
+EXPONENTIAL = Definition(lambda x: np.exp(np.minimum(x, _LARGEST_EXPONENT)), functions.float16_exponential)
 _CURVED = {
     "LOGISTIC": LOGISTIC,
     "TANH": Definition(np.tanh, functions.float16_tanh),
     "HARD_SWISH": Definition(lambda x: x * np.clip(x + 3, 0, 6) / 6, functions.float16_hard_swish, 0.5),
     "GELU": _gated(_normal_integral, 8),
     "ELU": Definition(lambda x: np.where(x < 0, np.expm1(np.minimum(x, 0)), x), functions.float16_elu),
-    "EXP": Definition(lambda x: np.exp(np.minimum(x, _LARGEST_EXPONENT)), functions.float16_exponential),
+    "EXP": EXPONENTIAL,
     "RSQRT": Definition(lambda x: np.maximum(x, _SMALLEST) ** -0.5, inverse_root, 1),
     "SQRT": Definition(lambda x: np.maximum(x, 0) ** 0.5, functions.float16_root),
 }

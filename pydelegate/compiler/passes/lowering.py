@@ -4,12 +4,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from pydelegate.compiler.ir.layers import ScheduledTask
-from pydelegate.compiler.ir.spans import Part
 from pydelegate.compiler.ir.values import Value
 from pydelegate.compiler.ir.views import View
 from pydelegate.compiler.lower.alarms import lower_alarm
 from pydelegate.compiler.lower.boundary import Crossing, cross_in, cross_out, place_output
 from pydelegate.compiler.lower.builder import Builder, ImageForm
+from pydelegate.compiler.lower.relayout import Placed
 from pydelegate.compiler.passes.overflows import values_to_watch
 from pydelegate.compiler.refusals import Blame
 from pydelegate.compiler.rewrites.edges import Edges
@@ -22,19 +22,20 @@ class Lowered:
     inputs: list[Crossing]
     outputs: list[Crossing]
     alarms: list[Crossing]
+    edges: Edges
+    places: Mapping[Value, Placed]  # of every result that the host reads
 
     @property
     def boundary(self) -> list[View]:
         """What the host reads and writes."""
-        return list(dict.fromkeys(crossing.view for crossing in self.inputs + self.outputs + self.alarms))
+        inputs, alarms = ([crossing.view for crossing in each] for each in (self.inputs, self.alarms))
+        return list(dict.fromkeys([*inputs, *(placed.view for placed in self.places.values()), *alarms]))
 
 
 def lower(edges: Edges, images: Mapping[Value, ImageForm], target: Target) -> Lowered:
     """Lower every node. The results of one that fails pass for inputs, so that those after it are still tried."""
     builder, blame, places = Builder(target, images), Blame(), {}
-    fetched: dict[Value, list[Part]] = {}
-    for part in (part for parts in edges.outputs.values() for part in parts):
-        fetched.setdefault(part.source, []).append(part)
+    fetched = edges.fetched
     sliced = [value for value, parts in fetched.items() if sum(part.span.size for part in parts) < value.size]
     watched = values_to_watch(edges.core, sliced)
     alarms: list[Crossing] = []
@@ -44,15 +45,22 @@ def lower(edges: Edges, images: Mapping[Value, ImageForm], target: Target) -> Lo
             node.op.lower(builder, node)
             for value in filter(watched.__contains__, node.outputs):
                 alarms += lower_alarm(builder, value)
+    by_rows = {run.part.source for host in edges.head for run in host.runs}
+    strategies = {part.source: frozenset([host.strategy]) for host in edges.head for part in host.parts}
     for value, parts in fetched.items():
         with blame.on(edges.origins[value]):
-            builder.begin(edges.origins[value])
-            places[value] = place_output(builder, value, parts)
+            builder.begin(edges.origins[value], strategies.get(value, frozenset()))
+            places[value] = place_output(builder, value, parts, value in by_rows)
     blame.settle()
     inputs = [
         crossing
         for value, view in builder.inputs.items()
         for crossing in cross_in(value, view, images.get(value), edges.parts_of_input(value))
     ]
-    outputs = [cross_out(value, part, places[part.source]) for value, parts in edges.outputs.items() for part in parts]
-    return Lowered(builder.entries, inputs, outputs, alarms)
+    outputs = [
+        cross_out(value, part, places[part.source])
+        for value, parts in edges.outputs.items()
+        for part in parts
+        if part.source in places
+    ]
+    return Lowered(builder.entries, inputs, outputs, alarms, edges, places)

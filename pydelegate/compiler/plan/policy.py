@@ -34,10 +34,10 @@ Replan = Callable[[Mapping[int, Refusal]], Plan]  # with these nodes on the CPU 
 
 def quickest_plan(everything: Plan, replan: Replan) -> Plan:
     costs = _Costs(everything)
-    plans = [_without_losers(everything, {}, replan, costs)]
-    if cut := _best_cut(everything, costs):
-        plans.append(_without_losers(replan(cut), cut, replan, costs))
-    return plans[-1] if costs.total_ms(plans[-1]) < costs.total_ms(plans[0]) * (1 - _LEAST_GAIN) else plans[0]
+    uncut = _without_losers(everything, {}, replan, costs)
+    plans = (_without_losers(replan(cut), cut, replan, costs) for cut in _best_cuts(everything, costs))
+    best = min(plans, key=costs.total_ms, default=uncut)
+    return best if costs.total_ms(best) < costs.total_ms(uncut) * (1 - _LEAST_GAIN) else uncut
 
 
 class _Costs:
@@ -77,8 +77,11 @@ def _without_losers(plan: Plan, declined: Mapping[int, Refusal], replan: Replan,
         plan = replan(declined := {**declined, **losers})
 
 
-def _best_cut(plan: Plan, costs: _Costs) -> dict[int, Refusal]:
-    """Return the nodes to give back, by what each costs in `plan`, or none if that promises no gain."""
+def _best_cuts(plan: Plan, costs: _Costs) -> list[dict[int, Refusal]]:
+    """Return the sets of nodes that promise a gain if they are given back, by what each node costs in `plan`.
+
+    A cut cannot see what a head costs once its operands come from the CPU. So one set leaves every head to the CPU.
+    """
     graph, units = plan.graph, _units(plan)
     place = {index: number for number, unit in enumerate(units) for index in unit}
     gains = [sum(costs.npu_ms[index] - costs.cpu_ms[index] for index in unit) for unit in units]
@@ -99,12 +102,20 @@ def _best_cut(plan: Plan, costs: _Costs) -> dict[int, Refusal]:
         return min(dict.fromkeys(map(frozenset, sides)), key=foreseen_ms)
 
     layers = {place[op.index] for op in graph.operations if op.index in place and _is_layer(op)}
-    side = best_side([-math.inf if number in layers else gain for number, gain in enumerate(gains)])
-    if foreseen_ms(bolder := best_side(gains)) < (1 - _LEAST_GAIN_FROM_LAYERS) * foreseen_ms(side):
-        side = bolder
-    if foreseen_ms(side) > (1 - _LEAST_GAIN) * foreseen_ms({cpu}):
-        return {}
-    return {index: _why(units[number], costs) for number in sorted(side - {cpu}) for index in units[number]}
+    heads = {place[index] for part in plan.partitions if part.program.head for index in part.program.head.nodes}
+
+    def side_with(on_cpu: Collection[int]) -> frozenset[int]:
+        wanted = [math.inf if number in on_cpu else gain for number, gain in enumerate(gains)]
+        side = best_side([-math.inf if number in layers else gain for number, gain in enumerate(wanted)])
+        bolder = best_side(wanted)
+        return bolder if foreseen_ms(bolder) < (1 - _LEAST_GAIN_FROM_LAYERS) * foreseen_ms(side) else side
+
+    sides = [side_with(())]
+    if foreseen_ms(sides[0]) > (1 - _LEAST_GAIN) * foreseen_ms({cpu}):
+        return []
+    if not heads <= sides[0]:
+        sides.append(side_with(heads))
+    return [{i: _why(units[number], costs) for number in sorted(side - {cpu}) for i in units[number]} for side in sides]
 
 
 def _is_layer(op: Operation) -> bool:

@@ -9,14 +9,14 @@ from collections.abc import Iterable, Mapping
 
 import numpy as np
 
+from pydelegate.compiler.host_cost import COPY_BYTES_PER_MS, copying_ms, handing_bytes
 from pydelegate.compiler.target import Target
 from pydelegate.graph import Operation, Tensor
 from pydelegate.npu.alignment import round_up
 from pydelegate.npu.elements import FLOAT16, INT8
 from pydelegate.program import Program, Region
 
-COPY_BYTES_PER_MS = 9.66e6  # memcpy on a ROCK 5B, by sbc-bench
-READ_BYTES_PER_MS = 13e6  # memchr, likewise
+READ_BYTES_PER_MS = 13e6  # memchr on a ROCK 5B, by sbc-bench
 # Fitted to published times of whole networks, by the type of the weights.
 MACS_PER_MS = {"int8": 55e6, "uint8": 12e6, "float32": 18e6}
 RESULT_NS = 1.8  # for each value that a layer with weights gives: loading, requantising and storing
@@ -141,7 +141,8 @@ def run_ms(target: Target) -> float:
 def host_ms(program: Program, target: Target) -> float:
     """Return all that one run costs beside the NPU's time."""
     tensors = sum(b.size * np.dtype(b.dtype).itemsize for b in program.inputs + program.outputs)
-    return run_ms(target) + _handing_ms(tensors, program.sizes[Region.INPUT] + program.sizes[Region.OUTPUT], target)
+    handing = handing_bytes(tensors, program.sizes[Region.INPUT] + program.sizes[Region.OUTPUT])
+    return run_ms(target) + copying_ms(handing + (program.head.copied_bytes if program.head else 0), target)
 
 
 def crossing_ms(tensor: Tensor, target: Target, is_converted: bool = False) -> float:
@@ -149,13 +150,8 @@ def crossing_ms(tensor: Tensor, target: Target, is_converted: bool = False) -> f
     element = FLOAT16 if tensor.dtype == "float32" and not is_converted else INT8
     channels = max(math.prod(tensor.shape[-1:]), 1)
     stored = tensor.size // channels * round_up(channels, element.lanes) * element.bytes
-    return _handing_ms(tensor_bytes(tensor), stored, target)
+    return copying_ms(handing_bytes(tensor_bytes(tensor), stored), target)
 
 
 def tensor_bytes(tensor: Tensor) -> int:
     return tensor.size * (np.dtype(tensor.dtype).itemsize if tensor.dtype in np.sctypeDict else 1)
-
-
-def _handing_ms(host_bytes: int, stored_bytes: int, target: Target) -> float:
-    """Return the time to hand bytes over. Packing is half as quick as memcpy, and the kernel then syncs them."""
-    return (host_bytes + 2 * stored_bytes) / COPY_BYTES_PER_MS / target.timing.cpu_speed

@@ -1,15 +1,18 @@
 """Hands the nodes at a network's edges to the host, which must copy those values anyway.
 
-In that one pass it can quantise, dequantise and look bytes up, and put each value anywhere.
+In that one pass it can quantise, dequantise and look bytes up, and put each value anywhere. A head's arithmetic
+takes tasks of its own between such passes.
 """
 
 import math
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
 
+from pydelegate.compiler.ir.head import HostNode
 from pydelegate.compiler.ir.network import Network, Node
 from pydelegate.compiler.ir.spans import Part, TangledError
 from pydelegate.compiler.ir.values import INT8_MAX, INT8_MIN, Floats, Quant, Value
@@ -18,10 +21,13 @@ from pydelegate.compiler.ops.common import FLOAT_IS_ALLOWED
 from pydelegate.compiler.ops.concatenation import Concatenation
 from pydelegate.compiler.ops.conversion import Convert
 from pydelegate.compiler.ops.convolution import Conv2D
+from pydelegate.compiler.ops.detection import Detect
 from pydelegate.compiler.ops.movement import Reshape, Slice, Transpose
 from pydelegate.compiler.ops.tables import Lookup
 from pydelegate.compiler.quantize.scales import changes_no_byte
 from pydelegate.compiler.refusals import NodesError
+from pydelegate.compiler.rewrites.expectations import ExpectedValue
+from pydelegate.compiler.rewrites.host_nodes import NotInPlaceError, host_node, with_half_table
 from pydelegate.graph import Activation
 
 _MOST_PARTS = 256  # of one value; a chain of concatenations could double them at each node
@@ -36,32 +42,53 @@ class Edges:
     inputs: Mapping[Value, Sequence[Part]]  # for those of the core's that the host makes from others
     outputs: Mapping[Value, Sequence[Part]]  # each of the network's, from the core's
     origins: Mapping[Value, tuple[int, ...]]  # of each of the core's outputs
+    head: Sequence[HostNode] = ()  # the arithmetic between the core's outputs and the network's
+    last_nodes: Sequence[Node] = ()  # all those after the core
 
     def parts_of_input(self, value: Value) -> Sequence[Part]:
         return self.inputs.get(value) or [Part.whole(value)]
 
+    @cached_property
+    def computed(self) -> frozenset[Value]:
+        """The head's results, which the NPU never holds."""
+        return frozenset(value for host in self.head for value in host.node.outputs)
 
-def fold_edges(network: Network, fp16: bool) -> Edges:
-    """Hand the light nodes before and after real work to the host. Without such work they stay on the NPU."""
+    @cached_property
+    def fetched(self) -> dict[Value, list[Part]]:
+        """The parts that the host reads, of each of the core's outputs."""
+        found: dict[Value, list[Part]] = {}
+        for parts in (*self.outputs.values(), *(host.parts for host in self.head)):
+            for part in (part for part in parts if part.source not in self.computed):
+                found.setdefault(part.source, []).append(part)
+        return {value: list(dict.fromkeys(parts)) for value, parts in found.items()}
+
+
+def fold_edges(network: Network, fp16: bool, head: Collection[Node] = ()) -> Edges:
+    """Hand the light nodes before and after real work to the host. Without such work they stay on the NPU.
+
+    The host also takes those of the computable nodes in `head` that come after all of the NPU's work.
+    """
     inputs: Parts = {}
     before = _fold_inputs(network, fp16, inputs)
     stuck: set[Node] = set(before)
     while True:
-        after, made = _last_nodes(network, fp16, stuck), Parts()
-        if (failed := next((node for node in after if not _fold(node, made)), None)) is None:
+        after, made, hosted = _last_nodes(network, fp16, stuck, head), Parts(), list[HostNode]()
+        if (culprit := _fold_last_nodes(after, made, hosted)) is None:
             break
-        stuck.add(failed)
+        stuck.add(culprit)
     outputs = {value: made.get(value) or [Part.whole(value)] for value in network.outputs}
+    computed = {value for host in hosted for value in host.node.outputs}
     origins = {
         part.source: (network.producers.get(part.source) or network.producers[value]).origins
-        for value, parts in outputs.items()
+        for value, parts in (*outputs.items(), *((host.node.output, host.parts) for host in hosted))
         for part in parts
+        if part.source not in computed
     }
     folded = {*before, *after}
     core = tuple(node for node in network.nodes if node not in folded)
     if not fp16 and (left := [node.origins[0] for node in core if isinstance(node.op, Convert)]):
         raise NodesError(dict.fromkeys(left, FLOAT_IS_ALLOWED.refusal("the tensors are float32")))
-    return Edges(Network(core, tuple(origins)), inputs, outputs, origins)
+    return Edges(Network(core, tuple(origins)), inputs, outputs, origins, hosted, after)
 
 
 def is_light(node: Node) -> bool:
@@ -102,11 +129,12 @@ def _empties_atoms(network: Network, node: Node) -> bool:
     return after < before and not all(isinstance(reader.op, Conv2D | Transpose) for reader in readers)
 
 
-def _last_nodes(network: Network, fp16: bool, stuck: Collection[Node]) -> list[Node]:
-    """Return the light nodes whose results only the host and other such nodes read."""
+def _last_nodes(network: Network, fp16: bool, stuck: Collection[Node], head: Collection[Node]) -> list[Node]:
+    """Return the light nodes, and those of `head`, whose results only the host and other such nodes read."""
     worked: set[Value] = set()
     for node in network.nodes:
-        if not is_light(node) or not worked.isdisjoint(node.inputs):
+        is_work = isinstance(node.op, ExpectedValue | Detect) or not (is_light(node) or node in head)
+        if is_work or not worked.isdisjoint(node.inputs):
             worked.update(node.outputs)
     found: dict[Node, None] = {}
     for node in reversed(network.nodes):
@@ -114,9 +142,30 @@ def _last_nodes(network: Network, fp16: bool, stuck: Collection[Node]) -> list[N
         if isinstance(node.op, Convert):
             wanted = node.output.element.is_float and (wanted or not fp16)
         readers = (reader for value in node.outputs for reader in network.readers.get(value, ()))
-        if wanted and is_light(node) and node not in stuck and all(reader in found for reader in readers):
+        is_free = (is_light(node) or node in head) and node not in stuck
+        if wanted and is_free and all(reader in found for reader in readers):
             found[node] = None
     return list(reversed(found))
+
+
+def _fold_last_nodes(nodes: Sequence[Node], made: Parts, hosted: list[HostNode]) -> Node | None:
+    """Add each node's results to `made`, or the node to `hosted`. Returns one that must stay on the NPU, if any."""
+    producers = {value: node for node in nodes for value in node.outputs}
+    computed: set[Value] = set()
+    for node in nodes:
+        inputs = [made.get(value) or [Part.whole(value)] for value in node.inputs]
+        try:
+            if is_light(node):
+                if not _fold(node, made):
+                    return node
+            elif isinstance(node.op, Lookup):
+                made[node.output] = with_half_table(node, node.op, inputs[0], computed)
+            else:
+                hosted.append(host_node(node, inputs, computed))
+                computed.update(node.outputs)
+        except NotInPlaceError as error:
+            return producers.get(error.value, node)
+    return None
 
 
 def _fold(node: Node, made: Parts) -> bool:

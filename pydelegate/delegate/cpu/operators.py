@@ -1,6 +1,7 @@
 """Says which of TFLite's kernels a sandbox can hold, and which of those may be run ahead of time."""
 
 from pydelegate.delegate.context import TfLiteNode
+from pydelegate.graph import DETECTION_POST_PROCESS
 
 READING_SHAPES = ("SHAPE", "RANK", "ZEROS_LIKE")  # and none of their operand's values
 
@@ -8,7 +9,7 @@ READING_SHAPES = ("SHAPE", "RANK", "ZEROS_LIKE")  # and none of their operand's 
 # own operator does.
 _REACHING_OUT = ("WHILE", "IF", "CALL", "VAR_HANDLE", "DELEGATE", "STABLEHLO_", "BUILTIN_")
 _PLAIN_STABLEHLO = ("ADD", "MULTIPLY", "MAXIMUM", "MINIMUM", "AND", "SHIFT_LEFT", "PAD", "GATHER", "RNG_BIT_GENERATOR")
-_TFLITES_CUSTOM_OPERATORS = ("AudioSpectrogram", "Mfcc", "TFLite_Detection_PostProcess")
+_TFLITES_CUSTOM_OPERATORS = ("AudioSpectrogram", "Mfcc", DETECTION_POST_PROCESS)
 _STATEFUL = ("RANDOM_", "MULTINOMIAL", "HASHTABLE", "READ_VARIABLE", "ASSIGN_VARIABLE")
 _STATELESS = "HASHTABLE_LOOKUP"  # its table is an operand
 

@@ -14,15 +14,24 @@ from pydelegate.errors import InputError
 _SIGN_BIT = 0x80  # flipping it turns a uint8 into the int8 that is 128 less, and back
 _INT16 = np.iinfo(np.int16)
 _BYTES = np.arange(256, dtype=np.uint8)
+_NO_MEMORY = np.empty(0, np.uint8)
 # Those that this processor has, the fastest first.
 INSTRUCTION_SETS = tuple(name for name in ("avx512", "avx2", "neon", "portable") if lib.find_conversions(name.encode()))
 
 
 class Port:
-    """One binding in its mapped buffer. An input's is `storing`."""
+    """One binding in its mapped buffer. An input's is `storing`.
+
+    An output's computed pieces lie in `head_memory`.
+    """
 
     def __init__(
-        self, binding: Binding, mapping: NDArray[np.uint8], storing: bool, instruction_set: str = INSTRUCTION_SETS[0]
+        self,
+        binding: Binding,
+        mapping: NDArray[np.uint8],
+        storing: bool,
+        instruction_set: str = INSTRUCTION_SETS[0],
+        head_memory: NDArray[np.uint8] = _NO_MEMORY,
     ) -> None:
         self.binding, self._storing = binding, storing
         self._dtype, self._size = np.dtype(binding.dtype), binding.size
@@ -33,6 +42,8 @@ class Port:
         # The structs only point into these fields' arrays.
         self._fields = [fields for piece in binding.pieces for fields in self._describe(piece, mapping.size)]
         self.transfers = ffi.new("Transfer[]", self._fields)
+        self._computed_fields = [each for piece in binding.computed for each in self._describe(piece, head_memory.size)]
+        self._computed, self._head_memory = ffi.new("Transfer[]", self._computed_fields), ffi.from_buffer(head_memory)
         self._host: NDArray[Any] | None = None
 
     def attach(self, host: NDArray[Any]) -> None:
@@ -55,6 +66,8 @@ class Port:
         if reals is not None and self._storing:
             np.multiply(host.reshape(-1), scale, out=reals)
         extreme = bool(self._loop(self._conversions, self.transfers, len(self._fields), self._values, self._mapping))
+        if self._computed_fields:
+            self._loop(self._conversions, self._computed, len(self._computed), self._values, self._head_memory)
         if reals is not None and not self._storing:
             with np.errstate(all="ignore"):  # after an overflow, the CPU computes the values again
                 np.rint(np.divide(reals, scale, out=reals), out=reals)
@@ -69,11 +82,13 @@ class Port:
             raise InputError(f"a piece of tensor {self.binding.tensor} lies outside the tensor or its buffer")
         common = {
             "host_is_float": self._dtype.itemsize > 1,
-            "stored_is_half": piece.element.is_float,
+            "stored_bytes": item,
             "scale": piece.conversion.scale,
             "zero": piece.conversion.zero,
             **self._recoding(piece.conversion.table),
         }
+        if half_table := piece.conversion.half_table:
+            common["half_table"] = ffi.from_buffer("float[]", half_table.entries)
         return [
             {**common, "axes": axes, "tiles": len(starts), "starts": ffi.from_buffer("int64_t[]", starts)}
             for axes, starts in cut_into_tiles(piece.axes, piece.start, piece.offset // item)

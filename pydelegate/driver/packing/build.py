@@ -9,7 +9,7 @@ MODULE = "pydelegate.driver.packing._packing"
 ROOT = Path(__file__).resolve().parents[3]
 FOLDER = Path(__file__).resolve().with_name("c")
 SOURCES = sorted(FOLDER.glob("*.c"))
-FLAGS = ["-std=gnu11", "-O3", "-Wall", "-Wextra", "-fvisibility=hidden", "-ffp-contract=off"]
+FLAGS = ["-std=gnu11", "-O3", "-Wall", "-Wextra", "-fvisibility=hidden", "-ffp-contract=off", "-fno-trapping-math"]
 
 
 def extensions() -> list[Extension]:

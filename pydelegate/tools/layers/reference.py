@@ -7,7 +7,7 @@ from functools import partial
 import numpy as np
 
 from pydelegate.delegate.cpu.interception import Interceptor, Wrapper
-from pydelegate.graph import Operation
+from pydelegate.graph import DETECTION_POST_PROCESS, Operation
 from pydelegate.tools.layers.arithmetic import (
     FUNCTIONS,
     PRODUCTS,
@@ -35,12 +35,21 @@ class CorrectedKernels(Interceptor):
 
 
 def _choose(notes: dict[int, str], subgraph: int, op: Operation) -> Wrapper | None:
+    if op.op == DETECTION_POST_PROCESS:
+        return _from_zeros
     if not op.outputs or op.output.dtype not in _BYTES:
         return None
     note = partial((notes if subgraph == 0 else {}).__setitem__, op.index)
     if op.op == "SOFTMAX" and (op.output.dynamic or op.output.size >= _FLATTEST_SOFTMAX):
         return partial(_softmax, op, note)
     return partial(_without_wrapping, op, note) if op.op in PRODUCTS and _may_wrap(op) else None
+
+
+def _from_zeros(inputs: list[Array | None], outputs: list[Array], kernel: Callable[[], None]) -> None:
+    """Clear the results first, since the kernel leaves the places after its last detection as they were."""
+    for values in outputs:
+        values.fill(0)
+    kernel()
 
 
 def _softmax(

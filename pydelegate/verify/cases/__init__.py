@@ -219,6 +219,8 @@ CASES_BY_STRATEGY: dict[str, tuple[Case, ...]] = {
     ),
     "in-place-concatenation": (Case("concatenate in place", "int8", graphs.concatenation_in_place),),
     "passes-by-scale": (Case("convolution in passes by scale", "int8", graphs.scales_far_apart),),
+    "host-head": (Case("distances decoded on the host", "int8", graphs.expected_values),),
+    "host-detection": (Case("detections picked on the host", "uint8", graphs.detection),),
     "computed-bias": (_SCORES,),
     "softmax": (
         Case("softmax", "int8", graphs.unary("SOFTMAX", (20, 21), source=(20, 21), scale=1 / 256, zero=-128, beta=2.0)),

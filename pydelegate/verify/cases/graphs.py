@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from pydelegate.compiler.ir.values import Shape
-from pydelegate.graph import Tensor
+from pydelegate.graph import DETECTION_POST_PROCESS, Tensor
 from pydelegate.verify.cases.builder import IMAGE, SCALE, ZERO, GraphBuilder, scale_of, window
 
 Build = Callable[[GraphBuilder], Tensor]
@@ -219,3 +219,21 @@ def two_layers_with_one_table(b: GraphBuilder) -> Tensor:
     x = b.node("HARD_SWISH", [b.value(scale=0.05, zero=0)], b.value(scale=0.026, zero=-113))
     y = b.convolve(x, 32, 1)
     return b.node("HARD_SWISH", [y], b.value(scale=scale_of(y)))
+
+
+def expected_values(b: GraphBuilder) -> Tensor:
+    """Build the softmax and the weighted sum with which a YOLO's head begins."""
+    shape = (1, 4, 100, 16)
+    return b.convolve(b.node("SOFTMAX", [b.value(shape)], b.value(shape, 1 / 256, -128), beta=2.0), 1, 1)
+
+
+def detection(b: GraphBuilder) -> Tensor:
+    """Build TFLite's detection post-processing, and return its boxes."""
+    anchors, classes, most = 60, 20, 10
+    places = b.tensor((anchors, 4), "uint8", 1 / 256, -128, data=b.constant((anchors, 4)).data)
+    operands = [b.value((1, anchors, 4)), b.value((1, anchors, classes), 1 / 256, -128), places]
+    results = [b.tensor(shape, "float32") for shape in ((1, most, 4), (1, most), (1, most), (1,))]
+    options = {"max_detections": most, "max_classes_per_detection": 1, "num_classes": classes}
+    limits = {"nms_score_threshold": 0.1, "nms_iou_threshold": 0.5}
+    scales = dict.fromkeys(("y_scale", "x_scale", "h_scale", "w_scale"), 5.0)
+    return b.node(DETECTION_POST_PROCESS, operands, *results, **options, **limits, **scales)

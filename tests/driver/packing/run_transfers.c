@@ -1,6 +1,9 @@
 /* Runs the packing loops for a test that cannot call them, as under qemu-user.
 
-   Each request on stdin is five 64-bit numbers (storing, transfers, and the bytes of the starts, the host's tensor and
+   With the argument "head", each request on stdin is four 64-bit numbers (the kind of task, and the bytes of its struct,
+   the head's memory and the mapping), and then those three. The reply is the loop's result in one byte, and the memory.
+
+   Otherwise each request on stdin is five 64-bit numbers (storing, transfers, and the bytes of the starts, the host's tensor and
    the mapping), then the transfers, a table, the starts, the tensor and the mapping. A transfer's pointers only say
    whether there is a table. The reply is the loop's result in one byte, the tensor and the mapping. */
 #include <stdio.h>
@@ -15,7 +18,20 @@ static void *next(size_t bytes) {
     return read;
 }
 
-int main(void) {
+static void run_head_task(const Conversions *with) {
+    const int64_t *sizes = next(4 * sizeof *sizes);
+    void *task = next(sizes[1]), *memory = next(sizes[2]), *mapping = next(sizes[3]);
+    if (sizes[0] < 2)
+        putchar(sizes[0] ? run_row_maximum(with, task, memory, mapping) : run_arithmetic(with, task, memory, mapping));
+    else
+        putchar(sizes[0] > 2 ? run_detection(with, task, memory, mapping) : run_expectation(with, task, memory, mapping));
+    fwrite(memory, 1, sizes[2], stdout);
+    fflush(stdout);
+}
+
+int main(int count, char **arguments) {
+    while (count > 1 && !strcmp(arguments[1], "head"))
+        run_head_task(find_conversions("neon"));
     for (;;) {
         const int64_t *head = next(5 * sizeof *head);
         Transfer *transfers = next(head[1] * sizeof *transfers);

@@ -1,21 +1,17 @@
 """The C loops against NumPy's indexing, in each instruction set. NEON's run under qemu-user on other processors."""
 
 import math
-import shutil
-import subprocess
-from pathlib import Path
 
 import numpy as np
 import pytest
 
 from pydelegate.axes import Axis
 from pydelegate.binding import Binding, Conversion, Features, Piece
-from pydelegate.driver.packing import INSTRUCTION_SETS, Port, build, fill_gaps
+from pydelegate.driver.packing import INSTRUCTION_SETS, Port, fill_gaps
 from pydelegate.driver.packing._packing import ffi
 from pydelegate.errors import InputError
 from pydelegate.npu.elements import FLOAT16, INT8
 
-COMPILER, QEMU = "aarch64-linux-gnu-gcc", "qemu-aarch64"
 SIZES = (1, 2, 3, 5, 8, 16, 16, 17, 40, 100, 700, 9000)
 
 
@@ -32,7 +28,7 @@ def _copy_under_qemu(process, port, host, mapping, storing):
 
 
 @pytest.fixture(scope="module", params=dict.fromkeys([*INSTRUCTION_SETS, "neon"]))
-def copy(request, tmp_path_factory):
+def copy(request):
     def port(piece, host, mapping, storing, name):
         made = Port(Binding(0, host.dtype.name, host.shape, (piece,), ()), mapping, storing, name)
         made.attach(host)
@@ -41,12 +37,7 @@ def copy(request, tmp_path_factory):
     if request.param in INSTRUCTION_SETS:
         yield lambda piece, host, *rest: port(piece, host, *rest, request.param).copy()
         return
-    if not (shutil.which(COMPILER) and shutil.which(QEMU)):
-        pytest.skip("needs gcc-aarch64-linux-gnu and qemu-user")
-    path = tmp_path_factory.mktemp("arm64") / "run_transfers"
-    sources = [*build.SOURCES, Path(__file__).with_name("run_transfers.c")]
-    subprocess.run([COMPILER, *build.FLAGS, "-static", "-I", build.FOLDER, *sources, "-lm", "-o", path], check=True)
-    with subprocess.Popen([QEMU, "-cpu", "cortex-a76", path], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
+    with request.getfixturevalue("under_qemu")() as process:
         yield lambda piece, *rest: _copy_under_qemu(process, port(piece, *rest, "portable"), *rest)
 
 
@@ -73,7 +64,7 @@ def _converted(values, dtype, element, conversion, storing):
     if element.is_float:
         return values.astype(np.float16 if storing else np.float32)
     if storing:
-        values = _quantized(values, *conversion[1:]) if dtype == "float32" else values
+        values = _quantized(values, conversion.scale, conversion.zero) if dtype == "float32" else values
         return table[(values.astype(int) - 128 * (dtype == "uint8")) % 256]
     signed = table[values.view(np.uint8)].astype(int)
     if dtype == "float32":

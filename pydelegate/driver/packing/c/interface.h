@@ -12,7 +12,8 @@ typedef struct {
     Axis axes[3]; /* planes, rows and columns */
     int64_t tiles;
     const int64_t *starts; /* two for each tile: on the host, and stored */
-    int host_is_float, stored_is_half;
+    int host_is_float, stored_bytes; /* those of an int8, a float16 or a float32 */
+    const float *half_table; /* if there is one, it widens each float16 */
     const uint8_t *table; /* from one side's byte to the other's. Without one, bytes are XORed with `flip` */
     uint8_t flip;
     float scale; /* with `zero`, between a host's float and a signed byte */
@@ -27,3 +28,62 @@ const Conversions *find_conversions(const char *instruction_set);
 /* Both return whether a float16 was NaN, or at or past the end of its range. */
 int store(const Conversions *with, const Transfer *transfers, int count, void *host, void *mapping);
 int fetch(const Conversions *with, const Transfer *transfers, int count, void *host, void *mapping);
+
+/* The tasks of a head, which pydelegate/head.py describes. An Offset counts bytes into the head's memory. */
+
+#define MOST_BINS 32
+#define ABSENT -1
+
+typedef int64_t Offset;
+
+typedef struct {
+    float low, high;
+    int zero;
+} Rounding;
+
+typedef struct {
+    int64_t first, spacing, pixels, offset, surface_stride;
+    Offset table; /* of 256 bytes, or of a float for each float16, or ABSENT */
+} Rows;
+
+typedef struct {
+    Offset runs; /* `count` Rows, which together hold each of `size` rows once */
+    int64_t count, size, depth, is_float;
+} RowOperand;
+
+enum { ADD, SUBTRACT, MULTIPLY, DIVIDE };
+
+typedef struct {
+    Offset operands[2], result;
+    int64_t size;
+    int combine, is_float, zeros[2];
+    float scales[2];
+    Rounding rounding;
+} Arithmetic;
+
+typedef struct {
+    RowOperand rows; /* a table of bytes must never descend */
+    Offset result;
+} RowMaximum;
+
+typedef struct {
+    RowOperand rows;
+    Offset exponentials, result; /* the first by how far a value is below its row's largest: a byte, or a float16 */
+    float weights[MOST_BINS], bias, gain;
+    Rounding rounding, terms;
+    int rounds_terms;
+} Expectation;
+
+typedef struct {
+    RowMaximum best_scores;
+    Offset encodings, anchors, boxes, classes, scores, count;
+    int64_t box_depth, most_detections;
+    float score_scale, box_scale, divisors[4], least_score, most_overlap;
+    int score_zero, box_zero;
+} Detection;
+
+/* Each returns what `fetch` does. */
+int run_arithmetic(const Conversions *with, const Arithmetic *task, uint8_t *memory, uint8_t *mapping);
+int run_row_maximum(const Conversions *with, const RowMaximum *task, uint8_t *memory, uint8_t *mapping);
+int run_expectation(const Conversions *with, const Expectation *task, uint8_t *memory, uint8_t *mapping);
+int run_detection(const Conversions *with, const Detection *task, uint8_t *memory, uint8_t *mapping);

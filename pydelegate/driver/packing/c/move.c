@@ -1,9 +1,6 @@
 /* Strided copies. They use only vectors that every processor of the architecture has. */
 #include "packing.h"
 
-#define INLINE static inline __attribute__((always_inline))
-#define VECTOR_BYTES 16
-
 #if defined(__x86_64__)
 #include <emmintrin.h>
 typedef __m128i Vector;

@@ -5,6 +5,8 @@
 
 #include "interface.h"
 
+#define INLINE static inline __attribute__((always_inline))
+#define VECTOR_BYTES 16 /* in every processor of either architecture, and in one of the NPU's atoms */
 #define LARGEST_HALF_BITS 0x7bff
 #define HALF_MAGNITUDE 0x7fff
 #define JUST_UNDER_HALF 0x1.fffffep-2f /* adding it and truncating rounds halves away from zero, as TFLite does */
@@ -20,6 +22,9 @@ struct Conversions {
 };
 
 extern const Conversions portable_conversions, avx2_conversions, avx512_conversions, neon_conversions;
+
+/* As from_half, through a table. No instruction set has a quicker way than one value at a time. */
+int look_up_halves(float *to, const uint16_t *from, int64_t count, const float *table);
 
 /* Three nested loops over memory, the outermost first. The strides count bytes. */
 typedef struct {

@@ -78,4 +78,16 @@ static int from_half(float *to, const uint16_t *from, int64_t count) {
     return extreme;
 }
 
+int look_up_halves(float *restrict to, const uint16_t *restrict from, int64_t count, const float *restrict table) {
+    int16_t largest = 0;
+    for (int64_t i = 0; i < count; i++) {
+        const int16_t size = from[i] & HALF_MAGNITUDE;
+        largest = size > largest ? size : largest;
+    }
+#pragma GCC unroll 8
+    for (int64_t i = 0; i < count; i++)
+        to[i] = table[from[i]];
+    return largest >= LARGEST_HALF_BITS;
+}
+
 const Conversions portable_conversions = {flip, look_up, quantize, dequantize, to_half, from_half};

@@ -32,7 +32,9 @@ static int convert_run(const Pass *pass, void *host, void *stored, int64_t count
     const Conversions *with = pass->with;
     const Transfer *transfer = pass->transfer;
     void *to = pass->storing ? stored : host, *from = pass->storing ? host : stored, *bytes = pass->stage->bytes;
-    if (transfer->stored_is_half)
+    if (transfer->half_table)
+        return look_up_halves(to, from, count, transfer->half_table);
+    if (transfer->stored_bytes == 2)
         return pass->storing ? with->to_half(to, from, count) : with->from_half(to, from, count);
     if (transfer->host_is_float && pass->storing) {
         with->quantize(transfer->table ? bytes : to, from, count, transfer->scale, transfer->zero);
@@ -72,12 +74,12 @@ static Strided in_long_runs(Strided side, uint8_t *stage, const int64_t sizes[3]
 
 static int copy_tile(const Pass *pass, Strided host, Strided stored, const int64_t sizes[3]) {
     const Transfer *transfer = pass->transfer;
-    const int host_item = transfer->host_is_float ? 4 : 1, stored_item = transfer->stored_is_half ? 2 : 1;
+    const int host_item = transfer->host_is_float ? 4 : 1, stored_item = transfer->stored_bytes;
     const Strided host_runs = in_long_runs(host, pass->stage->host, sizes, host_item);
     const Strided stored_runs = in_long_runs(stored, pass->stage->stored, sizes, stored_item);
     const int host_is_staged = host_runs.start != host.start, stored_is_staged = stored_runs.start != stored.start;
-    if (!transfer->host_is_float && !transfer->table && !transfer->flip) {
-        move(pass->storing ? stored : host, pass->storing ? host : stored, sizes, 1);
+    if (host_item == stored_item && !transfer->table && !transfer->flip) {
+        move(pass->storing ? stored : host, pass->storing ? host : stored, sizes, host_item);
         return 0;
     }
     if (pass->storing && host_is_staged)
@@ -109,7 +111,7 @@ static int copy(const Conversions *with, const Transfer *transfers, int count, u
     int extreme = 0;
     for (const Transfer *transfer = transfers; transfer < transfers + count; transfer++) {
         const Pass pass = {with, transfer, storing, &stage};
-        const int host_item = transfer->host_is_float ? 4 : 1, stored_item = transfer->stored_is_half ? 2 : 1;
+        const int host_item = transfer->host_is_float ? 4 : 1, stored_item = transfer->stored_bytes;
         Strided on_host, stored;
         int64_t sizes[3];
         for (int axis = 0; axis < 3; axis++) {
