@@ -71,7 +71,7 @@ def test_the_hosts_share_leaves_out_the_simulated_kernel(monkeypatch):
     monkeypatch.setattr(DrmFile, "handle", slow)
     monkeypatch.setattr(time, "process_time", lambda: seconds[0])
     with in_cpu_time():
-        assert host.share_of_one_run(delegated) == (0, 0)
+        assert host.share_of_one_run(delegated) == 0
     assert seconds[0] > 0
 
 

@@ -16,7 +16,7 @@ def _host_times(delegated: Simulated) -> tuple[float, float]:
     delegated.run()
     total, device = delegated.run()
     with in_cpu_time():
-        return total - device, share_of_one_run(delegated).whole
+        return total - device, share_of_one_run(delegated)
 
 
 def measure(setup: Setup) -> Iterator[Row]:
