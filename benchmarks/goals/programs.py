@@ -7,7 +7,7 @@ from benchmarks.goals import Row, Setup, Unmeasured
 from benchmarks.networks import SHARED, shared_model
 from benchmarks.vendor import vendor_estimate
 from pydelegate.compiler import plan_graph
-from pydelegate.compiler.passes.widen import TWO_HALVES
+from pydelegate.compiler.passes.row_pairs import ROW_PAIRS
 from pydelegate.npu.commands import KernelDriver
 from pydelegate.npu.latency import estimate
 from pydelegate.npu.timing import Estimate, stock_timing
@@ -61,7 +61,7 @@ def measure(setup: Setup) -> Iterator[Row | Unmeasured]:
     yield Row("MobileNetV2 on rocket: jobs", len(ours.jobs), "Mesa", len(mesa.jobs), "", 1 / len(mesa.jobs))
 
     (plan,) = plan_model(setup.models.mobiledet.path, {"device": "sim"})
-    target = replace(plan.settings.target, turned_off=frozenset({TWO_HALVES.name}))
+    target = replace(plan.settings.target, turned_off=frozenset({ROW_PAIRS.name}))
     narrow = plan_graph(plan.graph, replace(plan.settings, target=target))
     with_it, without = (report_plans("", [each]).estimated_ms for each in (plan, narrow))
-    yield Row("MobileDet on rocket", with_it, f"without {TWO_HALVES.name}", without, "ms", 0.99)
+    yield Row("MobileDet on rocket", with_it, f"without {ROW_PAIRS.name}", without, "ms", 0.99)

@@ -3,7 +3,7 @@
 from pydelegate.compiler import modes
 from pydelegate.compiler.lower import basics, float16, functions, moves, rows
 from pydelegate.compiler.ops import SUPPORTS
-from pydelegate.compiler.passes import allocate, legalise, reuse, schedule, tile, widen
+from pydelegate.compiler.passes import allocate, legalise, reuse, row_bands, row_pairs, schedule, tile
 from pydelegate.compiler.rewrites import decompositions, fusion, host_nodes, tables
 
 _SHARED = (
@@ -21,7 +21,8 @@ _SHARED = (
     host_nodes,
     legalise,
     schedule,
-    widen,
+    row_pairs,
+    row_bands,
     allocate,
 )
 _ALL = [strategy for module in _SHARED for strategy in module.STRATEGIES]

@@ -15,8 +15,8 @@ from pydelegate.compiler.passes.legalise import legalise
 from pydelegate.compiler.passes.lowering import Lowered, lower
 from pydelegate.compiler.passes.reuse import keep_weights
 from pydelegate.compiler.passes.schedule import schedule
+from pydelegate.compiler.passes.thin import fill_thin_layers
 from pydelegate.compiler.passes.tile import tile
-from pydelegate.compiler.passes.widen import widen
 from pydelegate.compiler.refusals import refusal_for
 from pydelegate.compiler.rewrites.decompositions import cut_patches
 from pydelegate.compiler.rewrites.fusion import fold_pads, fuse_additions, fuse_silu
@@ -66,7 +66,7 @@ def finish(prepared: Prepared, target: Target, cores: int) -> Program:
 
 
 def _assemble(layers: list[ScheduledTask], lowered: Lowered, target: Target) -> Program:
-    tasks = tile(widen(layers, target), target)
+    tasks = tile(fill_thin_layers(layers, target), target)
     tasks, memory = allocate(tasks, lowered.boundary, target)
     jobs = [keep_weights(job, target) for job in cut_into_jobs(tasks, target)]
     return link(emit(jobs, memory, target), lowered, memory, target)

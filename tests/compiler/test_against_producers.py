@@ -5,11 +5,13 @@ arithmetic constants, which the accuracy tests cover. Every difference is listed
 """
 
 import re
+from dataclasses import replace
 from fnmatch import fnmatch
 from typing import NamedTuple
 
 import pytest
 
+from pydelegate.compiler import plan_graph
 from pydelegate.npu.decode import load_job
 from pydelegate.streams.capture import load_capture
 from tests.support.running import delegated, registers_of
@@ -166,6 +168,9 @@ def compare(path):
     capture = load_capture(path.with_suffix(".npz"))
     theirs = [task for job in capture.jobs for task in load_job([capture.words(stream) for stream in job])]
     _, plan = delegated(path, policy="all", fp16=1, target="rocket" if path.parent.name == "mesa" else "rknpu")
+    # Rows as surfaces turn a layer into other ones, of which the producers have nothing to say.
+    plain = replace(plan.settings.target, turned_off=frozenset({"row-pairs", "row-bands"}))
+    plan = plan_graph(plan.graph, replace(plan.settings, target=plain))
     assert not plan.refusals
     (partition,) = plan.partitions
     ours = [task for job in registers_of(partition.program) for task in job[:-1]]  # less the receipt

@@ -181,7 +181,7 @@ def test_the_search_reckons_as_the_latency_model_does(model, monkeypatch):
 
 def test_a_node_that_fails_only_in_emission_stays_on_the_cpu_on_any_number_of_cores(monkeypatch):
     def overflowing(conv, *others, emit_convolution=emit.emit_convolution):
-        if conv.kernel == (5, 5):
+        if conv.kernel[1] == 5:
             raise FieldOverflowError("planted")
         return emit_convolution(conv, *others)
 

@@ -118,17 +118,6 @@ def test_a_strided_image_of_any_size_and_type_comes_in_blocks(seed):
     assert image.features[0].blocks and len(image.pieces) <= 4
 
 
-@pytest.mark.parametrize("seed", range(8))
-def test_a_narrow_pointwise_layer_fills_the_mac_array(seed):
-    net = Net(seed)
-    x = net.input((net.pick(1, 2), 64, 64, net.between(5, 40)))
-    plan = assert_matches_reference(
-        net.build(net.conv(x, net.between(1, 16), (1, 1), activation=net.activation())), 1, target="rknpu"
-    )
-    (tasks,) = registers_of(plan.partitions[0].program)
-    assert tasks[0][CNA.WEIGHT_SIZE2].weight_kernels == 32
-
-
 @pytest.mark.parametrize("target", TARGETS)
 @pytest.mark.parametrize(("name", "bound"), [("AVERAGE_POOL_2D", 1), ("MAX_POOL_2D", 0)])
 @pytest.mark.parametrize("stride", [(8, 8), (10, 3), (2, 16)])

@@ -3,7 +3,10 @@
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from pydelegate.compiler.ir.layers import Conv, Elementwise, Layer, MaxPool
+import numpy as np
+from numpy.typing import NDArray
+
+from pydelegate.compiler.ir.layers import Conv, Elementwise, Layer, MaxPool, PostOps
 from pydelegate.compiler.ir.views import View
 from pydelegate.npu.alignment import ceil_div
 
@@ -73,6 +76,41 @@ def cut(layer: Layer, channels: range, rows: Band, columns: Band) -> Layer:
             view = some_channels(second.view) if second.broadcast else like_output(second.view)
             changes["post"] = replace(layer.post, second=replace(second, view=view))
     return replace(layer, **changes)
+
+
+def cut_rows(conv: Conv, rows: range) -> Conv:
+    """Return the convolution that computes only these rows."""
+    part = cut(conv, range(conv.output.channels), Sweep.of(conv, ROWS).band(rows), Sweep.of(conv, COLUMNS).whole())
+    assert isinstance(part, Conv)
+    return part
+
+
+def cut_channels(conv: Conv, channels: range) -> Conv:
+    """Return the convolution that computes only these channels."""
+    part = cut(conv, channels, Sweep.of(conv, ROWS).whole(), Sweep.of(conv, COLUMNS).whole())
+    assert isinstance(part, Conv)
+    return part
+
+
+def own_weights(conv: Conv) -> NDArray[Any]:
+    """Return the kernels of a convolution's own channels, which may be a part of its layer's."""
+    return conv.weights.values[conv.first_channel :][: conv.output.channels]
+
+
+def repeated_operands(conv: Conv, times: int, run: int) -> PostOps:
+    """Return a convolution's post-ops for kernels that repeat each run of its own so many times, from channel 0."""
+
+    def repeated(operand: Any) -> Any:
+        if not isinstance(operand, np.ndarray):
+            return operand
+        own = operand[conv.first_channel :][: conv.output.channels]
+        return np.repeat(np.pad(own, (0, -len(own) % run)).reshape(-1, run), times, axis=0).ravel()
+
+    bs, bn = (
+        affine and replace(affine, addend=repeated(affine.addend), multiplier=repeated(affine.multiplier))
+        for affine in (conv.post.bs, conv.post.bn)
+    )
+    return replace(conv.post, bs=bs, bn=bn)
 
 
 def _cropped(view: View, rows: range, columns: range) -> View:

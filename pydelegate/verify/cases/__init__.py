@@ -72,7 +72,15 @@ CASES_BY_STRATEGY: dict[str, tuple[Case, ...]] = {
         Case("float16 GELU", "float32", graphs.unary("GELU")),
     ),
     "patches": (Case("patches of 14x14", "int8", graphs.convolution((1, 28, 42, 3), size=14, stride=14)),),
-    "two-halves": (Case("convolution 1x1 in two halves", "uint8", graphs.convolution((1, 64, 64, 16), 16, size=1)),),
+    "row-pairs": (
+        Case("thin convolution in pairs of rows", "uint8", graphs.convolution((1, 48, 48, 16), 16)),
+        Case("thin input, every other row", "int8", graphs.convolution((1, 48, 48, 16), 64, spread=3)),
+        Case("float16 convolution in pairs of rows", "float32", graphs.convolution((1, 48, 48, 8), 8)),
+    ),
+    "row-bands": (
+        Case("depthwise in bands of rows", "int8", graphs.depthwise((1, 48, 48, 32), spread=3)),
+        Case("thin convolution with fused add, in bands", "uint8", graphs.convolution_and_add((1, 48, 48, 16), 3)),
+    ),
     "stacked-batch": (Case("convolution of a batch", "int8", graphs.convolution((8, 5, 5, 16), 16)),),
     "fully-connected": (
         Case("fully connected", "int8", graphs.fully_connected(1, 96)),
@@ -206,7 +214,7 @@ CASES_BY_STRATEGY: dict[str, tuple[Case, ...]] = {
         Case("float16 ReLU", "float32", graphs.unary("RELU")),
     ),
     "power-of-two": (Case("float16 exponential", "float32", graphs.unary("EXP")),),
-    "fused-add": (Case("convolution with fused add", "uint8", graphs.convolution_and_add),),
+    "fused-add": (Case("convolution with fused add", "uint8", graphs.convolution_and_add()),),
     "folded-pad": (Case("convolution with folded pad", "int8", graphs.pad_and_convolution),),
     "shared-table": (Case("two layers with one table", "int8", graphs.two_layers_with_one_table),),
     "interlaced-rows": (

@@ -195,9 +195,12 @@ def layers_with_a_barrier(b: GraphBuilder) -> Tensor:
     return b.convolve(b.convolve(b.value((1, 2, 2, 384)), 384), 384)
 
 
-def convolution_and_add(b: GraphBuilder) -> Tensor:
-    y = b.convolve(b.value(), 32, 1)
-    return b.node("ADD", [y, b.value(scale=scale_of(y))], b.value(scale=1.6 * scale_of(y)))
+def convolution_and_add(shape: Shape = IMAGE, size: int = 1) -> Build:
+    def build(b: GraphBuilder) -> Tensor:
+        y = b.convolve(b.value(shape), shape[3], size)
+        return b.node("ADD", [y, b.value(shape, scale_of(y))], b.value(shape, 1.6 * scale_of(y)))
+
+    return build
 
 
 def convolution_and_hard_swish(b: GraphBuilder) -> Tensor:
