@@ -103,3 +103,47 @@ def test_compare_passes_two_masks(closed, tmp_path):
     np.savez(tmp_path / "inputs.npz", *samples)
     report = compare(saved(tmp_path, net, net.softmax(masked)), [tmp_path / "inputs.npz"], OPTIONS | {"fp16": "1"})
     assert [layer for layer in report.layers if layer.beyond_bound] == []
+
+
+def node(net, name, first, second):
+    return net.model.op(name, [first, second], net.tensor(np.broadcast_shapes(first.shape, second.shape)))
+
+
+def less_its_maximum(net, x):
+    return net.binary("SUB", x, net.reduce("REDUCE_MAX", x, (2,)))
+
+
+def spelled_out_softmax(net, x):
+    powers = net.unary("EXP", less_its_maximum(net, x))
+    return node(net, "DIV", powers, net.reduce("SUM", powers, (2,)))
+
+
+AFTER_A_MASK = {
+    "a division": (lambda net, x: net.softmax(node(net, "DIV", x, net.scalar(2))), []),
+    "a clamp": (lambda net, x: net.softmax(node(net, "MAXIMUM", x, net.scalar(-3e38))), ["ADD", "MAXIMUM"]),
+    "a shift": (lambda net, x: net.softmax(less_its_maximum(net, x)), ["ADD", "REDUCE_MAX", "SUB"]),
+    "a spelled-out softmax": (spelled_out_softmax, ["ADD", "REDUCE_MAX", "SUB", "EXP", "SUM", "DIV"]),
+    "a log-softmax": (lambda net, x: net.unary("LOG_SOFTMAX", x), ["ADD", "LOG_SOFTMAX"]),
+}
+
+
+@pytest.mark.parametrize("closed", [-1e4, -1e9])
+@pytest.mark.parametrize("name", AFTER_A_MASK)
+def test_a_wholly_masked_row_is_right_whatever_follows_the_mask(name, closed):
+    net, mask = Net(0, "float32"), np.minimum(causal(closed), padding(closed))
+    rest, on_cpu = AFTER_A_MASK[name]
+    check(net, rest(net, net.binary("ADD", scores_of(net), net.input(mask.shape))), mask, on_cpu=on_cpu)
+
+
+@pytest.mark.parametrize("closed", [-1e4, -1e9])
+def test_a_mask_may_be_subtracted(closed):
+    net = Net(0, "float32")
+    masked = net.binary("SUB", scores_of(net), net.model.constant(-causal(closed)))
+    check(net, net.softmax(net.binary("ADD", masked, net.input((1, 1, TOKENS)))), padding(closed))
+
+
+def test_low_logits_that_are_also_an_output_are_not_shifted():
+    net = Net(0, "float32")
+    logits = net.binary("MUL", net.input((2, 4)), net.scalar(0.5))
+    pair = Pair(net.build(logits, net.softmax(logits)), fp16=1)
+    assert pair.check(np.arange(-108, -100, dtype=np.float32).reshape(2, 4), steps=0.002)

@@ -58,6 +58,17 @@ MAGNIFIERS = {
     ),
     "log with a tiny epsilon": lambda net, x: log_plus(net, net.unary("RELU", x), 1e-10),
     "log of a softmax with an epsilon": lambda net, x: log_plus(net, net.softmax(x, 4.0), 1e-5),
+    "log of one plus a tanh": lambda net, x: log_plus(net, net.unary("TANH", x), 1),
+    "log of one plus an elu": lambda net, x: log_plus(net, net.unary("ELU", scaled(net, x, 2)), 1),
+    "log of a negated sigmoid plus one": lambda net, x: log_plus(
+        net, scaled(net, net.unary("LOGISTIC", scaled(net, x, 2)), -1), 1
+    ),
+    "log of a tanh's slope": lambda net, x: log_plus(
+        net, net.binary("SUB", net.scalar(1), net.unary("SQUARE", net.unary("TANH", scaled(net, x, 2)))), 1e-5
+    ),
+    "log of a product of softmaxes": lambda net, x: net.unary(
+        "LOG", net.matmul(weights := net.softmax(x, 4.0), weights, adj_y=True)
+    ),
     "l2 norm": lambda net, x: l2_norm(net, scaled(net, x, 1e-4)),
     "length": lambda net, x: net.unary("SQRT", squares_summed(net, scaled(net, x, 1e-4))),
     "l2 norm by division": lambda net, x: l2_norm_by_division(net, scaled(net, x, 1e-4)),

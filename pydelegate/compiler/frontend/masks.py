@@ -14,6 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pydelegate.compiler.frontend.idioms import RESHAPES, Idiom
+from pydelegate.compiler.frontend.ranges import scalar_of
 from pydelegate.compiler.ir.values import is_float
 from pydelegate.compiler.refusals import Refusal, Rule
 from pydelegate.graph import Graph, Operation, Tensor
@@ -23,6 +24,12 @@ _LOWEST = -57344.0  # leaves room below it for a score
 _WIDEST_SPACING = 32.0  # between neighbouring values of half precision
 _MIDDLE_OF_AN_OCTAVE = 1536  # in spacings
 _LEAST_BETA = 0.01  # with less, a position at _LOWEST would still get some weight
+_ADDING = ("ADD", "SUB", "ADD_N")
+_IN_A_CHAIN = (*RESHAPES, "TRANSPOSE", "ADD", "SUB", "MUL", "DIV")
+_PASSING_SCORES_ON = (
+    *_IN_A_CHAIN,
+    *("ADD_N", "MAXIMUM", "MINIMUM", "REDUCE_MAX", "SELECT", "SELECT_V2", "CONCATENATION", "SLICE", "STRIDED_SLICE"),
+)
 
 MASKS_ON_THE_HOST = Rule(
     "An attention mask is made on the CPU. It is added there too, unless the masks are added to a product one after "
@@ -36,10 +43,12 @@ class Mask:
     """An input of a program that the host makes anew for each run, from tensors that only a softmax sees."""
 
     addends: tuple[Tensor, ...]
+    subtracted: frozenset[int] = frozenset()  # places among the addends
 
     def values(self, read: Callable[[int], NDArray[Any]]) -> NDArray[Any]:
         """Return what to hand over. `read` gives a computed tensor's values by its index, in any shape."""
         parts = [read(each.index).reshape(each.shape) if each.data is None else each.data for each in self.addends]
+        parts = [-part if place in self.subtracted else part for place, part in enumerate(parts)]
         with np.errstate(over="ignore", invalid="ignore"):
             return levelled(sum(parts[1:], parts[0]))
 
@@ -76,6 +85,7 @@ def find_masks(graph: Graph) -> Masks:
     for op in graph.operations:
         if op.op == "SOFTMAX" and not op.precomputed and _is_float32(op.output) and op.input(0).shape:
             finder.follow(op)
+    finder.keep_other_masks_on_cpu()
     return finder.found
 
 
@@ -88,7 +98,7 @@ class _MaskFinder:
     def __init__(self, graph: Graph) -> None:
         self.found = Masks()
         self._graph = graph
-        self._sums: dict[tuple[Tensor, ...], Tensor] = {}
+        self._sums: dict[Mask, Tensor] = {}
         self._after_products: set[Tensor | None] = set()
         for op in graph.operations:
             if op.macs or not self._after_products.isdisjoint(op.inputs):
@@ -115,44 +125,76 @@ class _MaskFinder:
             for mask in (tensor for tensor in op.inputs if tensor and tensor is not source):
                 self._keep_makers_on_cpu(mask)
 
+    def keep_other_masks_on_cpu(self) -> None:
+        """Refuse each addition of a mask that `follow` has not met, and all nodes from there to the softmax."""
+        met = {index for _, origins in self.found.additions for index in origins}
+        masked: set[Tensor | None] = set()
+        for op in self._leading_to_a_softmax():
+            operands = [tensor for tensor in op.inputs if tensor]
+            masks = [tensor for tensor in operands if tensor not in self._after_products]
+            is_new = op.index not in met and self._adds_a_mask(op) and 0 < len(masks) < len(operands)
+            if is_new or not masked.isdisjoint(operands):
+                masked.add(op.output)
+                self.found.refusals.setdefault(op.index, MASKS_ON_THE_HOST.refusal("its result holds masked scores"))
+                for mask in masks:
+                    self._keep_makers_on_cpu(mask)
+
+    def _leading_to_a_softmax(self) -> list[Operation]:
+        """Return the nodes that pass scores on to a softmax, or to the start of one that is spelled out."""
+        scores: set[Tensor | None] = set()
+        found = []
+        for op in (op for op in reversed(self._graph.operations) if not op.precomputed):
+            if op.op in ("SOFTMAX", "LOG_SOFTMAX"):
+                scores.add(op.input(0))
+            elif op.op in _PASSING_SCORES_ON and _is_float32(op.output):
+                readers = self._graph.consumers[op.input(0)] if op.op == "SUB" else []
+                if op.output in scores or any(reader.op == "REDUCE_MAX" for reader in readers):
+                    scores.update(op.inputs)
+                    found.append(op)
+        return found[::-1]
+
     def _chain(self, softmax: Operation) -> Iterator[tuple[Operation, Tensor]]:
         """Yield the nodes that hand the scores on to the softmax alone, the last first, each with its scores."""
         tensor, beta = softmax.input(0), softmax.attributes.get("beta", 0)
         while len(self._graph.consumers[tensor]) == 1 and (op := self._graph.producers.get(tensor)):
             computed = [each for each in op.inputs if each and each.data is None and _is_float32(each)]
             scores = [each for each in computed if each in self._after_products] or computed[:1]
-            if op.op == "MUL":
-                factors = [each.data for each in op.inputs if each and each.data is not None and each.size == 1]
-                beta *= min(factors[0].item(), 1) if factors else 0
-            if op.op not in (*RESHAPES, "TRANSPOSE", "ADD", "MUL") or op.activation or len(scores) != 1:
+            if op.op not in _IN_A_CHAIN or op.activation or len(scores) != 1:
                 return
-            if beta < _LEAST_BETA:
+            if op.op in ("MUL", "DIV"):
+                factor = scalar_of(op)
+                beta *= min(1 / factor if factor and op.op == "DIV" else factor, 1)
+            if not beta >= _LEAST_BETA or (op.op in ("SUB", "DIV") and scores[0] is not op.input(0)):
                 return
             tensor = scores[0]
             yield op, tensor
 
     def _adds_a_mask(self, op: Operation) -> bool:
-        if op.op != "ADD":
+        if op.op not in _ADDING:
             return False
         constants = [tensor.data for tensor in op.inputs if tensor and tensor.data is not None]
-        return not constants or bool(constants[0].min(initial=0) < CLOSED)
+        return not constants or bool((-constants[0] if op.op == "SUB" else constants[0]).min(initial=0) < CLOSED)
 
     def _keeps_rows(self, tensor: Tensor, softmax: Operation) -> bool:
-        """Tell whether the tensor's one reader hands each row on as it is."""
+        """Tell whether the tensor's one reader hands each row on as it is, and to no output."""
         reader, *others = self._graph.consumers[tensor]
+        if reader is not softmax and reader.output in self._graph.results:
+            return False
         is_scaled = softmax.attributes.get("beta", 0) < _LEAST_BETA
         return not (others or is_scaled or reader.op == "TRANSPOSE") and tensor.shape[-1:] == softmax.output.shape[-1:]
 
     def _add_at_once(self, additions: list[Operation], scores: Tensor) -> None:
         passed_on = {scores, *(op.output for op in additions)}
-        addends = tuple(t for op in reversed(additions) for t in op.inputs if t and t not in passed_on)
-        if addends not in self._sums:
-            index, mask = -2 - len(self._sums), Mask(addends)
+        terms = [(op, t) for op in reversed(additions) for t in op.inputs if t and t not in passed_on]
+        addends = tuple(tensor for _, tensor in terms)
+        mask = Mask(addends, frozenset(place for place, (op, _) in enumerate(terms) if op.op == "SUB"))
+        if mask not in self._sums:
+            index = -2 - len(self._sums)
             total = Tensor(index, "mask", np.broadcast_shapes(*(each.shape for each in addends)), "float32")
             if all(each.data is not None for each in addends):
                 total = replace(total, data=mask.values(np.empty))
-            self._sums[addends], self.found.by_index[index] = total, mask
-        addition = replace(additions[0], inputs=(scores, self._sums[addends]))
+            self._sums[mask], self.found.by_index[index] = total, mask
+        addition = replace(additions[0], op="ADD", inputs=(scores, self._sums[mask]))
         self.found.additions.append((addition, tuple(op.index for op in additions)))
 
     def _keep_makers_on_cpu(self, mask: Tensor) -> None:

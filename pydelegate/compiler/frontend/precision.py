@@ -13,6 +13,7 @@ from collections.abc import Collection, Iterator
 import numpy as np
 
 from pydelegate.compiler.frontend.idioms import RESHAPES
+from pydelegate.compiler.frontend.ranges import Range, find_ranges, scalar_of
 from pydelegate.compiler.ir.values import is_float
 from pydelegate.compiler.refusals import Refusal, Rule
 from pydelegate.graph import Graph, Operation, Tensor
@@ -25,6 +26,7 @@ NOT_MAGNIFIED = Rule(
 
 # Floors at which an error is still about half a percent: 3e-8 from rounding, and 6e-5 from a table's entries.
 _LOWEST_FLOOR, _LOWEST_TABLE_FLOOR = 6e-6, 0.012
+_LOWEST_REMAINDER = 0.05  # likewise, as a share of the constant that a result has been taken from
 _HUGE_FACTOR = 2.0**14
 _TABLES = ("LOGISTIC", "SOFTMAX", "TANH", "ELU", "GELU")
 # These make a small result from an operand that is not small, so the floor ends at them.
@@ -52,7 +54,8 @@ def find_imprecise(graph: Graph, exempt: Collection[int]) -> dict[int, Refusal]:
 
 def _magnified(operations: list[Operation]) -> Iterator[tuple[int, str]]:
     """Walk backwards with each tensor's floor and its magnifier, and yield the nodes whose floor is too low."""
-    least, remainders = _lower_bounds(operations), _remainders(operations)
+    ranges = find_ranges(operations)
+    least, remainders = _lower_bounds(operations, ranges), _remainders(operations)
     floors: dict[Tensor, tuple[float, int]] = {}
 
     def lower_floor(tensor: Tensor, floor: float, magnifier: int) -> float:
@@ -65,10 +68,13 @@ def _magnified(operations: list[Operation]) -> Iterator[tuple[int, str]]:
         needs = [floors[tensor] for tensor in op.outputs if tensor in floors]
         floor, magnifier = min(needs, default=(math.inf, op.index))
         if floor < math.inf and op.output not in remainders:
+            if op.op in ("ADD", "SUB") and op.output in ranges and floor < _LOWEST_REMAINDER * abs(scalar_of(op)):
+                floor = 0.0  # the operand must be right to more digits than half precision has
             if floor < (_LOWEST_TABLE_FLOOR if op.op in _TABLES else _LOWEST_FLOOR):
                 yield op.index, f"node {magnifier} magnifies its smallest results"
             for tensor in _computed_floats(op):
-                if lower_floor(tensor, _floor_of_operand(op, floor), magnifier) < _LOWEST_FLOOR:
+                weighs = op.op == "BATCH_MATMUL" and tensor in ranges and _constant_factor(op) is None
+                if lower_floor(tensor, floor if weighs else _floor_of_operand(op, floor), magnifier) < _LOWEST_FLOOR:
                     yield op.index, f"node {magnifier} magnifies its smallest operands"
         for tensor in _magnified_operands(op):
             if lower_floor(tensor, 0.0, op.index) < _LOWEST_FLOOR:
@@ -80,8 +86,11 @@ def _magnified(operations: list[Operation]) -> Iterator[tuple[int, str]]:
             yield op.index, "it multiplies by the inverse root of a value that may be tiny"
 
 
-def _lower_bounds(operations: list[Operation]) -> dict[Tensor, float]:
-    """Return the least value of each tensor that an epsilon keeps from zero. What it is added to counts as positive."""
+def _lower_bounds(operations: list[Operation], ranges: dict[Tensor, Range]) -> dict[Tensor, float]:
+    """Return the least value of each tensor that an epsilon keeps from zero.
+
+    What the epsilon is added to counts as positive, unless its range is known.
+    """
     least: dict[Tensor, float] = defaultdict(float)
 
     def bound(tensor: Tensor | None) -> float:
@@ -90,7 +99,10 @@ def _lower_bounds(operations: list[Operation]) -> dict[Tensor, float]:
         return least[tensor] if tensor.data is None else max(float(tensor.data.min(initial=math.inf)), 0.0)
 
     for op in operations:
-        if op.op in ("ADD", "MAXIMUM"):
+        if op.outputs[0] in ranges:
+            low, high = ranges[op.output]
+            least[op.output] = max(low, -high, 0.0)
+        elif op.op in ("ADD", "MAXIMUM"):
             least[op.output] = max(map(bound, op.inputs))
         elif op.op == "MUL":
             least[op.output] = math.prod(map(bound, op.inputs))
