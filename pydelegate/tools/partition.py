@@ -38,6 +38,7 @@ class NodeReport:
     macs: int
     estimated_ms: float | None  # NPU nodes only
     fused_into: int | None  # the node whose task also computes this one, and holds its time
+    on_host: bool  # it is part of a head, which the delegate computes while it unpacks; its time is in the host's
     reason: str | None  # CPU nodes only, as are the three below: `value` and `rule` in one line
     rule: str | None
     value: str | None
@@ -101,7 +102,7 @@ class PartitionReport:
     reasons: tuple[Reason, ...]  # the costliest first
     nodes: tuple[NodeReport, ...]
     cores: int  # that it was compiled for
-    estimated_host_ms: float  # handing tensors to the NPU and back, on one Cortex-A76 core
+    estimated_host_ms: float  # handing tensors to the NPU and back, with any head, on one Cortex-A76 core
     estimated_cpu_nodes_ms: float
     estimated_total_ms: float  # those two and the NPU's part
     estimated_cpu_only_ms: float  # the same core, with no delegate
@@ -185,6 +186,7 @@ class _NodeOnNpu:
     partition: int
     ms: float = 0.0
     fused_into: int | None = None
+    on_host: bool = False
 
 
 def _place(number: int, part: Partition, cost: Estimate) -> dict[int, _NodeOnNpu]:
@@ -194,6 +196,8 @@ def _place(number: int, part: Partition, cost: Estimate) -> dict[int, _NodeOnNpu
     for main, *others in (node.origins for node in part.rewritten.nodes):
         for fused in others:
             placed[fused].fused_into = main
+    for node in part.program.head.nodes if part.program.head else ():
+        placed[node].on_host = True
     return placed
 
 
@@ -240,6 +244,7 @@ def _node(subgraph: int, plan: Plan, operation: Operation, placed: _NodeOnNpu | 
         macs=operation.macs,
         estimated_ms=placed.ms if placed else None,
         fused_into=placed.fused_into if placed and not placed.ms else None,
+        on_host=bool(placed and placed.on_host),
         reason=f"{refusal.value}. Rule: {refusal.rule}" if refusal else None,
         rule=refusal.rule if refusal else None,
         value=refusal.value if refusal else None,

@@ -120,6 +120,8 @@ def node_number(subgraph: int, index: int) -> str:
 
 def why_no_time(node: NodeReport) -> str:
     """Say why a node takes no time of its own."""
+    if node.on_host:
+        return "computed by the host"
     if node.fused_into is not None:
         return f"fused into node {node.fused_into}"
     return "needs no task"

@@ -15,12 +15,15 @@ from pydelegate.errors import InputError
 from pydelegate.head import Expectation, HostTask
 from pydelegate.program import Region
 from pydelegate.tools.compare import compare
+from pydelegate.tools.partition import report_plans
+from pydelegate.tools.wording import why_no_time
 from synthetic import heads
 from synthetic.nets import RELU, Net
 from tests.support.pair import Pair
 from tests.support.running import OpResolverType, computing_tasks, delegated, interpreter_for, invoke, noise
 
-TYPES = ("int8", "float32")
+needs_8_bit_xnnpack = pytest.mark.litert  # tflite-runtime leaves 8-bit nodes to its built-in kernels
+TYPES = (pytest.param("int8", marks=needs_8_bit_xnnpack), "float32")
 
 
 def exact_noise(interpreter, seed=0):
@@ -74,12 +77,14 @@ def test_a_head_with_distributions_is_all_the_hosts(dtype, form):
     assert on_npu(run(net, heads.anchor_free(net, **form), target="rknpu")) == {"MAX_POOL_2D"}
 
 
+@needs_8_bit_xnnpack
 @pytest.mark.parametrize("summed_by", ["conv", "dense", "product"])
 def test_8_bit_distances_round_their_probabilities_as_tflite_does(summed_by):
     net = Net(0, "int8")
     assert on_npu(run(net, heads.distances(net, heads.level(net, 40, 16), summed_by))) == {"MAX_POOL_2D"}
 
 
+@needs_8_bit_xnnpack
 @pytest.mark.parametrize(("dtype", "target"), [("int8", "rocket"), ("uint8", "rocket"), ("float32", "rknpu")])
 def test_a_head_with_anchors_is_all_the_hosts(dtype, target):
     net = Net(0, dtype)
@@ -172,6 +177,14 @@ def test_compare_checks_the_hosts_tasks(dtype, tmp_path, monkeypatch):
     )
     found = compare(model, options=options, samples=1)
     assert found.layers[found.first_beyond_bound].op == "CONV_2D"
+
+
+def test_the_report_says_which_nodes_the_host_computes():
+    net = Net(0, "int8")
+    plan = delegated(net.build(heads.anchor_free(net)), policy="all")[1]
+    reasons = {node.op: why_no_time(node) for node in report_plans("", [plan]).nodes if not node.estimated_ms}
+    assert {reasons[op] for op in ("SOFTMAX", "CONV_2D", "SUB")} == {"computed by the host"}
+    assert reasons["TRANSPOSE"] == "needs no task"
 
 
 def test_rows_outside_the_buffer_are_refused():
