@@ -60,6 +60,17 @@ def test_random_detectors_give_tflites_bytes(seed):
         assert_same_detections(invoke(ours, inputs), invoke(reference, inputs))
 
 
+@pytest.mark.parametrize(("size", "most_overlap", "count"), [(0.5, 1.0, 10), (0.5, 0.99, 1), (0, 0.01, 10)])
+def test_equal_boxes_suppress_each_other_only_above_the_threshold_and_with_an_area(size, most_overlap, count):
+    net = Net(0, "int8")
+    results = heads.single_shot(net, nms_iou_threshold=most_overlap)
+    net.model.operations[-1].inputs[2].data[:] = (0.5, 0.5, size, size)
+    model = net.build(*results)
+    reference, (ours, plan) = interpreter_for(model), delegated(model, policy="all")
+    inputs = [np.full_like(x, 50) for x in noise(reference)]
+    assert not plan.refusals and assert_same_detections(invoke(ours, inputs), invoke(reference, inputs)) == count
+
+
 @pytest.mark.parametrize("curve", [None, "ABS"])
 def test_scores_need_no_sigmoid_and_their_function_need_not_rise(curve):
     model = model_with("int8", curve=curve, max_detections=40)
