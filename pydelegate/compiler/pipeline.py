@@ -19,7 +19,7 @@ from pydelegate.compiler.passes.thin import fill_thin_layers
 from pydelegate.compiler.passes.tile import tile
 from pydelegate.compiler.refusals import refusal_for
 from pydelegate.compiler.rewrites.decompositions import cut_patches
-from pydelegate.compiler.rewrites.fusion import fold_pads, fuse_additions, fuse_silu
+from pydelegate.compiler.rewrites.fusion import fold_pads, fuse_additions, fuse_gates, fuse_silu
 from pydelegate.compiler.rewrites.images import choose_image_forms
 from pydelegate.compiler.rewrites.saturation import saturate_int16
 from pydelegate.compiler.rewrites.tables import choose_tables
@@ -27,7 +27,7 @@ from pydelegate.compiler.settings import Settings
 from pydelegate.compiler.target import Target
 from pydelegate.program import Program
 
-_REWRITES = (cut_patches, fuse_silu, saturate_int16, fold_pads, fuse_additions, choose_tables)
+_REWRITES = (cut_patches, fuse_silu, saturate_int16, fold_pads, fuse_additions, choose_tables, fuse_gates)
 
 
 class Prepared(NamedTuple):

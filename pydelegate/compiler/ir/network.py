@@ -47,6 +47,7 @@ class Node:
     origins: tuple[int, ...]  # the TFLite nodes that it computes, wholly or in part, the main one first
     bound: int  # quantisation steps by which they may together differ from TFLite's reference kernels
     strategies: tuple[Strategy, ...] = ()  # the rewrites that made it
+    detachable: tuple[int, ...] = ()  # those of the origins that have tasks of their own, and could run elsewhere
 
     @property
     def source(self) -> Value:

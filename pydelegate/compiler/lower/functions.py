@@ -6,10 +6,11 @@ number, which keeps clear of the spike at zero (hazard 30), and the next task sc
 
 import math
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cache
 
 import numpy as np
+from numpy.typing import NDArray
 
 from pydelegate.compiler.ir.layers import Affine, Elementwise, PostOps, SecondInput
 from pydelegate.compiler.ir.values import Floats
@@ -62,9 +63,21 @@ def looked_up(
     return output
 
 
-def gated(gate: Function, limit: float) -> Recipe:
-    """Return the recipe for x·gate(x), for a gate that goes from 0 to 1 within ±limit."""
-    return lambda layers, x: combined(layers, looked_up(layers, x, gate, -limit, limit), Combine.MULTIPLY, x, UNIT)
+@dataclass(frozen=True)
+class Gate:
+    """The recipe for x·function(x), for a function that goes from 0 to 1 within ±limit."""
+
+    function: Function
+    limit: float
+
+    def __call__(self, layers: LayerList, x: View) -> View:
+        return combined(layers, looked_up(layers, x, self.function, -self.limit, self.limit), Combine.MULTIPLY, x, UNIT)
+
+    def after_convolution(self, bias: NDArray[np.float32], gates: View) -> tuple[PostOps, PostOps]:
+        """Return the post-ops with which a convolution writes its gates, and those with which it then applies them."""
+        post = look_up(_entries(self.function, -self.limit, self.limit, UNIT), -self.limit, self.limit)
+        first = replace(post, bs=replace(post.bs or Affine(), addend=bias))
+        return first, linear(UNIT, bias, second=SecondInput(gates, Combine.MULTIPLY))
 
 
 def _logistic_less_one_count(x: Floats) -> Floats:

@@ -49,6 +49,15 @@ class LayerList:
         finally:
             self._strategies = outer
 
+    @contextmanager
+    def mainly_for(self, nodes: tuple[int, ...]) -> Iterator[None]:
+        """Name these of the present nodes first in the layers added meanwhile, which are then charged to them."""
+        outer, self.nodes = self.nodes, tuple(dict.fromkeys(nodes + self.nodes))
+        try:
+            yield
+        finally:
+            self.nodes = outer
+
     def cheapest(self, *ways: Callable[[], _Result]) -> _Result:
         """Try each way to add some layers. Keep those of the quickest, or of the first in a tie, and return its result.
 

@@ -18,7 +18,7 @@ from pydelegate.compiler.ir.views import Pair, View, new_view
 from pydelegate.compiler.lower.basics import SELECT_CHANNELS, pad_into, select
 from pydelegate.compiler.lower.builder import Builder
 from pydelegate.compiler.ops.support import Support
-from pydelegate.compiler.ops.weighted import PASSES_BY_SCALE, Filter, Geometry, Weighted, weight_rules
+from pydelegate.compiler.ops.weighted import CONVOLVED_TWICE, PASSES_BY_SCALE, Filter, Geometry, Weighted, weight_rules
 from pydelegate.compiler.refusals import chip_rule
 from pydelegate.compiler.strategy import Proof, Strategy
 from pydelegate.compiler.target import Chip
@@ -214,7 +214,7 @@ SUPPORTS = (
         partial(_read, depthwise=False),
         1,
         "A convolution task. A layer that exceeds the convolution buffer is split by rows, columns or kernels.",
-        (PASSES_BY_SCALE, GROUPS, STACKED_BATCH),
+        (PASSES_BY_SCALE, CONVOLVED_TWICE, GROUPS, STACKED_BATCH),
         (*weight_rules(), kernel_fits, stride_fits, dilation_fits),
     ),
     Support(

@@ -12,7 +12,7 @@ from pydelegate.compiler.ir.values import INT8_MIN, Floats, Quant, is_float, qua
 from pydelegate.compiler.lower import functions
 from pydelegate.compiler.lower.builder import Builder
 from pydelegate.compiler.lower.float16 import combined, inverse_root, mapped
-from pydelegate.compiler.lower.functions import Recipe, gated, logistic
+from pydelegate.compiler.lower.functions import Gate, Recipe, logistic
 from pydelegate.compiler.ops.support import Support
 from pydelegate.compiler.quantize.floats import linear
 from pydelegate.compiler.quantize.tables import Curve, Function, TableUse
@@ -45,7 +45,7 @@ def _nearly_normal_integral(x: Floats) -> Floats:
 
 
 def _gated(gate: Function, limit: float) -> Definition:
-    return Definition(lambda x: x * gate(x), gated(gate, limit))
+    return Definition(lambda x: x * gate(x), Gate(gate, limit))
 
 
 LOGISTIC = Definition(logistic, functions.float16_logistic)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from pydelegate.compiler.ir.layers import Affine, Conv, Elementwise, PostOps, SecondInput, Weights
+from pydelegate.compiler.ir.layers import Affine, Conv, Elementwise, PostOps, SecondInput, Weights, dilated_size
 from pydelegate.compiler.ir.layout import Layout
 from pydelegate.compiler.ir.network import Node, Operator
 from pydelegate.compiler.ir.values import (
@@ -23,8 +23,9 @@ from pydelegate.compiler.ir.values import (
     signed,
 )
 from pydelegate.compiler.ir.views import Pair, View, like, new_view
-from pydelegate.compiler.lower.basics import clamped
+from pydelegate.compiler.lower.basics import FEWEST_COMBINED_PIXELS, clamped
 from pydelegate.compiler.lower.builder import Builder
+from pydelegate.compiler.lower.functions import FLOAT16_TABLE, Gate
 from pydelegate.compiler.lower.relayout import Placed, ViewShape
 from pydelegate.compiler.ops.common import QUANTISE
 from pydelegate.compiler.quantize.epilogue import Epilogue, rescaled
@@ -34,12 +35,20 @@ from pydelegate.compiler.strategy import Proof, Strategy
 from pydelegate.graph import Activation, Operation, Tensor
 from pydelegate.npu.description import Combine
 from pydelegate.npu.elements import INT8
+from pydelegate.npu.groups import DENSE_GROUP_ATOMS
 
 PASSES_BY_SCALE = Strategy(
     "passes-by-scale",
     "Where per-channel scales lie too far apart for one shift, the faint kernels get a pass of their own.",
     Proof.COMBINED,
     "The vendor's per-channel convolutions and its additions.",
+)
+CONVOLVED_TWICE = Strategy(
+    "convolved-twice",
+    "A cheap float16 convolution before SiLU or GELU runs twice: once into the gate's table, and once times the gate.",
+    Proof.COMBINED,
+    "Published board results for a table after a convolution, and for a product after one, but not with a bias.",
+    otherwise="A task for the gate, and one for the product",
 )
 
 
@@ -103,6 +112,7 @@ class Weighted(Operator):
     # Set by fusion, which may also give the node a second input to add.
     epilogue: Epilogue | None = None
     relu_after_adding: bool = False  # in float16
+    gate: Gate | None = None  # in float16, the result is multiplied by this function of itself
 
     @property
     def is_exact(self) -> bool:
@@ -114,7 +124,9 @@ class Weighted(Operator):
     def lower(self, builder: Builder, node: Node) -> None:
         geometry, quant = self.geometry(builder, node), node.output.quant
         output, pending = new_view(*geometry.grid, node.output.element), Activation.NONE
-        if output.element.is_float:
+        if self.gate:
+            output = self._gated(builder, node, geometry, self.gate)
+        elif output.element.is_float:
             limit = ACTIVATION_RANGES[Activation.RELU6][1] if self.activation == Activation.RELU6 else None
             if self.activation in (Activation.RELU, Activation.RELU6):
                 post = PostOps(output.element, Affine(self.filter.bias), Affine(relu=True, limit=limit))
@@ -140,6 +152,37 @@ class Weighted(Operator):
                     self._by_scale(builder, node, geometry, sums, output)
             pending = Activation.NONE if exact and found.clamped else self.activation
         builder.place(node.output, Placed(clamped(builder, output, quant, pending), geometry.layout))
+
+    def _gated(self, builder: Builder, node: Node, geometry: Geometry, gate: Gate) -> View:
+        """Convolve and apply a gate, in three passes or in two. The second convolution replaces two passes' reads."""
+        result, values = new_view(*geometry.grid, node.output.element), self.filter.values
+
+        def once() -> View:
+            self._convolve(builder, node, geometry, result, values, PostOps(result.element, Affine(self.filter.bias)))
+            with builder.mainly_for(node.detachable):
+                return gate(builder, result)
+
+        def twice() -> View:
+            gates = like(result)
+            into_table, times_gate = gate.after_convolution(self.filter.bias, gates)
+            with builder.using(CONVOLVED_TWICE):
+                self._convolve(builder, node, geometry, gates, values, into_table)
+                with builder.mainly_for(node.detachable):
+                    self._convolve(builder, node, geometry, result, values, times_gate)
+            return result
+
+        # A convolution with an odd surface writes a spare one, and so cannot write into a concatenation.
+        fills_groups = result.atoms // geometry.groups % DENSE_GROUP_ATOMS == 0
+        may_repeat = fills_groups and builder.allows(FLOAT16_TABLE) and self._takes_second_input(builder, geometry)
+        return builder.cheapest(once, twice) if may_repeat else once()
+
+    def _takes_second_input(self, builder: Builder, geometry: Geometry) -> bool:
+        """Tell whether captures show a second input after such a layer, and tasks of whole rows can fetch it."""
+        source, rows = geometry.sources[0], dilated_size(self.filter.values.shape[1], geometry.dilation[0])
+        is_plain = not geometry.depthwise and geometry.upsampling == (1, 1)
+        is_pointwise = self.filter.values.shape[1:3] == geometry.stride == (1, 1)  # its rows can be made narrower
+        fits = is_pointwise or builder.chip.holds_rows(rows, source.width, source.atoms)
+        return is_plain and fits and math.prod(geometry.output_size) >= FEWEST_COMBINED_PIXELS
 
     def _convolve(
         self, builder: Builder, node: Node, geometry: Geometry, output: View, values: NDArray[Any], post: PostOps

@@ -123,7 +123,7 @@ def _passed_on(node: Node, place: int, trace: Trace) -> Trace:
     if isinstance(op, Norm) or (isinstance(op, Weighted) and place == 0 and _mixes_signs(op, node.source)):
         return Trace.WRONG_HIGH
     kept = trace & Trace.ELSEWHERE
-    if isinstance(op, Lookup) and op.definition.betrays_overflow:
+    if (isinstance(op, Lookup) and op.definition.betrays_overflow) or (isinstance(op, Weighted) and op.gate):
         return Trace.WRONG_HIGH | kept
     is_sum = isinstance(op, Average) or (isinstance(op, Binary) and op.combine == Combine.ADD)
     if (is_sum or (place == 1 and isinstance(op, Weighted))) and not trace & (Trace.TOO_LOW | Trace.WRONG_LOW):

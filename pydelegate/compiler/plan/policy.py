@@ -126,9 +126,10 @@ def _is_layer(op: Operation) -> bool:
 def _units(plan: Plan) -> list[list[int]]:
     """Group the claimed nodes that are computed as one. Those that give constants follow their readers."""
     unit_of: dict[int, list[int]] = {}
-    for origins in (node.origins for part in plan.partitions for node in part.rewritten.nodes):
-        unit = sorted({other for index in origins for other in unit_of.get(index, [index])})
-        unit_of.update(dict.fromkeys(unit, unit))
+    for node in (node for part in plan.partitions for node in part.rewritten.nodes):
+        for origins in (set(node.origins).difference(node.detachable), node.detachable):
+            unit = sorted({other for index in origins for other in unit_of.get(index, [index])})
+            unit_of.update(dict.fromkeys(unit, unit))
     return [unit for index, unit in unit_of.items() if index == unit[0]]
 
 

@@ -6,12 +6,13 @@ from dataclasses import replace
 from pydelegate.compiler.ir.network import Network, Node
 from pydelegate.compiler.ir.values import Image
 from pydelegate.compiler.lower.basics import FEWEST_COMBINED_PIXELS
+from pydelegate.compiler.lower.functions import Gate
 from pydelegate.compiler.ops import tables
 from pydelegate.compiler.ops.convolution import Conv2D
 from pydelegate.compiler.ops.elementwise import Binary
 from pydelegate.compiler.ops.padding import Pad
 from pydelegate.compiler.ops.tables import LOGISTIC, Lookup
-from pydelegate.compiler.ops.weighted import Weighted
+from pydelegate.compiler.ops.weighted import CONVOLVED_TWICE, Weighted
 from pydelegate.compiler.quantize.epilogue import then_add
 from pydelegate.compiler.refusals import CompileError
 from pydelegate.compiler.strategy import Proof, Strategy
@@ -47,8 +48,8 @@ FOLDED_PAD = Strategy(
 STRATEGIES = (FUSED_ADD, SILU, FOLDED_PAD)
 
 
-def _merged(first: Node, second: Node, fused: Node, strategy: Strategy) -> Node:
-    strategies = (*first.strategies, *second.strategies, strategy)
+def _merged(first: Node, second: Node, fused: Node, *more: Strategy) -> Node:
+    strategies = (*first.strategies, *second.strategies, *more)
     return replace(fused, origins=first.origins + second.origins, strategies=strategies)
 
 
@@ -84,10 +85,28 @@ def fuse_additions(network: Network, target: Target) -> Network:
     return network.replaced(changes)
 
 
-def with_epilogue(layer: Node, reader: Node, op: Weighted, strategy: Strategy) -> Node:
+def fuse_gates(network: Network, target: Target) -> Network:
+    """Hand a float SiLU or GELU to the dense layer that it alone reads, whose lowering may then save a pass."""
+    changes: dict[Node, list[Node]] = {}
+    for node in network.nodes if target.allows(CONVOLVED_TWICE) else ():
+        gate = node.op.definition.in_float16 if isinstance(node.op, Lookup) and node.source.element.is_float else None
+        if isinstance(gate, Gate) and (layer := _feeding(network, node)) and isinstance(layer.op, Weighted):
+            is_depthwise = isinstance(layer.op, Conv2D) and layer.op.depthwise
+            if len(layer.inputs) == 1 and not (layer.op.activation or is_depthwise):
+                fused = with_epilogue(layer, node, replace(layer.op, gate=gate))
+                changes |= {layer: [], node: [replace(fused, detachable=node.origins)]}
+    return network.replaced(changes)
+
+
+def _feeding(network: Network, node: Node) -> Node | None:
+    """Return the node that makes this one's source, if nothing else reads that."""
+    return network.producers.get(node.source) if network.only_readers(node.source) == [node] else None
+
+
+def with_epilogue(layer: Node, reader: Node, op: Weighted, *strategies: Strategy) -> Node:
     """Return the node in which `op` computes both a layer and its reader."""
     inputs = (layer.source, *(value for value in reader.inputs if value is not layer.output))
-    return _merged(layer, reader, Node(op, inputs, reader.outputs, (), FUSED_BOUND), strategy)
+    return _merged(layer, reader, Node(op, inputs, reader.outputs, (), FUSED_BOUND), *strategies)
 
 
 def _with_addition(layer: Node, op: Weighted, add: Node, binary: Binary) -> Weighted | None:

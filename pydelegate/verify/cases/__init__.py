@@ -226,6 +226,7 @@ CASES_BY_STRATEGY: dict[str, tuple[Case, ...]] = {
         Case("kernels on several cores, with a barrier", "uint8", graphs.layers_with_a_barrier, RKNPU_CORES),
     ),
     "in-place-concatenation": (Case("concatenate in place", "int8", graphs.concatenation_in_place),),
+    "convolved-twice": (Case("float16 convolution with SiLU", "float32", graphs.convolution_and_silu),),
     "passes-by-scale": (Case("convolution in passes by scale", "int8", graphs.scales_far_apart),),
     "host-head": (Case("distances decoded on the host", "int8", graphs.expected_values),),
     "host-detection": (Case("detections picked on the host", "uint8", graphs.detection),),

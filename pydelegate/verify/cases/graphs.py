@@ -213,6 +213,11 @@ def silu(b: GraphBuilder) -> Tensor:
     return b.node("MUL", [x, b.node("LOGISTIC", [x], b.value(scale=1 / 256, zero=-128))], b.value())
 
 
+def convolution_and_silu(b: GraphBuilder) -> Tensor:
+    y = b.convolve(b.value(), 32, 1)
+    return b.node("MUL", [y, b.node("LOGISTIC", [y], b.value())], b.value())
+
+
 def pad_and_convolution(b: GraphBuilder) -> Tensor:
     padded = b.node("PAD", [b.value(), b.integers([[0, 0], [1, 0], [0, 1], [0, 0]])], b.value((1, 11, 11, 32)))
     return b.convolve(padded, stride=2, same_padding=False)
