@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pydelegate.compiler.ir.layers import Conv, Elementwise, Layer, MaxPool, PostOps, Weights
+from pydelegate.compiler.ir.layers import Conv, Elementwise, Layer, MaxPool, PostOps, Unpool, Weights
 from pydelegate.compiler.ir.views import Pair, View
 from pydelegate.compiler.ir.weights import weight_bytes
 from pydelegate.compiler.target import Target
@@ -107,6 +107,9 @@ def layer_ms(layer: Layer, target: Target, portion: Portion | None = None, cores
         if layer.output.column_pitch > 1:  # a task that interleaves its pixels writes only one group of surfaces
             tasks = larger(tasks, ceil_div(portion.channels, DEPTHWISE_GROUP_ATOMS * layer.output.lanes))
         portion = portion._replace(tasks=tasks)
+    elif isinstance(layer, Unpool):  # a band of rows leaves gaps between the surfaces, which then take a task each
+        has_gaps = (portion.source_pixels < layer.source.pixels) | (not layer.is_one_image)
+        portion = portion._replace(tasks=1 + has_gaps * (ceil_div(portion.channels, layer.output.lanes) - 1))
     return tasks_ms(layer, portion, target, cores)
 
 

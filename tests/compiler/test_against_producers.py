@@ -118,8 +118,8 @@ FIELDS = [
     ),
     Difference(
         "vendor/resize_nearest2",
-        "unpooling_en kernel_* size_e_* in_precision *channel* height* width* notch_addr_* dst_surf_stride surf_add",
-        "We copy with notches, and do not unpool.",
+        "height height_wdma surf_add",
+        "We unpool all surfaces as the rows of one.",
     ),
     Difference("vendor/resize_bilinear2", "group_line_off line_stride surf_stride", "Whole rows need no window mode."),
     Difference("vendor/resize_bilinear2", "ow_op pad_value", "Our weights need no offset, and nothing is padded."),
@@ -140,7 +140,7 @@ FIELDS = [
 
 # Where our tasks are of other kinds, or in another number.
 SEQUENCES = {
-    "vendor/resize_nearest2": "The vendor unpools each surface; our copies take all surfaces at once.",
+    "vendor/resize_nearest2": "The vendor unpools each surface; our one task takes them all.",
     "mesa/*224x224x3*": "On rocket an RGB image comes in blocks of 2x2 pixels, which fit one task.",
     "vendor/*_3core": "One core takes the whole layer.",
     "vendor/avgpool_*": "Averages are depthwise convolutions, which rocket can run too, and which leave out padding.",

@@ -20,7 +20,7 @@ COUNTS = {
     "ad01_int8": ((0, 0, 0), (0, 0, 0)),
     "deeplabv3_mnv2_dm05_pascal_quant": ((2, 114, 3768), (1, 125, 3669)),
     "ds_cnn_s_quantized_int16": ((1, 18, 41), (1, 21, 44)),
-    "efficientdet_tflite_lite0_int8_v1": ((4, 111, 3363), (1, 315, 3594)),
+    "efficientdet_tflite_lite0_int8_v1": ((4, 111, 3363), (1, 294, 3568)),
     "face_detection_short_range": ((0, 0, 0), (1, 69, 671)),
     "keras_lstm_mnist_ptq": ((0, 0, 0), (0, 0, 0)),
     "kws_ref_model": ((0, 0, 0), (0, 0, 0)),
@@ -36,7 +36,7 @@ COUNTS = {
     "ssdlite_mobiledet_coco_qat_postprocess": ((1, 112, 2861), (1, 113, 2860)),
     "tf2_mobilenet_v2_1.0_224_ptq": ((1, 64, 1174), (1, 65, 1180)),
     "vww_96_int8": ((0, 0, 0), (1, 29, 68)),
-    "yolo-fastest_192_face_v4": ((0, 0, 0), (1, 101, 502)),
+    "yolo-fastest_192_face_v4": ((0, 0, 0), (1, 98, 501)),
 }
 
 

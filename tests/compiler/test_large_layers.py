@@ -160,3 +160,20 @@ def test_only_rknpu_gets_pooling_tasks():
     rocket, rknpu = (computing_tasks(assert_matches_reference(model, 0, target=target)) for target in TARGETS)
     assert Enable.POOLING not in {task.enable for task in rocket}
     assert [task.enable for task in rknpu] == [Enable.POOLING] * 2
+
+
+@pytest.mark.parametrize(
+    ("shape", "size", "tasks"),
+    [
+        ((1, 20, 20, 250), (40, 40), 1),
+        ((2, 6, 10, 40), (24, 40), 2),
+        ((1, 5, 5, 20), (10, 10), 2),  # its surfaces are padded
+        ((1, 2, 2, 64), (3, 3), 2),  # with a copy that crops it
+        ((1, 600, 2, 128), (1200, 4), 2),
+    ],
+)
+def test_a_nearest_resize_takes_a_task_for_each_doubling(shape, size, tasks):
+    net = Net(0)
+    model = net.build(net.resize("RESIZE_NEAREST_NEIGHBOR", net.input(shape), size))
+    found = computing_tasks(assert_matches_reference(model, 0, target="rocket"))
+    assert len(found) == tasks and all("unpooling" in task.strategies for task in found)

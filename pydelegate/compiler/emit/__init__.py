@@ -8,11 +8,11 @@ import numpy as np
 
 from pydelegate.compiler.emit.constants import Constants
 from pydelegate.compiler.emit.convolution import emit_convolution
-from pydelegate.compiler.emit.dpu import append_table, emit_elementwise, emit_transpose
+from pydelegate.compiler.emit.dpu import append_table, emit_elementwise, emit_transpose, emit_unpool
 from pydelegate.compiler.emit.pooling import emit_max_pool
 from pydelegate.compiler.emit.task import TaskWriter
 from pydelegate.compiler.ir.access import table_of
-from pydelegate.compiler.ir.layers import BlockTranspose, Conv, Elementwise, Layer, MaxPool, ScheduledTask, Slot
+from pydelegate.compiler.ir.layers import BlockTranspose, Conv, Elementwise, Layer, MaxPool, ScheduledTask, Slot, Unpool
 from pydelegate.compiler.ir.views import Storage, View
 from pydelegate.compiler.passes.allocate import MemoryMap
 from pydelegate.compiler.refusals import Blame
@@ -67,6 +67,8 @@ def _emit_task(layer: Layer, constants: Constants, target: Target) -> TaskWriter
         return emit_convolution(layer, constants, target.chip)
     if isinstance(layer, BlockTranspose):
         return emit_transpose(layer, constants)
+    if isinstance(layer, Unpool):
+        return emit_unpool(layer, constants)
     if isinstance(layer, MaxPool):
         return emit_max_pool(layer, constants.memory)
     return emit_elementwise(layer, constants)

@@ -6,12 +6,12 @@ from numpy.typing import NDArray
 from pydelegate.compiler.emit.arithmetic import emit_post_ops, has_channel_scales, negative_shift
 from pydelegate.compiler.emit.constants import Constants
 from pydelegate.compiler.emit.task import TaskWriter
-from pydelegate.compiler.ir.layers import BlockTranspose, Conv, Elementwise
+from pydelegate.compiler.ir.layers import BlockTranspose, Conv, Elementwise, Unpool
 from pydelegate.compiler.ir.views import View
 from pydelegate.compiler.ir.weights import real_channels
 from pydelegate.npu.commands import VALUE_SHIFT, Enable, write
 from pydelegate.npu.description import TABLE_ENTRIES, Combine
-from pydelegate.npu.elements import INT16
+from pydelegate.npu.elements import INT8, INT16
 from pydelegate.npu.groups import DENSE_GROUP_ATOMS, DEPTHWISE_GROUP_ATOMS
 from pydelegate.npu.modes import (
     LONGEST_BURST,
@@ -71,6 +71,24 @@ def emit_transpose(layer: BlockTranspose, constants: Constants) -> TaskWriter:
     notch = (output.surface if is_16_bits else TRANSPOSE_GROUP) - 1
     task.write(DPU.DATA_CUBE_NOTCH_ADDR, notch_addr_0=notch, notch_addr_1=notch)
     task.write(DPU.SURFACE_ADD, surf_add=output.surface * (2 if is_16_bits else 1))
+    return task
+
+
+def emit_unpool(layer: Unpool, constants: Constants) -> TaskWriter:
+    """Emit a doubling of one surface. The two copies of each row leave the DPU as two surfaces, a row apart."""
+    source, output = layer.source.as_type(INT8), layer.output.as_type(INT8)
+    even_rows = output.every_nth_row(0, layer.FACTOR)._replace(surface=output.line)
+    task, repeats = emit_elementwise(Elementwise.copy(source, even_rows), constants), layer.FACTOR - 1
+    # As in the vendor's streams, an atom is fetched as eight 16-bit channels.
+    task.write(DPU.DATA_FORMAT, in_precision=INT16.precision)
+    task.write(DPU_RDMA.FEATURE_MODE_CFG, flying_mode=1, burst_len=LONGEST_BURST, in_precision=INT16.precision)
+    task.write(DPU_RDMA.DATA_CUBE_CHANNEL, channel=INT16.lanes - 1)
+    task.write(DPU_RDMA.DATA_CUBE_WIDTH, width=source.width - 1)
+    window = dict.fromkeys(("kernel_width", "kernel_height", "kernel_stride_width", "kernel_stride_height"), repeats)
+    task.write(DPU_RDMA.SRC_DMA_CFG, unpooling_en=1, **window)
+    task.write(DPU_RDMA.SURF_NOTCH)
+    task.write(DPU.BS_OW_CFG, od_bypass=1, size_e_0=repeats, size_e_1=repeats, size_e_2=repeats)
+    task.write(DPU.SURFACE_ADD, surf_add=output.pixels)
     return task
 
 

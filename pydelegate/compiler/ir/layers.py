@@ -1,7 +1,7 @@
 """What lowering makes and tiling splits: work for one of the NPU's pipelines."""
 
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -161,7 +161,22 @@ class BlockTranspose:
     output: View
 
 
-Layer = Conv | Elementwise | MaxPool | BlockTranspose
+@dataclass(frozen=True)
+class Unpool:
+    """Repeats each pixel twice along its row, and each row twice. A task takes one surface."""
+
+    source: View
+    output: View
+
+    FACTOR: ClassVar = 2  # the one that captures show
+
+    @property
+    def is_one_image(self) -> bool:
+        """Whether each surface follows the one before with no gap, so that all can pass for the rows of one."""
+        return all(view.is_dense and view.surface == view.pixels for view in (self.source, self.output))
+
+
+Layer = Conv | Elementwise | MaxPool | BlockTranspose | Unpool
 
 
 class Slot(NamedTuple):

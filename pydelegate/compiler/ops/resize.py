@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from pydelegate.compiler.ir.layers import Conv
+from pydelegate.compiler.ir.layers import Conv, Unpool
 from pydelegate.compiler.ir.layout import Order
 from pydelegate.compiler.ir.network import Node, Operator
 from pydelegate.compiler.ir.values import Floats, Image, Quant, Value
@@ -33,6 +33,13 @@ REPEATING_COPIES = Strategy(
     "One strided copy for each place in the pattern of a nearest resize.",
     Proof.VENDOR,
     "The vendor's copies with read and write notches.",
+)
+UNPOOLING = Strategy(
+    "unpooling",
+    "The DPU repeats each pixel and each row of a nearest resize by 2, with all surfaces as the rows of one.",
+    Proof.VENDOR,
+    "The vendor's nearest resize, which takes one surface at a time.",
+    otherwise="repeating-copies",
 )
 INTERLEAVED = Strategy(
     "interleaved-pixels",
@@ -116,9 +123,31 @@ class Resize(Operator):
 
     def _nearest(self, builder: Builder, source: View, before: Image, after: Image) -> View:
         rows, columns = map(self._nearest_indices, before.size, after.size)
-        with builder.using(REPEATING_COPIES):
-            wider = _gather(builder, source, before.width, columns, 1)
-            return _gather(builder, wider, before.height, rows, after.width)
+
+        def by_copies() -> View:
+            with builder.using(REPEATING_COPIES):
+                wider = _gather(builder, source, before.width, columns, 1)
+                return _gather(builder, wider, before.height, rows, after.width)
+
+        factor = max(int(np.count_nonzero(columns == 0)), 1)
+        repeats = all(np.array_equal(indices, np.arange(len(indices)) // factor) for indices in (rows, columns))
+        is_whole = after.size == (factor * before.height, factor * before.width)
+        fits = factor * before.width <= min(builder.chip.max_dpu_size, builder.chip.max_notch)
+        doubles = factor > 1 and factor.bit_count() == 1 and repeats and (is_whole or before.batch == 1)
+        if doubles and fits and builder.allows(UNPOOLING):
+            return builder.cheapest(by_copies, lambda: _unpooled(builder, source, factor, after))
+        return by_copies()
+
+
+def _unpooled(builder: Builder, source: View, factor: int, after: Image) -> View:
+    """Resize by a power of two, and cut off the last rows and columns if the result has fewer."""
+    with builder.using(UNPOOLING):
+        for _ in range(factor.bit_length() - 1):
+            doubled = new_view(2 * source.height, 2 * source.width, source.channels, source.element)
+            builder.add(Unpool(source, doubled))
+            source = doubled
+        wanted = source.window(0, 0, after.batch * after.height, after.width)
+        return source if wanted == source else copied(builder, wanted)
 
 
 def _gather(builder: Builder, source: View, size: int, indices: NDArray[np.intp], block: int) -> View:
@@ -185,8 +214,9 @@ SUPPORTS = (
         ("RESIZE_NEAREST_NEIGHBOR",),
         _read,
         0,
-        "Strided copies, first along the rows and then down the columns.",
-        (REPEATING_COPIES,),
+        "By a power of two, one task for each doubling. Otherwise strided copies, along the rows and then down the "
+        "columns.",
+        (UNPOOLING, REPEATING_COPIES),
         (FEW_PIECES,),
     ),
     Support(

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from pydelegate.compiler.ir.layers import Conv, Elementwise, Layer, MaxPool, PostOps
+from pydelegate.compiler.ir.layers import Conv, Elementwise, Layer, MaxPool, PostOps, Unpool
 from pydelegate.compiler.ir.views import View
 from pydelegate.npu.alignment import ceil_div
 
@@ -32,6 +32,8 @@ class Sweep(NamedTuple):
             )
         if isinstance(layer, MaxPool):
             return cls(*sizes, layer.kernel[axis], layer.stride[axis], layer.padding[axis])
+        if isinstance(layer, Unpool):  # as a transposed convolution whose kernel is all ones
+            return cls(*sizes, layer.FACTOR, 1, layer.FACTOR - 1, layer.FACTOR)
         return cls(*sizes)
 
     def whole(self) -> "Band":

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import replace
 
-from pydelegate.compiler.ir.layers import Conv, Elementwise, Layer, ScheduledTask
+from pydelegate.compiler.ir.layers import Conv, Elementwise, Layer, ScheduledTask, Unpool
 from pydelegate.compiler.ir.views import Pair
 from pydelegate.compiler.modes import MAX_SHOWN_STRIDE, modes_of
 from pydelegate.compiler.passes.cut import COLUMNS, ROWS, Band, Sweep, cut
@@ -45,6 +45,7 @@ STRATEGIES = (ROW_TILES, STREAMED_WEIGHTS, COLUMN_TILES, KERNEL_TILES)
 
 def tile(layers: Sequence[ScheduledTask], target: Target) -> list[ScheduledTask]:
     """Cut each layer into tasks. All are counted before any is made, so that too many are refused at once."""
+    layers = [each._replace(layer=_stacked(each.layer)) if isinstance(each.layer, Unpool) else each for each in layers]
     blame, known, plans = Blame(), dict[Hashable, list[Split]](), list[list[Split]]()
     counts: Counter[tuple[int, ...]] = Counter()
     for each in layers:
@@ -72,6 +73,8 @@ def _splits(layer: Layer, known: dict[Hashable, list[Split]], target: Target) ->
     """Return a split for each group of the layer's channels. `known` keeps the searches for convolutions."""
     if isinstance(layer, Elementwise):
         return _elementwise_splits(layer, target.chip)
+    if isinstance(layer, Unpool):
+        return _unpool_splits(layer, target.chip)
     if not isinstance(layer, Conv):  # lowering makes the other kinds only where they fit
         return [Split(layer.output.channels, [Sweep.of(layer, ROWS).whole()], [Sweep.of(layer, COLUMNS).whole()])]
     if (key := shape_key(layer)) not in known:
@@ -98,6 +101,24 @@ def _elementwise_splits(layer: Elementwise, chip: Chip) -> list[Split]:
         for axis, size in enumerate((height, width))
     )
     return [Split(len(part), rows, columns) for part in _chunks(output.channels, channels)]
+
+
+def _stacked(layer: Unpool) -> Unpool:
+    """Take the surfaces for more rows of one, if they lie back to back."""
+    if not layer.is_one_image:
+        return layer
+    source, output = (
+        view._replace(height=view.atoms * view.height, channels=view.lanes, line=view.width)
+        for view in (layer.source, layer.output)
+    )
+    return Unpool(source, output)
+
+
+def _unpool_splits(layer: Unpool, chip: Chip) -> list[Split]:
+    output, rows = layer.output, Sweep.of(layer, ROWS)
+    height = min(chip.max_dpu_size, chip.max_task_atoms // output.width) // layer.FACTOR * layer.FACTOR
+    bands = [rows.band(part) for part in _chunks(output.height, height)]
+    return [Split(output.lanes, bands, [Sweep.of(layer, COLUMNS).whole()])] * output.atoms
 
 
 def _chunks(total: int, size: int) -> list[range]:

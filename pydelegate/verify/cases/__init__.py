@@ -203,7 +203,8 @@ CASES_BY_STRATEGY: dict[str, tuple[Case, ...]] = {
     "halving": (
         Case("maximum over rows", "int8", graphs.unary("REDUCE_MAX", (1, 10, 32), [1], source=(1, 3, 10, 32))),
     ),
-    "repeating-copies": (Case("nearest resize by 4", "int8", graphs.resize("RESIZE_NEAREST_NEIGHBOR", 40)),),
+    "repeating-copies": (Case("nearest resize by 3", "int8", graphs.resize("RESIZE_NEAREST_NEIGHBOR", 30)),),
+    "unpooling": (Case("nearest resize by 2", "int8", graphs.resize("RESIZE_NEAREST_NEIGHBOR", 20)),),
     "interleaved-pixels": (
         Case("bilinear resize", "int8", graphs.resize("RESIZE_BILINEAR", 20, half_pixel_centers=True)),
     ),
