@@ -52,6 +52,12 @@ def test_compare_holds_each_int16_layer_to_its_bound(name, tmp_path):
     assert report.passed and all(layer.isolated for layer in report.layers)
 
 
+def test_compare_ignores_a_biass_own_scale_as_tflite_does(tmp_path):
+    net, result = network("silu", 4)
+    net.model.operations[-1].inputs[2].scale *= 3
+    assert compare(saved(tmp_path, net, result), options=OPTIONS | {"fp16": "1"}, samples=1).passed
+
+
 def test_conversions_at_the_edges_saturate_and_round():
     net = Net(0, "float32")
     floats = net.input((1, 8, 8, 12))

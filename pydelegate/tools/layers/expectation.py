@@ -5,13 +5,14 @@ float's step is 1/1024 of its terms' size, or what rounding the operands to half
 """
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
 from pydelegate.graph import Operation, Tensor
 from pydelegate.tensor_error import HALF_STEP
-from pydelegate.tools.layers.arithmetic import BLENDS, FUNCTIONS, PRODUCTS, Array, activated, real, stored
+from pydelegate.tools.layers.arithmetic import BLENDS, FUNCTIONS, PRODUCTS, Array, activated, parts, real, stored
 
 TensorReader = Callable[[Tensor], Array]  # gives the reference's values
 
@@ -39,7 +40,7 @@ def expect(operations: Sequence[Operation], result: Tensor, read: TensorReader, 
         return Expectation(read(result), None)
     dtype = np.float64 if exact else np.float32
     with np.errstate(all="ignore"):
-        chain = _Chain(operations, lambda tensor: real(tensor, read(tensor), dtype))
+        chain = _Chain(operations, _as_reals(operations, read, dtype))
         values = stored(result, chain.value(result)) if exact else read(result)
         if not has_floats:
             return Expectation(values, None)
@@ -51,7 +52,17 @@ def expect(operations: Sequence[Operation], result: Tensor, read: TensorReader, 
 
 def exact_result(operations: Sequence[Operation], result: Tensor, read: TensorReader) -> Array:
     with np.errstate(all="ignore"):
-        return stored(result, _Chain(operations, lambda tensor: real(tensor, read(tensor), np.float64)).value(result))
+        return stored(result, _Chain(operations, _as_reals(operations, read, np.float64)).value(result))
+
+
+def _as_reals(operations: Sequence[Operation], read: TensorReader, dtype: type) -> TensorReader:
+    """Return a reader of real values. TFLite counts an integer bias in units of the sums, whatever its own scale."""
+    biases = {}
+    for source, weights, bias in (parts(op, op.inputs) for op in operations if op.op in PRODUCTS):
+        if bias and bias.dtype in ("int32", "int64") and source.scales.size and weights.scales.size:
+            units = source.scales[0] * weights.scales
+            biases[bias] = replace(bias, scales=units, zero_points=np.zeros(1, int), quantized_axis=0)
+    return lambda tensor: real(biases.get(tensor, tensor), read(tensor), dtype)
 
 
 class _Chain:
