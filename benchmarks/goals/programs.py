@@ -28,8 +28,9 @@ _NETWORKS = (
     ("EfficientDet-Lite0", _EFFICIENTDET, _EFFICIENTDET, 0.66, 0.66),
     ("YOLOv8n", "yolov8n_640_int8", "yolov8n_zoo", 0.67, 0.58),
     ("YOLO11n", "yolo11n_640_int8", "yolo11n_zoo", 0.65, 0.52),
-    ("DeiT-tiny", "deit_tiny_int8", "deit_tiny", 0.68, 0.5),
+    ("DeiT-tiny", "deit_tiny_int8", "deit_tiny", 0.51, 0.5),
 )
+_WHISPER_MS = 110  # we have no program of Rockchip's for it
 
 
 def _ours(model: str, target: KernelDriver) -> Estimate:
@@ -46,6 +47,9 @@ def measure(setup: Setup) -> Iterator[Row | Unmeasured]:
     for name, model, program, limit, goal in _NETWORKS:
         ours = _ours(model, KernelDriver.RKNPU)
         yield Row(f"{name} on rknpu", ours.ms, "Rockchip", vendor_estimate(program).ms, "ms", limit, goal)
+
+    whisper = _ours("whisper_tiny_encoder_int8", KernelDriver.RKNPU)
+    yield Row("Whisper's encoder on rknpu", whisper.ms, "the goal", _WHISPER_MS, "ms", 1.02, 1)
 
     ours, vendor = _ours(_V2_INT8, KernelDriver.RKNPU), vendor_estimate("mobilenet_v2")
     name = "MobileNetV2 int8 on rknpu"

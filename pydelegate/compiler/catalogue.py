@@ -2,7 +2,7 @@
 
 from pydelegate.compiler import modes
 from pydelegate.compiler.lower import basics, float16, functions, moves, rows
-from pydelegate.compiler.ops import SUPPORTS
+from pydelegate.compiler.ops import SUPPORTS, attention
 from pydelegate.compiler.passes import allocate, legalise, reuse, row_bands, row_pairs, schedule, tile
 from pydelegate.compiler.rewrites import decompositions, fusion, host_nodes, tables
 
@@ -15,6 +15,7 @@ _SHARED = (
     float16,
     rows,
     functions,
+    attention,
     decompositions,
     fusion,
     tables,

@@ -13,21 +13,33 @@ from pydelegate.compiler.passes.heads import fold_heads
 from pydelegate.compiler.passes.jobs import cut_into_jobs
 from pydelegate.compiler.passes.legalise import legalise
 from pydelegate.compiler.passes.lowering import Lowered, lower
+from pydelegate.compiler.passes.pair_tables import pair_tables
 from pydelegate.compiler.passes.reuse import keep_weights
 from pydelegate.compiler.passes.schedule import schedule
 from pydelegate.compiler.passes.thin import fill_thin_layers
 from pydelegate.compiler.passes.tile import tile
 from pydelegate.compiler.refusals import refusal_for
+from pydelegate.compiler.rewrites.attention import fuse_attention
 from pydelegate.compiler.rewrites.decompositions import cut_patches
 from pydelegate.compiler.rewrites.fusion import fold_pads, fuse_additions, fuse_gates, fuse_silu
 from pydelegate.compiler.rewrites.images import choose_image_forms
+from pydelegate.compiler.rewrites.live_rows import drop_dead_rows
 from pydelegate.compiler.rewrites.saturation import saturate_int16
 from pydelegate.compiler.rewrites.tables import choose_tables
 from pydelegate.compiler.settings import Settings
 from pydelegate.compiler.target import Target
 from pydelegate.program import Program
 
-_REWRITES = (cut_patches, fuse_silu, saturate_int16, fold_pads, fuse_additions, choose_tables, fuse_gates)
+_REWRITES = (
+    fuse_attention,
+    cut_patches,
+    fuse_silu,
+    saturate_int16,
+    fold_pads,
+    fuse_additions,
+    choose_tables,
+    fuse_gates,
+)
 
 
 class Prepared(NamedTuple):
@@ -48,8 +60,9 @@ def prepare(network: Network, target: Target, fp16: bool) -> Prepared:
     for rewrite in _REWRITES:
         network = rewrite(network, target)
     network, edges = fold_heads(network, target, fp16)
+    edges = replace(edges, core=drop_dead_rows(edges.core))
     lowered = lower(edges, choose_image_forms(edges.core, target), target)
-    return Prepared(network, lowered, legalise(lowered.layers, target))
+    return Prepared(network, lowered, legalise(pair_tables(lowered.layers, target), target))
 
 
 def finish(prepared: Prepared, target: Target, cores: int) -> Program:

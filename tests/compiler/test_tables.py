@@ -7,6 +7,7 @@ import pytest
 
 from pydelegate.compiler import plan_graph
 from pydelegate.compiler.ops.weighted import Weighted
+from pydelegate.compiler.quantize.tables import TableUse
 from pydelegate.compiler.rewrites.tables import FUSED_TABLE, SHARED_TABLE
 from pydelegate.host.runtime import OpResolverType
 from synthetic.nets import NONE, RELU6, Net
@@ -97,11 +98,28 @@ def test_twelve_silu_layers_at_fine_scales_upload_at_most_three_tables(scales, z
     assert plan.refusals == {} and uploads(plan) <= 3
 
 
+def test_a_shared_table_at_fine_scales_still_clamps_the_convolution_from_below():
+    net = Net(0, "int8")
+    x, sums = net.input((1, 12, 12, 64)), []
+    for zero in (-100, -90):  # so that many sums lie below the range, where the function is still steep
+        sums.append(net.conv(x, 64, (1, 1), scale=0.01, zero=zero, spread=4))
+    results = [net.silu(each) for each in sums]
+    for result in results:
+        result.scale, result.zero_point = 0.01, -100
+    model = net.build(*(net.pool("MAX_POOL_2D", result, (1, 2), same=True) for result in results))
+    (ours, plan), cpu = delegated(model, policy="all", target="rknpu"), interpreter_for(model)
+    fused = [task for task in computing_tasks(plan) if FUSED_TABLE.name in task.strategies and not task.loads_table]
+    assert uploads(plan) == 1 and len(fused) == 2
+    assert_close(invoke(ours, noise(cpu)), invoke(cpu, noise(cpu)), 2)
+
+
 def test_a_function_runs_apart_only_where_that_is_cheaper_than_an_upload(monkeypatch):
     def fused_tasks(size):
         plan = delegated(silu_chain(3, size, (0.01, 0.005), -70), policy="all", target="rknpu")[1]
         return {FUSED_TABLE.name in task.strategies for task in computing_tasks(plan)}
 
+    assert fused_tasks(8) == {True}
+    monkeypatch.setattr(TableUse, "clamped_below", lambda _: None)  # as where a layer's sums are too coarse for it
     assert (fused_tasks(8), fused_tasks(120)) == ({False}, {True})
     retarget(monkeypatch, table_upload_ms=0)
     assert fused_tasks(20) == {True}

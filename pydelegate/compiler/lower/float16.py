@@ -105,9 +105,15 @@ def dequantized(layers: LayerList, source: View, quant: Quant) -> View:
 def narrowed(layers: LayerList, source: View, scale: float, after: float | NDArray[np.float32]) -> View:
     """Round x·scale + after to the nearest 8-bit integer."""
     output = new_view(source.height, source.width, source.channels, INT8)
+    narrow_into(layers, source, output, scale, after)
+    return output
+
+
+def narrow_into(
+    layers: LayerList, source: View, output: View, scale: float, after: float | NDArray[np.float32]
+) -> None:
     whole = output.as_type(INT8)
     layers.add(Elementwise(source._replace(channels=whole.channels), whole, linear(scale, after=after)), NARROWING)
-    return output
 
 
 def mixed(layers: LayerList, source: View, matrix: NDArray[Any], post: PostOps) -> View:

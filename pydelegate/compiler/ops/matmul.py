@@ -42,28 +42,52 @@ COMPUTED_BIAS = Strategy(
 )
 
 
-class _Matrices(NamedTuple):
+class Matrices(NamedTuple):
     """A value taken for a stack of matrices, whose rows are summed along."""
 
     value: Value
     shape: tuple[int, int, int]
     summed: int  # the axis
+    indices: tuple[int, ...]  # the matrix that each of the products takes
 
     @property
     def kept(self) -> int:
         return 3 - self.summed
 
+    @property
+    def rows(self) -> int:
+        return self.shape[self.kept]
+
+    @property
+    def depth(self) -> int:
+        return self.shape[self.summed]
+
+    @property
+    def is_broadcast(self) -> bool:
+        return len(self.indices) > self.shape[0]
+
     def lanes(self, builder: Builder) -> tuple[int, ...]:
         return builder.natural_order(self.value, self.shape).lanes
 
+    def is_side_by_side(self, builder: Builder) -> bool:
+        """Tell whether the matrices now share their pixels, each with whole atoms of the channels."""
+        return {0, self.summed} <= set(self.lanes(builder)) and self.depth % self.value.element.lanes == 0
+
+    def side_by_side(self, builder: Builder) -> View:
+        return builder.arranged(self.value, Order((self.kept,), (0, self.summed)), self.shape)
+
+    def stacked(self, builder: Builder) -> View:
+        """Return a view in which each matrix is one row of pixels."""
+        return builder.arranged(self.value, Order((0, self.kept), (self.summed,)), self.shape)
+
     def matrices(self, builder: Builder, spare: int | None = None) -> list[View]:
         """Return a view of each matrix. With `spare`, the lanes past each row's end hold that."""
-        count, rows, depth = self.shape[0], self.shape[self.kept], self.shape[self.summed]
+        count, rows, depth = self.shape[0], self.rows, self.depth
         # Heads that lie side by side in the lanes stay there, and so do those that are about to be transposed.
-        if 0 in self.lanes(builder) and self.summed in self.lanes(builder) and depth % self.value.element.lanes == 0:
-            view = builder.arranged(self.value, Order((self.kept,), (0, self.summed)), self.shape)
+        if self.is_side_by_side(builder):
+            view = self.side_by_side(builder)
             return [view.channel_range(index * depth, depth) for index in range(count)]
-        view = builder.arranged(self.value, Order((0, self.kept), (self.summed,)), self.shape)
+        view = self.stacked(builder)
         if spare is not None and depth % view.lanes:
             fill_spare_lanes(builder, view := copied(builder, view), spare)
         return view.reshaped(count, rows).items(count)
@@ -76,21 +100,22 @@ class Product(Operator):
     bias: NDArray[Any] | None = None
     activation: Activation = Activation.NONE
 
+    def operands(self, node: Node) -> list[Matrices]:
+        batch, operands = np.broadcast_shapes(*(shape[:-2] for shape in self.shapes)), []
+        for value, (*stack, rows, columns), axis in zip(node.inputs, self.shapes, self.summed, strict=True):
+            indices = np.broadcast_to(np.arange(math.prod(stack)).reshape(stack), batch).ravel().tolist()
+            operands.append(Matrices(value, (math.prod(stack), rows, columns), axis % 3, tuple(indices)))
+        return operands
+
     def lower(self, builder: Builder, node: Node) -> None:
-        first, second = (
-            _Matrices(value, (math.prod(shape[:-2]), shape[-2], shape[-1]), axis % 3)
-            for value, shape, axis in zip(node.inputs, self.shapes, self.summed, strict=True)
-        )
-        batch = np.broadcast_shapes(*(shape[:-2] for shape in self.shapes))
-        indices = [
-            np.broadcast_to(np.arange(math.prod(s[:-2])).reshape(s[:-2]), batch).ravel().tolist() for s in self.shapes
-        ]
+        first, second = self.operands(node)
         if second.shape[0] == 1 and first.summed == 2:  # one matrix serves all, so their rows are one matrix too
-            first, indices = first._replace(shape=(1, first.shape[0] * first.shape[1], first.shape[2])), [[0], [0]]
-        shape, axes = (len(indices[0]), first.shape[first.kept], second.shape[second.kept]), (1, 2)
+            first = first._replace(shape=(1, first.shape[0] * first.rows, first.depth), indices=(0,))
+            second = second._replace(indices=(0,))
+        shape, axes = (len(first.indices), first.rows, second.rows), (1, 2)
         # The weights are copied in any case, so they are the operand that would otherwise have to be transposed.
         if self.bias is None and first.summed not in first.lanes(builder) and second.summed in second.lanes(builder):
-            first, second, indices, axes = second, first, indices[::-1], axes[::-1]
+            first, second, axes = second, first, axes[::-1]
         # Results of heads that came side by side go side by side, where the layer after attention wants them.
         beside = {0, second.kept} <= set(second.lanes(builder)) and shape[axes[1]] % node.output.element.lanes == 0
         order = Order(axes[:1], (0, axes[1])) if beside else Order((0, axes[0]), axes[1:])
@@ -107,7 +132,7 @@ class Product(Operator):
             zero = second.value.quant.zero
             weights = as_weights(builder, second.matrices(builder, zero), zero)
             posts = [self._post(builder, first.value, second.value, node.output, each) for each in weights]
-            for result, one, other in zip(results, *indices, strict=True):
+            for result, one, other in zip(results, first.indices, second.indices, strict=True):
                 whole_groups = result._replace(channels=weights[other].shape[0])
                 builder.add(Conv(features[one], whole_groups, weights[other], posts[other]))
             if output.element.is_float:

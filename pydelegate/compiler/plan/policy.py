@@ -2,9 +2,13 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import NamedTuple
 
 from pydelegate.compiler.cost import program_estimate, stage_ms
+from pydelegate.compiler.ir.network import Node
+from pydelegate.compiler.ops.attention import Block
 from pydelegate.compiler.plan import Partition, Plan
 from pydelegate.compiler.plan.grouping import group_nodes
 from pydelegate.compiler.plan.mincut import cheapest_side
@@ -78,16 +82,44 @@ def _without_losers(plan: Plan, declined: Mapping[int, Refusal], replan: Replan,
 
 
 def _best_cuts(plan: Plan, costs: _Costs) -> list[dict[int, Refusal]]:
-    """Return the sets of nodes that promise a gain if they are given back, by what each node costs in `plan`.
+    """Return the sets of nodes that promise a gain if they are given back, by what each node costs in `plan`."""
+    nodes = [node for part in plan.partitions for node in part.rewritten.nodes]
+    found = [_cuts(plan, costs.cpu_ms, costs.npu_ms, _units(nodes))]
+    # Attention falls apart without its softmax, and its products may then stay on the NPU.
+    blocks = {node: node.op.apart_ms for node in nodes if isinstance(node.op, Block)}
+    if blocks := {node: ms for node, ms in blocks.items() if _may_gain_apart(ms, plan, costs)}:
+        apart = {index: ms for times in blocks.values() for index, ms in times.items()}
+        parts = [replace(block, origins=(index,)) for block in blocks for index in block.origins]
+        units = _units([*(node for node in nodes if node not in blocks), *parts])
+        found.append(_cuts(plan, costs.cpu_ms, defaultdict(float, costs.npu_ms | apart), units))
+    best = min(found, key=lambda cuts: cuts.ms)
+    return list(best.given_back) if best.ms <= (1 - _LEAST_GAIN) * found[0].uncut_ms else []
+
+
+def _may_gain_apart(apart_ms: Mapping[int, float], plan: Plan, costs: _Costs) -> bool:
+    """Tell whether a block's nodes, each on its quicker side, would take less than the block does."""
+    quickest = sum(min(ms, costs.cpu_ms[index]) for index, ms in apart_ms.items())
+    as_one = sum(costs.npu_ms[index] for index in apart_ms)
+    return math.isfinite(sum(apart_ms.values())) and quickest + run_ms(plan.settings.target) < as_one
+
+
+class _Cuts(NamedTuple):
+    given_back: Iterator[dict[int, Refusal]]
+    ms: float  # of the whole inference, as foreseen for the first
+    uncut_ms: float
+
+
+def _cuts(plan: Plan, cpu_ms: Mapping[int, float], npu_ms: Mapping[int, float], units: list[list[int]]) -> _Cuts:
+    """Find the units that are best given back, at these times for each node.
 
     A cut cannot see what a head costs once its operands come from the CPU. So one set leaves every head to the CPU.
     """
-    graph, units = plan.graph, _units(plan)
+    graph = plan.graph
     place = {index: number for number, unit in enumerate(units) for index in unit}
-    gains = [sum(costs.npu_ms[index] - costs.cpu_ms[index] for index in unit) for unit in units]
+    gains = [sum(npu_ms[index] - cpu_ms[index] for index in unit) for unit in units]
     ties = list(_ties(plan, place, cpu := len(units)))
     partition_ms = run_ms(plan.settings.target) + stage_ms(plan.settings.target, 1)
-    nodes_ms = sum(costs.npu_ms.values()) + sum(costs.cpu_ms[index] for index in plan.refusals)
+    nodes_ms = sum(npu_ms.values()) + sum(cpu_ms[index] for index in plan.refusals)
 
     def foreseen_ms(side: Collection[int]) -> float:
         given_back = {index for number in side if number != cpu for index in units[number]}
@@ -110,12 +142,12 @@ def _best_cuts(plan: Plan, costs: _Costs) -> list[dict[int, Refusal]]:
         bolder = best_side(wanted)
         return bolder if foreseen_ms(bolder) < (1 - _LEAST_GAIN_FROM_LAYERS) * foreseen_ms(side) else side
 
-    sides = [side_with(())]
-    if foreseen_ms(sides[0]) > (1 - _LEAST_GAIN) * foreseen_ms({cpu}):
-        return []
-    if not heads <= sides[0]:
-        sides.append(side_with(heads))
-    return [{i: _why(units[number], costs) for number in sorted(side - {cpu}) for i in units[number]} for side in sides]
+    def given_back(best: frozenset[int]) -> Iterator[dict[int, Refusal]]:
+        for side in [best] if heads <= best else [best, side_with(heads)]:
+            yield {i: _why(units[number], cpu_ms, npu_ms) for number in sorted(side - {cpu}) for i in units[number]}
+
+    first = side_with(())
+    return _Cuts(given_back(first), foreseen_ms(first), foreseen_ms({cpu}))
 
 
 def _is_layer(op: Operation) -> bool:
@@ -123,10 +155,10 @@ def _is_layer(op: Operation) -> bool:
     return weights is not None and weights.data is not None and weights.size >= _FEWEST_WEIGHTS
 
 
-def _units(plan: Plan) -> list[list[int]]:
+def _units(nodes: Iterable[Node]) -> list[list[int]]:
     """Group the claimed nodes that are computed as one. Those that give constants follow their readers."""
     unit_of: dict[int, list[int]] = {}
-    for node in (node for part in plan.partitions for node in part.rewritten.nodes):
+    for node in nodes:
         for origins in (set(node.origins).difference(node.detachable), node.detachable):
             unit = sorted({other for index in origins for other in unit_of.get(index, [index])})
             unit_of.update(dict.fromkeys(unit, unit))
@@ -147,8 +179,8 @@ def _ties(plan: Plan, place: Mapping[int, int], cpu: int) -> Iterator[tuple[set[
                 yield items, crossing_ms(tensor, plan.settings.target, is_converted)
 
 
-def _why(unit: list[int], costs: _Costs) -> Refusal:
-    ours, theirs = (sum(side[index] for index in unit) for side in (costs.npu_ms, costs.cpu_ms))
+def _why(unit: list[int], cpu_ms: Mapping[int, float], npu_ms: Mapping[int, float]) -> Refusal:
+    ours, theirs = (sum(side[index] for index in unit) for side in (npu_ms, cpu_ms))
     if ours > theirs:
         return QUICKER_ON_THE_CPU.refusal(f"the NPU would take {_time(ours)}, and the CPU takes {_time(theirs)}")
     return QUICKER_ON_THE_CPU.refusal("its neighbours run on the CPU, and a trip would not pay")

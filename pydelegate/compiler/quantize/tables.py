@@ -9,7 +9,7 @@ upload. Whether that is exact enough is worked out for each layer, value by valu
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -29,6 +29,8 @@ _ENTRY_PER_STEP = 128  # and likewise an entry's 16 bits
 _STORED_VALUES = np.arange(INT8_MIN, INT8_MAX + 1, dtype=np.float64)
 _INDICES = np.arange(-TABLE_LIMIT, TABLE_LIMIT + 1, 1 << TABLE_STEP_BITS)
 _COARSEST_SHARED = 0.125  # in steps from the function: few results then round otherwise than by a table of their own
+_COARSEST_SUM = 1 / 16  # in steps; rounding a bound to such units moves few results
+_LARGEST_ADDEND = 2**30  # leaves room for the sum
 
 Function = Callable[[Floats], Floats]
 
@@ -119,7 +121,22 @@ class TableUse:
 
     @property
     def _zero(self) -> int:
-        return 0 if self.rounding else self.curve.source.zero
+        if not self.rounding:
+            return self.curve.source.zero
+        return self.curve.source.zero - self.bounds[0] if self.rounding.relu else 0
+
+    def clamped_below(self) -> "TableUse | None":
+        """Return this use with the steps counted from their lower bound, so that BS can clamp them there.
+
+        The bound moves into the whole-number addends. Returns None if those are too coarse for it, or too short.
+        """
+        if not (rounding := self.rounding) or not isinstance(rounding.addend, np.ndarray):
+            return None
+        steps = np.ldexp(np.asarray(rounding.multiplier, np.float64), -rounding.shift)  # for one unit of a sum
+        addends = rounding.addend + np.rint((self.curve.source.zero - self.bounds[0]) / steps)
+        if steps.max() > _COARSEST_SUM or np.abs(addends).max() >= _LARGEST_ADDEND:
+            return None
+        return replace(self, rounding=replace(rounding, addend=addends.astype(np.int32), relu=True))
 
     def _into(self, table: SharedTable) -> Affine:
         """Return the BN post-op that turns steps into the table's indices, and clamps them if need be."""
@@ -156,7 +173,8 @@ class TableUse:
         blur = np.abs(inputs) * abs(round(index) / index - 1) + table.per_index / 2
         near = results(np.stack([inputs - blur, inputs, inputs + blur]))
         # BN clamps only at the table's start, so a sum below TFLite's lower bound reads the entries before that bound.
-        below = results(table.inputs[table.inputs < inputs[0]] if self.rounding else inputs[:1])[:, None]
+        is_open = self.rounding and not self.rounding.relu
+        below = results(table.inputs[table.inputs < inputs[0]] if is_open else inputs[:1])[:, None]
         first = slice(kept.start, kept.start + 1)
         return all(
             curve.keeps_bound(near - less, kept) and curve.keeps_bound(below - less, first) for less in (0, count)

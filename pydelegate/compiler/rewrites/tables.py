@@ -2,7 +2,7 @@
 
 A function may run in the task of the convolution before it, or in a task of its own. It may use a table of its own, or
 one that it shares with its neighbours, which is then uploaded once. Those choices hang together: a fused function
-cannot clamp its input from below, so at fine scales it can share a table only if it runs apart.
+cannot always clamp its input from below, and at fine scales it can then share a table only if it runs apart.
 """
 
 from collections import Counter, defaultdict
@@ -20,6 +20,7 @@ from pydelegate.compiler.ir.layout import Order
 from pydelegate.compiler.ir.network import Network, Node
 from pydelegate.compiler.ir.views import new_view
 from pydelegate.compiler.ops.activations import SLOPES, STEEPEST_SLOPE, Leaky
+from pydelegate.compiler.ops.attention import PAIRED_TABLES, Block
 from pydelegate.compiler.ops.softmax import Softmax
 from pydelegate.compiler.ops.tables import TABLE, Lookup
 from pydelegate.compiler.ops.weighted import Weighted
@@ -50,7 +51,7 @@ SHARED_TABLE = Strategy(
     "shared-table",
     "Layers with one function look up in one table, which is loaded once, each with its own scales.",
     Proof.COMBINED,
-    "The vendor's attention loads one table for all its heads. Its streams clamp with BN, but not before a table.",
+    "The vendor's attention loads one table for all its heads. It clamps with BS and BN, but not before a table.",
     otherwise="A table for each layer",
 )
 STRATEGIES = (FUSED_TABLE, SHARED_TABLE)
@@ -119,7 +120,8 @@ def _sites(network: Network, target: Target) -> Iterator[_Site]:
     follows_another = False
     for node in network.nodes:
         if not (curve := _curve(node)):
-            follows_another |= isinstance(node.op, Softmax | Lookup)
+            is_unpaired = isinstance(node.op, Block) and not target.allows(PAIRED_TABLES)
+            follows_another |= is_unpaired or isinstance(node.op, Softmax | Lookup)
             continue
         layer, epilogue = network.producers.get(node.source), None
         is_alone = layer and len(layer.inputs) == 1 and network.only_readers(node.source) == [node]
@@ -158,9 +160,12 @@ def _choices_at(site: _Site, tables: list[SharedTable], target: Target) -> Itera
     yield _Option(fused is not None, fused or apart), 0  # its own table is the more exact, so it wins a tie
     if isinstance(op, Leaky) and target.allows(SLOPES) and abs(op.slopes[0]) <= STEEPEST_SLOPE:
         yield _Option(False, None), apart_ms
+    clamped = fused.clamped_below() if fused and tables else None
     for table in tables:
         if fused and fused.can_share(table):
             yield _Option(True, replace(fused, shared=table)), 0
+        elif clamped and clamped.can_share(table):
+            yield _Option(True, replace(clamped, shared=table)), 0
         elif apart and apart.can_share(table):
             yield _Option(False, replace(apart, shared=table)), apart_ms
 

@@ -13,6 +13,7 @@ from pydelegate.compiler.frontend.masks import CLOSED
 from pydelegate.compiler.ir.network import Node
 from pydelegate.compiler.ir.values import MAX_FLOAT16, Value
 from pydelegate.compiler.ops.activations import Saturate
+from pydelegate.compiler.ops.attention import Block
 from pydelegate.compiler.plan import Partition, Settings
 from pydelegate.compiler.refusals import CompileError, NodesError
 from pydelegate.driver.device import Device, LoadedProgram
@@ -20,6 +21,7 @@ from pydelegate.graph import Operation, Tensor
 from pydelegate.program import Program
 from pydelegate.tensor_error import HALF_STEP, TensorError, error_in_steps
 from pydelegate.tools.layers.arithmetic import Array
+from pydelegate.tools.layers.attention import expect_attention
 from pydelegate.tools.layers.expectation import expect
 from pydelegate.tools.layers.fused_tables import nearest_allowed
 
@@ -70,6 +72,7 @@ class CheckedLayer:
     results: list[Tensor]
     bound: int
     is_exact: bool
+    is_attention: bool
     is_written: bool  # fusion leaves its results for others to read
     program: Program | None
     note: str | None
@@ -98,7 +101,7 @@ class PartitionCheck:
                 whole = rewritten.producers[whole.source]
             origins = sorted(whole.origins)
             members = [nodes[each] for each in origins if each in nodes]
-            alone, is_exact = program(members, node.outputs), any(member.op.is_exact for member in members)
+            alone, is_exact = program(members, node.outputs), any(each.op.is_exact for each in (whole, *members))
             is_exact |= by_index[index].output.dtype == "int16"
             self.layers[index] = CheckedLayer(
                 operations=[by_index[each] for each in origins],
@@ -106,6 +109,7 @@ class PartitionCheck:
                 # A float32 node's inputs are rounded to half precision before it starts, which takes one step more.
                 bound=whole.bound + node.output.element.is_float,
                 is_exact=is_exact,
+                is_attention=isinstance(whole.op, Block),
                 is_written=node.output in rewritten.producers,
                 program=alone,
                 note=NOT_ALONE if alone is None else EXACT if is_exact else None,
@@ -163,7 +167,10 @@ class PartitionCheck:
             return expected(tensor.index) if tensor.data is None else tensor.data
 
         for tensor in layer.results:
-            values, steps = expect(layer.operations, tensor, read, layer.is_exact)
+            if layer.is_attention:
+                values, steps = expect_attention(layer.operations, tensor, read)
+            else:
+                values, steps = expect(layer.operations, tensor, read, layer.is_exact)
             # Whether an infinity in place of a larger number does harm is for the layers that read it to show.
             found = _saturated(results[tensor.index])
             if layer.is_exact:  # a norm without an epsilon has no value for a constant row

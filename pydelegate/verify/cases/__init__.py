@@ -238,6 +238,11 @@ CASES_BY_STRATEGY: dict[str, tuple[Case, ...]] = {
             "float16 softmax of one long row", "float32", graphs.unary("SOFTMAX", (1, 200), source=(1, 200), beta=3.0)
         ),
     ),
+    "attention": (
+        Case("attention", "int8", graphs.attention(2, 180)),
+        Case("attention with a bias", "int8", graphs.attention(2, 40, with_bias=True)),
+    ),
+    "paired-tables": (Case("attention and a function in one table", "int8", graphs.attention_and_two_functions),),
     "tiled-mean": (
         Case(
             "mean in tiles",

@@ -149,6 +149,28 @@ def matrix_product(first: Shape, second: Shape, adj_y: bool) -> Build:
     return build
 
 
+def attention(heads: int, tokens: int, with_bias: bool = False) -> Build:
+    """Build attention whose result is so coarse that TFLite's own roundings stay within two steps of it."""
+
+    def build(b: GraphBuilder) -> Tensor:
+        queries, keys, values = (b.value((heads, tokens, 24), 0.01) for _ in range(3))
+        square = (heads, tokens, tokens)
+        scores = b.node("BATCH_MATMUL", [queries, keys], b.value(square, 0.09), adj_x=False, adj_y=True)
+        if with_bias:
+            scores = b.node("ADD", [scores, b.constant(square, 0.01)], b.value(square, 0.09))
+        weights = b.node("SOFTMAX", [scores], b.value(square, 1 / 256, -128), beta=1.0)
+        return b.node("BATCH_MATMUL", [weights, values], b.value(values.shape), adj_x=False, adj_y=False)
+
+    return build
+
+
+def attention_and_two_functions(b: GraphBuilder) -> Tensor:
+    x = attention(2, 40, with_bias=True)(b)
+    first = b.node("HARD_SWISH", [x], b.value(x.shape, 0.03, -100))
+    second = b.node("HARD_SWISH", [first], b.value(x.shape, 0.03, -100))
+    return b.node("ADD", [first, second], b.value(x.shape, 0.06))
+
+
 def layer_norm(b: GraphBuilder) -> Tensor:
     x, rows, axis = b.value((1, 20, 44)), (1, 20, 1), b.integers([2])
     mean = b.node("MEAN", [x, axis], b.value(rows, 0.01), keep_dims=True)
