@@ -1,6 +1,7 @@
 """Whatever the manual links to exists, and so does each page that the source names."""
 
 import re
+from collections import Counter
 
 import pytest
 
@@ -46,3 +47,10 @@ def test_the_source_names_only_pages_that_exist():
     sources = [ROOT / "Makefile", *(path for folder in folders for path in (ROOT / folder).rglob("*.py"))]
     named = {name for source in sources for name in re.findall(r"\bdocs/[\w/]+\.md", source.read_text())}
     assert named and [name for name in named if not (ROOT / name).exists()] == []
+
+
+def test_the_changelog_says_each_thing_once():
+    """A merge that keeps both sides can double a whole list."""
+    text = (ROOT / "CHANGELOG.md").read_text()
+    openings = [" ".join(entry.split())[:60] for entry in re.findall(r"^- .*(?:\n  .*)*", text, re.MULTILINE)]
+    assert openings and [opening for opening, count in Counter(openings).items() if count > 1] == []
