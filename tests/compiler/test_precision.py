@@ -62,6 +62,31 @@ def test_moments_of_another_axis_do_not_cancel_in_half_precision():
     assert_near_the_cpu(pair, [noise(pair.cpu)[0] + 30], 0.01)
 
 
+def blurred(net, x):
+    result = net.conv(x, kernel=(4, 4), same=False)
+    for constant, value in zip(net.model.operations[-1].inputs[1:], (1 / 16, 0), strict=True):
+        constant.data[:] = value
+    return result
+
+
+@pytest.mark.parametrize("negated", [False, True])
+@pytest.mark.parametrize("mean", [Net.mean, blurred, lambda net, x: net.pool("AVERAGE_POOL_2D", x, (4, 4))])
+def test_moments_do_not_cancel_however_they_are_spelled(mean, negated):
+    net = Net(0, "float32")
+    x = net.input((1, 8, 8, 16))
+    second, first = mean(net, net.unary("SQUARE", x)), net.unary("SQUARE", net.unary("ABS", mean(net, x)))
+    variance = net.binary("ADD", second, net.unary("NEG", first)) if negated else net.binary("SUB", second, first)
+    pair = Pair(net.build(variance), fp16=1)
+    assert_near_the_cpu(pair, [noise(pair.cpu)[0] + 30], 0.01)
+
+
+@pytest.mark.parametrize("size", [1, 16])
+def test_a_factor_below_half_precisions_reach_stays_on_the_cpu(size):
+    net = Net(0, "float32")
+    pair = Pair(net.build(net.binary("MUL", net.input((4, 16)), net.model.constant(np.full(size, 1e-8, "f")))), fp16=1)
+    assert_near_the_cpu(pair, [noise(pair.cpu)[0] * 1e4], 0.005)
+
+
 def test_a_root_at_the_end_of_a_residual_network_leaves_the_network_on_the_npu():
     net = Net(0, "float32")
     x = net.conv(net.input((1, 8, 8, 16)), 16)

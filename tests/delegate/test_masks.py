@@ -142,6 +142,14 @@ def test_a_mask_may_be_subtracted(closed):
     check(net, net.softmax(net.binary("ADD", masked, net.input((1, 1, TOKENS)))), padding(closed))
 
 
+def test_a_mask_may_come_from_a_product():
+    net = Net(0, "float32")
+    scores, is_open = scores_of(net), net.input((1, TOKENS, 1))
+    is_closed = net.binary("SUB", net.scalar(1), net.matmul(is_open, is_open, adj_y=True))
+    masked = net.binary("ADD", scores, net.binary("MUL", is_closed, net.scalar(-1e4)))
+    check(net, net.softmax(masked), padding(-1).reshape(is_open.shape) + 1, on_cpu=["MUL", "ADD"])
+
+
 def test_low_logits_that_are_also_an_output_are_not_shifted():
     net = Net(0, "float32")
     logits = net.binary("MUL", net.input((2, 4)), net.scalar(0.5))

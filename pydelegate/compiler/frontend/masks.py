@@ -24,6 +24,7 @@ _LOWEST = -57344.0  # leaves room below it for a score
 _WIDEST_SPACING = 32.0  # between neighbouring values of half precision
 _MIDDLE_OF_AN_OCTAVE = 1536  # in spacings
 _LEAST_BETA = 0.01  # with less, a position at _LOWEST would still get some weight
+_CLOSING_FACTOR = 1000  # turns ones into a mask; no model scales its scores by as much
 _ADDING = ("ADD", "SUB", "ADD_N")
 _IN_A_CHAIN = (*RESHAPES, "TRANSPOSE", "ADD", "SUB", "MUL", "DIV")
 _PASSING_SCORES_ON = (
@@ -133,6 +134,8 @@ class _MaskFinder:
             operands = [tensor for tensor in op.inputs if tensor]
             masks = [tensor for tensor in operands if tensor not in self._after_products]
             is_new = op.index not in met and self._adds_a_mask(op) and 0 < len(masks) < len(operands)
+            # A product may make the mask too, such as that of a padding mask with itself.
+            is_new |= op.op == "MUL" and op.output in self._after_products and abs(scalar_of(op)) >= _CLOSING_FACTOR
             if is_new or not masked.isdisjoint(operands):
                 masked.add(op.output)
                 self.found.refusals.setdefault(op.index, MASKS_ON_THE_HOST.refusal("its result holds masked scores"))

@@ -15,6 +15,7 @@ import numpy as np
 from pydelegate.compiler.frontend.idioms import RESHAPES
 from pydelegate.compiler.frontend.ranges import Range, find_ranges, scalar_of
 from pydelegate.compiler.ir.values import is_float
+from pydelegate.compiler.ops.elementwise import SMALLEST_FACTOR
 from pydelegate.compiler.refusals import Refusal, Rule
 from pydelegate.graph import Graph, Operation, Tensor
 
@@ -45,7 +46,13 @@ def find_imprecise(graph: Graph, exempt: Collection[int]) -> dict[int, Refusal]:
     operations = [op for op in graph.operations if not op.precomputed and op.outputs and op.index not in exempt]
     reasons = dict(_magnified(operations))
     for op in operations:
-        if (weights := _constant_factor(op)) is not None and op.op in _WEIGHTED and 0 < _peak(weights) < _LOWEST_FLOOR:
+        weights = op.input(0) if op.op == "DIV" and is_float(op.output) else _constant_factor(op)
+        is_number = op.op == "MUL" and weights and weights.size == 1  # which the DPU holds more exactly
+        if (
+            weights
+            and weights.data is not None
+            and 0 < _peak(weights) <= (SMALLEST_FACTOR if is_number else _LOWEST_FLOOR)
+        ):
             reasons[op.index] = f"its largest weight is {_peak(weights):.1g}"
         for member in _cancelling_moments(graph, op):
             reasons[member.index] = f"node {op.index} subtracts one moment from another"
@@ -172,22 +179,34 @@ def _has_negative_weights(op: Operation) -> bool:
 
 def _cancelling_moments(graph: Graph, op: Operation) -> list[Operation]:
     """Return the nodes of mean(x²) - mean(x)², whose digits cancel where the mean is large. Otherwise return none."""
-    if op.op != "SUB" or len(_computed_floats(op)) < 2:
+    if op.op not in ("SUB", "ADD") or len(_computed_floats(op)) < 2:
         return []
     sides = [list(_moment_chain(graph, tensor)) for tensor in _computed_floats(op)]
-    if all(any(map(_is_square, side)) and any(node.op in _MEANS for node in side) for side in sides):
+    subtracts = op.op == "SUB" or any(map(_negates, sides[0] + sides[1]))
+    if subtracts and all(any(map(_is_square, side)) and any(map(_is_mean, side)) for side in sides):
         return [op, *sides[0], *sides[1]]
     return []
 
 
 def _moment_chain(graph: Graph, tensor: Tensor) -> Iterator[Operation]:
-    """Walk back through means, squares, reshapes and constant factors."""
+    """Walk back through means, squares, signs, moves and constant factors."""
     while (op := graph.producers.get(tensor)) and (operands := _computed_floats(op)):
         scales = op.op in ("MUL", "DIV") and _constant_factor(op) is not None
-        if not (scales or _is_square(op) or op.op in (*_MEANS, *RESHAPES)):
+        if not (scales or _is_square(op) or _is_mean(op) or op.op in (*RESHAPES, "TRANSPOSE", "ABS", "NEG")):
             return
         yield op
         tensor = operands[0]
+
+
+def _is_mean(op: Operation) -> bool:
+    """Tell whether a node averages: over whole axes, over a window, or with the weights of a blur."""
+    if op.op in _WEIGHTED:
+        return op.op != "TRANSPOSE_CONV" and _constant_factor(op) is not None and not _has_negative_weights(op)
+    return op.op in (*_MEANS, "AVERAGE_POOL_2D")
+
+
+def _negates(op: Operation) -> bool:
+    return op.op == "NEG" or (op.op in ("MUL", "DIV") and scalar_of(op) < 0)
 
 
 def _is_square(op: Operation) -> bool:

@@ -26,7 +26,7 @@ from pydelegate.npu.elements import INT8
 
 _ONE = 1 << 14  # the unit in which the vendor adds: a step of the coarser operand
 _SQUARES_ROOM = 4  # 510² over this fits half precision
-_SMALLEST_FACTOR = 2.0**-24  # that two half-precision multipliers make, as they do its inverse
+SMALLEST_FACTOR = 2.0**-24  # that two half-precision multipliers make, as they do its inverse
 _MOST_TERMS = 16  # of ADD_N, which each pass through four roundings
 _FEWEST_BROADCAST_PIXELS = 64  # for each task; with fewer, copies that repeat the values take fewer tasks
 
@@ -113,7 +113,7 @@ class Binary(Operator):
         """Return post-ops that apply a constant, if they can. BS and BN hold it more exactly than a tensor could."""
         if self.combine in (Combine.ADD, Combine.SUBTRACT):
             return linear(signs[0], after=signs[1] * number)
-        if self.combine in (Combine.MULTIPLY, Combine.DIVIDE) and abs(number) > _SMALLEST_FACTOR:
+        if self.combine in (Combine.MULTIPLY, Combine.DIVIDE) and abs(number) > SMALLEST_FACTOR:
             return linear(number if self.combine == Combine.MULTIPLY else 1 / number)
         return None
 
