@@ -1,6 +1,6 @@
 """Builds the package in an arm64 Python under qemu-user, and runs it there with each TFLite runtime's arm64 wheel.
 
-It names the demo photo on the simulator's NEON kernels, and through `emulate` on both targets.
+As each chip's CPU, it names the demo photo on the simulator, and after the check through `emulate`, on both targets.
 """
 
 import json
@@ -9,7 +9,9 @@ import shlex
 import shutil
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
+from typing import NamedTuple
 
 from interop.debian import unpack
 from pydelegate.npu.commands import KernelDriver
@@ -18,15 +20,30 @@ from pydelegate.simulator.emulate.launch import CROSS_COMPILER
 ROOT = Path(__file__).resolve().parents[1]
 BUILD = ROOT / "build" / "interop" / "python-arm64"
 SUITE, PYTHON = "bookworm", "python3.11"  # the last Python that tflite-runtime has wheels for
-QEMU = ["qemu-aarch64", "-cpu", "cortex-a76"]  # the RK3588's large cores
-CORTEX_A76 = """\
-Features\t: fp asimd evtstrm aes pmull sha1 sha2 crc32 atomics fphp asimdhp cpuid asimdrdm lrcpc dcpop asimddp
-CPU implementer\t: 0x41
-CPU architecture: 8
-CPU variant\t: 0x4
-CPU part\t: 0xd0b
-CPU revision\t: 0
-"""
+QEMU = "qemu-aarch64"
+
+
+class Processor(NamedTuple):
+    """A chip's large cores."""
+
+    name: str  # as qemu spells it
+    chip: str
+    kernels: str  # that the simulator's native engine must choose
+    part: int
+    extensions: str
+
+    def cpuinfo(self, index: int) -> str:
+        return (
+            f"processor\t: {index}\nFeatures\t: fp asimd evtstrm aes pmull sha1 sha2 crc32 {self.extensions}\n"
+            f"CPU implementer\t: 0x41\nCPU architecture: 8\nCPU variant\t: 0x0\nCPU part\t: {self.part:#x}\n"
+            "CPU revision\t: 0\n\n"
+        )
+
+
+PROCESSORS = (
+    Processor("cortex-a76", "rk3588", "neon", 0xD0B, "atomics fphp asimdhp cpuid asimdrdm lrcpc dcpop asimddp"),
+    Processor("cortex-a72", "rk3576", "portable", 0xD08, "cpuid"),
+)
 RUNTIMES = ("ai-edge-litert", "tflite-runtime")
 
 CLASSIFY = ["-m", "pydelegate", "classify", "--json", "-i", ROOT / "images/grace_hopper.jpg"]
@@ -55,11 +72,11 @@ def pip(python: Path, *arguments: str | Path, **variables: str) -> None:
     call(sys.executable, "-m", "pip", "--python", python, "--quiet", *arguments, **variables)
 
 
-def describe_processors(system: Path) -> None:
-    """qemu 7.2 shows the host's /proc/cpuinfo, on which LiteRT's XNNPACK crashes."""
+def become(processor: Processor, system: Path) -> None:
+    """Choose what qemu emulates. Version 7.2 shows the host's /proc/cpuinfo, on which LiteRT's XNNPACK crashes."""
+    os.environ["QEMU_CPU"] = processor.name
     (system / "proc").mkdir(exist_ok=True)
-    entries = [f"processor\t: {index}\n{CORTEX_A76}\n" for index in range(os.cpu_count() or 1)]
-    (system / "proc/cpuinfo").write_text("".join(entries))
+    (system / "proc/cpuinfo").write_text("".join(map(processor.cpuinfo, range(os.cpu_count() or 1))))
 
 
 def create_environment(system: Path, name: str) -> Path:
@@ -67,7 +84,7 @@ def create_environment(system: Path, name: str) -> Path:
     python = BUILD / name / "bin" / "python"
     python.parent.mkdir(parents=True, exist_ok=True)
     (BUILD / name / "pyvenv.cfg").write_text(f"home = {system / 'usr/bin'}\ninclude-system-site-packages = false\n")
-    command = shlex.join(map(str, [*QEMU, "-L", system, "-0", python, system / "usr/bin" / PYTHON]))
+    command = shlex.join(map(str, [QEMU, "-L", system, "-0", python, system / "usr/bin" / PYTHON]))
     python.write_text(f'#!/bin/sh\nexec {command} "$@"\n')
     python.chmod(0o755)
     return python
@@ -98,15 +115,19 @@ def install(system: Path, wheel: Path, runtime: str) -> Path:
     return python
 
 
-def check(python: Path, runtime: str) -> bool:
+def check(python: Path, runtime: str, processor: Processor) -> bool:
     machine, found, kernels, version, numpy = call(python, "-c", DESCRIBE).split()
-    print(f"{machine}, {found} {version}, NumPy {numpy}, {kernels} kernels", flush=True)
-    passed = (machine, found, kernels) == ("aarch64", runtime, "neon")
+    print(
+        f"{processor.name}, {processor.chip}: {machine}, {found} {version}, NumPy {numpy}, {kernels} kernels",
+        flush=True,
+    )
+    passed = (machine, found, kernels) == ("aarch64", runtime, processor.kernels)
     for target in KernelDriver:
-        emulator = [python, "-m", "pydelegate", "emulate", "-o", f"target:{target}", "--"]
+        board, cache = f"chip:{processor.chip};target:{target}", Path(tempfile.mkdtemp(dir=BUILD))
+        emulator = [python, "-m", "pydelegate", "emulate", "-o", board, "--"]
         runs = {
-            "the simulator": [python, *CLASSIFY, "--delegate", "sim", "-o", f"target:{target};engine:native"],
-            "emulate": [*emulator, python, *CLASSIFY, "--delegate", "npu"],
+            "the simulator": [python, *CLASSIFY, "--delegate", "sim", "-o", f"{board};engine:native"],
+            "emulate": [*emulator, python, *CLASSIFY, "--delegate", "npu", "-o", f"cache:{cache}"],
         }
         tops = []
         for name, command in runs.items():
@@ -117,17 +138,24 @@ def check(python: Path, runtime: str) -> bool:
                 f"  {target}, {name}: {top[0]['score']:.6f}: {top[0]['label']}; ran on {report['ran_on']}", flush=True
             )
         passed &= tops[0] == tops[1] and tops[0][0]["label"] == EXPECTED_LABEL
+        passed &= any(cache.iterdir())  # the check has left its verdict
+        shutil.rmtree(cache)
     return passed
 
 
 def main() -> int:
-    if missing := [name for name in (QEMU[0], CROSS_COMPILER) if not shutil.which(name)]:
+    if missing := [name for name in (QEMU, CROSS_COMPILER) if not shutil.which(name)]:
         raise SystemExit(f"{missing[0]} is missing; install qemu-user, gcc-aarch64-linux-gnu and libc6-dev-arm64-cross")
     system = unpack([PYTHON, f"lib{PYTHON}-dev", "libstdc++6"], BUILD / "debian", "arm64", SUITE)
-    describe_processors(system)
+    become(PROCESSORS[0], system)
     wheel = build_wheel(system)
     print(f"Built {wheel.name}", flush=True)
-    results = [check(install(system, wheel, runtime), runtime) for runtime in RUNTIMES]
+    results = []
+    for runtime in RUNTIMES:
+        python = install(system, wheel, runtime)
+        for processor in PROCESSORS:
+            become(processor, system)
+            results.append(check(python, runtime, processor))
     return 0 if all(results) else 1
 
 

@@ -1,4 +1,4 @@
-"""Reads a board's kernel and times from the JSON that any release's `doctor` has printed."""
+"""Reads a board's chip, kernel and times from the JSON that any release's `doctor` has printed."""
 
 import json
 from pathlib import Path
@@ -6,7 +6,7 @@ from typing import Any
 
 import msgspec
 
-from pydelegate.driver.chip import is_rk3588
+from pydelegate.npu.chip import CHIPS, RK3588, chip_among
 from pydelegate.npu.commands import KernelDriver
 from pydelegate.npu.measurements import BoardTimes, Measurement, first_fault
 from pydelegate.npu.timing import stock_timing
@@ -20,6 +20,7 @@ _FOREIGN = "it is not the output of `pydelegate doctor --json`"
 class _DoctorFile(msgspec.Struct):
     version: int = _VERSION
     compatible: list[str] = []
+    chip: str | None = None  # the first releases knew only the RK3588
     target: KernelDriver | None = None
     simulated: bool = False
     virtual_clock: bool = False
@@ -37,16 +38,18 @@ def read_board_file(path: Path) -> BoardTimes:
         report = msgspec.convert(content, _DoctorFile)
     except msgspec.ValidationError as error:
         raise ValueError(f"it is damaged: {error}") from None
-    if report.compatible and not is_rk3588(report.compatible):
+    if report.compatible and not chip_among(report.compatible):
         raise ValueError(f"it is from a {report.compatible[-1]!r}, which is not a supported chip")
+    if (chip := CHIPS.get(report.chip or RK3588.name)) is None:
+        raise ValueError(f"it is from a {report.chip!r}, which is not a supported chip")
     if report.target is None:
         raise ValueError("it names no kernel driver, since doctor could not open the NPU")
     if report.simulated and not report.virtual_clock:  # release 0.1 timed the simulator itself
-        return BoardTimes(report.target)
+        return BoardTimes(report.target, chip=chip)
     if fault := first_fault(report.measurements):
         raise ValueError(fault)
-    times = BoardTimes(report.target, tuple(report.measurements))
-    times.applied_to(stock_timing(report.target), report.target)  # so that a contradiction shows now
+    times = BoardTimes(report.target, tuple(report.measurements), chip)
+    times.applied_to(stock_timing(report.target, chip), report.target)  # so that a contradiction shows now
     return times
 
 

@@ -16,7 +16,7 @@ from pydelegate.driver.base import check_cores
 from pydelegate.errors import InputError
 from pydelegate.node_lists import NodeList, parse_nodes
 from pydelegate.npu.abi import RKNPU_CORES
-from pydelegate.npu.chip import RK3588, Chip
+from pydelegate.npu.chip import CHIPS, RK3588, Chip
 from pydelegate.npu.commands import KernelDriver
 from pydelegate.npu.measurements import BoardTimes
 from pydelegate.simulator.engines import ENGINE_NAMES, EngineChoice
@@ -35,6 +35,7 @@ def default_threads() -> int:
 class Options:
     device: str = "auto"
     target: KernelDriver = KernelDriver.ROCKET
+    chip: Chip = RK3588  # to simulate; the delegate replaces it by a real device's
     engine: str = "native"
     threads: int = field(default_factory=default_threads)
     opencl_device: str = ""
@@ -55,10 +56,11 @@ class Options:
     def engine_choice(self) -> EngineChoice:
         return EngineChoice(self.engine, self.threads, self.opencl_device)
 
-    def target_under(self, kernel: KernelDriver, chip: Chip = RK3588) -> Target:
+    def target_under(self, kernel: KernelDriver) -> Target:
         """Return what to plan and estimate for: the published times, then the board's own, then the option `clock`."""
-        stock = Target.of(kernel, chip=chip)
-        timing = self.times.applied_to(stock.timing, kernel) if self.times else stock.timing
+        stock = Target.of(kernel, chip=self.chip)
+        times = self.times if self.times and self.times.chip is self.chip else None
+        timing = times.applied_to(stock.timing, kernel) if times else stock.timing
         return replace(stock, timing=timing.at_clock(self.clock))
 
     def settings(self, target: KernelDriver) -> Settings:
@@ -112,6 +114,7 @@ _switch = _one_of(_SWITCH)
 _CONVERTERS: dict[str, Callable[[str], Any]] = {
     "device": _one_of({name: name for name in DEVICES}),
     "target": _one_of({target.value: target for target in KernelDriver}),
+    "chip": _one_of(CHIPS),
     "engine": _one_of({name: name for name in ENGINE_NAMES}),
     "threads": _threads,
     "opencl_device": str,
@@ -151,6 +154,7 @@ def _convert(options: Mapping[str, object]) -> dict[str, Any]:
             if key == "board":
                 converted["times"] = times = read_board_file(converted[key])
                 converted.setdefault("target", times.kernel)
+                converted.setdefault("chip", times.chip)
         except ValueError as error:
             raise InputError(f"option {key} cannot be {text!r}; {error}") from None
     return converted
@@ -167,6 +171,9 @@ def resolve_options(options: Mapping[str, object]) -> Options:
     except InputError as error:
         raise InputError(f"{ENVIRONMENT_VARIABLE}: {error}") from None
     resolved = Options(**(defaults | _convert(options)))
-    # Which driver a real device has shows only when it is opened.
-    check_cores(resolved.cores, resolved.target if resolved.device == "sim" else KernelDriver.RKNPU)
+    # Which driver and chip a real device has shows only when it is opened.
+    if resolved.device == "sim":
+        check_cores(resolved.cores, resolved.target, resolved.chip)
+    else:
+        check_cores(resolved.cores, KernelDriver.RKNPU, RK3588)
     return resolved

@@ -18,14 +18,15 @@ def letterboxed(path, details):
 
 
 @needs_shared
+@pytest.mark.parametrize("chip, every", [("rk3588", 1), ("rk3576", 16)])
 @pytest.mark.parametrize("name", ["yolov8n_640_int8", "yolo11n_640_int8"])
-def test_scores_drift_from_xnnpack_no_more_than_the_built_in_kernels_do(name):
+def test_scores_drift_from_xnnpack_no_more_than_the_built_in_kernels_do(name, chip, every):
     model = SHARED / "corpus/recent" / f"{name}.tflite"
     xnnpack = interpreter_for(model, None, OpResolverType.AUTO)
     built_in = interpreter_for(model, None, OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES)
-    ours = interpreter_for(model, simulator(target="rknpu"), OpResolverType.AUTO)
+    ours = interpreter_for(model, simulator(target="rknpu", chip=chip), OpResolverType.AUTO)
     photos, drift = sorted((SHARED / "corpus/eval/imagenet").glob("*.jpg")), np.zeros(2)
-    for path in photos:
+    for path in photos[::every]:
         inputs = [letterboxed(path, ours.get_input_details()[0])]
         expected, *others = (invoke(each, inputs)[0][0, BOX_ROWS:].astype(int) for each in (xnnpack, built_in, ours))
         drift += [np.abs(scores - expected).mean() for scores in others]

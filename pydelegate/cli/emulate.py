@@ -1,4 +1,4 @@
-"""Run any dynamically linked Linux program against a virtual RK3588 NPU, and exit with the program's status."""
+"""Run any dynamically linked Linux program against a virtual NPU, and exit with the program's status."""
 
 import argparse
 import math
@@ -10,7 +10,7 @@ from typing import Any
 
 from pydelegate.cli import add_command_argument, command_of, notice
 from pydelegate.errors import InputError
-from pydelegate.npu.abi import RKNPU_CORES
+from pydelegate.npu.chip import Chip
 from pydelegate.options import parse_options, resolve_options
 from pydelegate.simulator.board import Board
 from pydelegate.simulator.clock import VirtualClock
@@ -21,7 +21,7 @@ from pydelegate.simulator.machine import Machine
 from pydelegate.simulator.recorder import Recorder
 from pydelegate.streams.capture import CaptureFolder
 
-OPTIONS = ("target", "engine", "threads", "opencl_device", "verbose", "dump", "strict", "board", "clock")
+OPTIONS = ("target", "chip", "engine", "threads", "opencl_device", "verbose", "dump", "strict", "board", "clock")
 FAULTS: dict[str, dict[str, Any]] = {
     "hang": {"hangs": 1},
     "silent": {"silences": math.inf},
@@ -66,11 +66,17 @@ def run(args: argparse.Namespace) -> int:
     if stray := [key for key in given if key not in OPTIONS]:
         raise InputError(f"emulate has no option {stray[0]!r}; choose from {', '.join(OPTIONS)}")
     options = resolve_options(given)
-    faults = _faults(args.fault)
+    faults = _faults(args.fault, options.chip)
     Machine(options.engine_choice).close()  # an engine that cannot start is reported before the command runs
 
     environment = Environment(
-        options.engine_choice, faults, shared_memory=True, log=_warner(), strict=options.strict, timed_hangs=True
+        options.engine_choice,
+        faults,
+        shared_memory=True,
+        log=_warner(),
+        strict=options.strict,
+        timed_hangs=True,
+        chip=options.chip,
     )
     if options.dump:
         folder = CaptureFolder(options.dump, "submit")
@@ -94,18 +100,18 @@ def _warner() -> Callable[[str], None]:
     return warn
 
 
-def _faults(names: Sequence[str]) -> Faults:
+def _faults(names: Sequence[str], chip: Chip) -> Faults:
     faults = Faults()
     for name in names:
         kind, colon, detail = name.partition(":")
         if kind == "dead":
-            faults.dead_cores = tuple(sorted({*faults.dead_cores, _parse_core(detail)}))
+            faults.dead_cores = tuple(sorted({*faults.dead_cores, _parse_core(detail, chip)}))
         elif name == "broken-cores":
             faults.dead_cores = tuple(sorted({*faults.dead_cores, 1, 2}))
         elif kind == "lag":
-            faults.slow_tasks.append(parse_settings(detail))
+            faults.slow_tasks.append(parse_settings(detail, chip))
         elif colon:
-            faults.tasks.append(parse_task_fault(name))
+            faults.tasks.append(parse_task_fault(name, chip))
         elif name in FAULTS:
             faults = replace(faults, **FAULTS[name])
         else:
@@ -121,8 +127,8 @@ def _faults(names: Sequence[str]) -> Faults:
     return faults
 
 
-def _parse_core(text: str) -> int:
-    cores = [str(core) for core in range(RKNPU_CORES)]
+def _parse_core(text: str, chip: Chip) -> int:
+    cores = [str(core) for core in range(chip.cores)]
     if text not in cores:
         raise InputError(f"--fault dead:CORE takes one of the cores {', '.join(cores)}, and was given {text!r}")
     return int(text)

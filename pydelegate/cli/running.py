@@ -11,7 +11,6 @@ from pydelegate.delegate.idle import idle_notice
 from pydelegate.errors import InputError
 from pydelegate.host import runtime
 from pydelegate.host.model import load_external
-from pydelegate.npu.abi import RKNPU_CORES
 from pydelegate.options import DEVICES, MAX_THREADS, resolve_options
 from pydelegate.tools import units
 from pydelegate.tools.session import load_quietly, options_to_add
@@ -95,7 +94,7 @@ def cores_to_fill(delegate: Any) -> int:
         return 1
     # `cores` ties every interpreter to the same cores, and with `dump` each would write the same captures.
     is_alone = state.options.cores or state.options.dump or not any(plan.partitions for plan in state.plans)
-    return 1 if is_alone else RKNPU_CORES
+    return 1 if is_alone else state.options.chip.cores
 
 
 def _options(args: argparse.Namespace) -> dict[str, str]:

@@ -2,7 +2,7 @@
 
 from pydelegate.compiler import modes
 from pydelegate.compiler.lower import basics, float16, functions, moves, rows
-from pydelegate.compiler.ops import SUPPORTS, attention
+from pydelegate.compiler.ops import SUPPORTS, attention, sums
 from pydelegate.compiler.passes import allocate, legalise, reuse, row_bands, row_pairs, schedule, tile
 from pydelegate.compiler.rewrites import decompositions, fusion, host_nodes, tables
 
@@ -25,6 +25,7 @@ _SHARED = (
     row_pairs,
     row_bands,
     allocate,
+    sums,
 )
 _ALL = [strategy for module in _SHARED for strategy in module.STRATEGIES]
 _ALL += [strategy for support in SUPPORTS for strategy in support.strategies]

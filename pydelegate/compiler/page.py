@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from pydelegate.compiler.catalogue import STRATEGIES
+from pydelegate.compiler.evidence import evidence_on
 from pydelegate.compiler.frontend.reading import COMMON_RULES
 from pydelegate.compiler.ops import SUPPORTS
 from pydelegate.compiler.ops.support import Support
@@ -12,6 +13,7 @@ from pydelegate.compiler.plan.partition import PARTITION_RULES
 from pydelegate.compiler.refusals import Rule
 from pydelegate.compiler.rewrites.fusion import FUSED_BOUND
 from pydelegate.compiler.strategy import Proof
+from pydelegate.npu.chip import RK3576
 
 _INTRODUCTION = f"""\
 # Operations
@@ -54,6 +56,12 @@ reproduces.
 Evidence is for modes, and not for every number. Multipliers, shifts, offsets, addresses and sizes take any value that
 their fields and the [hazards](hazards.md) allow."""
 
+_RK3576 = """\
+## On the RK3576
+
+The evidence above is the RK3588's. The RK3576 uses only the strategies below, which `compiler/evidence.py` lists.
+Without the others, what their last column names serves in their place."""
+
 _PROOFS = {
     Proof.BOARD: "Run on boards by others",
     Proof.VENDOR: "Emitted by Rockchip's compiler",
@@ -83,6 +91,13 @@ def _strategies(proof: Proof) -> Iterator[str]:
         yield f"| `{each.name}` | {each.what} | {each.evidence} | {otherwise} |"
 
 
+def _on_rk3576() -> Iterator[str]:
+    yield f"\n{_RK3576}\n\n| Strategy | Kind of evidence | Evidence |\n|---|---|---|"
+    found = {name: evidence for name, each in STRATEGIES.items() if (evidence := evidence_on(RK3576, each))}
+    for name, evidence in sorted(found.items(), key=lambda item: item[1].proof):
+        yield f"| `{name}` | {_PROOFS[evidence.proof]} | {evidence.text} |"
+
+
 def operations_page() -> str:
     lines = [_INTRODUCTION, "| Operation | Bound |", "|---|---|", *map(_summary_row, SUPPORTS), _CHAINS]
     lines += ["\n## Rules for every operation\n", *_listed(COMMON_RULES + PARTITION_RULES), "\n## Each operation"]
@@ -91,7 +106,7 @@ def operations_page() -> str:
 
 
 def strategies_page() -> str:
-    lines = [_STRATEGIES, *(line for proof in Proof for line in _strategies(proof))]
+    lines = [_STRATEGIES, *(line for proof in Proof for line in _strategies(proof)), *_on_rk3576()]
     return "\n".join(lines) + "\n"
 
 

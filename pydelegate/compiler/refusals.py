@@ -84,7 +84,8 @@ FIELDS_FIT = Rule(
 )
 PROGRAM_FITS = Rule("A partition takes at most 2 GiB of NPU memory and 65536 tasks.", "Use a smaller input or batch.")
 WINDOW_FITS = Rule(
-    "Two kernels and the input of one output pixel fit the 384 KiB convolution buffer together.",
+    "Two kernels and the input of one output pixel fit the 384 KiB convolution buffer together. On the RK3576, "
+    "a dense kernel has at most 5600 weights.",
     "Use fewer input channels, a smaller kernel or less dilation.",
 )
 FEW_PIECES = Rule(
@@ -98,7 +99,19 @@ RELAYOUT_PAYS = Rule(
 STRATEGY_IS_ON = Rule(
     "No strategy that the node needs is turned off.", "Run `pydelegate doctor`, and send us its report."
 )
+HAS_EVIDENCE = Rule(
+    "Each strategy that the node needs has evidence on the chip. On the RK3576 none has that works in half precision.",
+    OnlyInTheMiddle("Replace it with operations that this chip supports."),
+)
+HALF_PRECISION_IS_SAFE = Rule(
+    "Half precision stays off on the RK3576, whatever the option fp16 says.",
+    "Convert the model with full 8-bit quantisation.",
+)
 NO_FAULT = Rule("The compiler handles the node without a fault.", "Please report this model to us.")
+
+
+def without_half_precision(chip: Chip) -> Refusal:
+    return HALF_PRECISION_IS_SAFE.refusal(f"it needs half precision, and on the {chip} {chip.half_precision_risk}")
 
 
 def check_task_count(tasks: int, of_one_node: bool) -> None:

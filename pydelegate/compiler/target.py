@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass
 
-from pydelegate.compiler.refusals import STRATEGY_IS_ON
+from pydelegate.compiler.evidence import evidence_on
+from pydelegate.compiler.refusals import HAS_EVIDENCE, STRATEGY_IS_ON
 from pydelegate.compiler.strategy import Strategy
 from pydelegate.npu.chip import RK3588, Chip
 from pydelegate.npu.commands import KernelDriver
@@ -26,10 +27,15 @@ class Target:
     def __str__(self) -> str:
         return str(self.kernel)
 
+    def has_evidence(self, strategy: Strategy) -> bool:
+        return evidence_on(self.chip, strategy) is not None
+
     def allows(self, strategy: Strategy) -> bool:
-        return strategy.name not in self.turned_off
+        return strategy.name not in self.turned_off and self.has_evidence(strategy)
 
     def require(self, strategy: Strategy) -> None:
-        """Refuse the node at hand if the strategy is turned off."""
+        """Refuse the node at hand if the strategy is turned off, or has no evidence on this chip."""
+        if not self.has_evidence(strategy):
+            raise HAS_EVIDENCE.error(f"the strategy {strategy.name} has none on the {self.chip}")
         if not self.allows(strategy):
             raise STRATEGY_IS_ON.error(f"the strategy {strategy.name} is turned off")

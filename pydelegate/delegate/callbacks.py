@@ -66,6 +66,7 @@ def on_create(keys: Pointer, values: Pointer, count: int, result: Pointer) -> No
     device = open_device(options)  # so that a missing NPU is reported now, and not with the first model
     device.close()
     check_board_file(options, device)
+    options = replace(options, chip=device.chip)
     if not options.board:
         reopen = functools.partial(open_device, replace(options, dump=None))
         options = replace(options, times=times_of_board(device, options, reopen))

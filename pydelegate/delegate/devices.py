@@ -33,7 +33,7 @@ def open_device(options: Options) -> Device:
 
 
 def open_simulator(options: Options) -> Device:
-    environment = Environment(options.engine_choice)
+    environment = Environment(options.engine_choice, chip=options.chip)
     device = open_system(options, Board(options.target, environment), lambda: environment.busy_seconds)
     device.in_process = True
     return device
@@ -46,11 +46,16 @@ def open_system(options: Options, system: System, clock: Callable[[], float] = t
 
 
 def check_board_file(options: Options, device: Device) -> None:
-    """Refuse a file from another kernel than a real device's, and say so if a file has no times."""
+    """Refuse a file from another chip or kernel than a real device's, and say so if a file has no times."""
     if options.board and options.times:
         if options.times.kernel != device.target and not device.in_process:
             raise InputError(
                 f"option board is from a board with {options.times.kernel}, and this one has {device.target}; "
+                "leave it out, or add device:sim to plan for that board"
+            )
+        if options.times.chip is not device.chip and not device.in_process:
+            raise InputError(
+                f"option board is from an {options.times.chip}, and this is an {device.chip}; "
                 "leave it out, or add device:sim to plan for that board"
             )
         if not options.times.measurements:

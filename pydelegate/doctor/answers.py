@@ -1,9 +1,13 @@
 """Puts each case through the delegate's own check, with the simulator's reference engine for the answer."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache, partial
 
+from pydelegate.compiler.catalogue import STRATEGIES
+from pydelegate.compiler.refusals import NodesError
+from pydelegate.compiler.target import Target
 from pydelegate.driver.base import Dispatch, RefusedJobError
 from pydelegate.driver.device import Device
 from pydelegate.errors import DeviceError
@@ -31,6 +35,19 @@ class Answer:
     strategies: tuple[str, ...] = ()  # those of the layer that failed, or else all that the case used
 
 
+def cases_for(device: Device, cases: Iterable[Case]) -> list[Case]:
+    """Return the cases that the device's chip can run: those whose strategies all have evidence on it."""
+    target = Target.of(device.target, chip=device.chip)
+    if all(map(target.has_evidence, STRATEGIES.values())):
+        return list(cases)
+    found = []
+    for case in (case for case in cases if case.cores == 1):
+        with suppress(NodesError):
+            compile_graph(case.graph(), device, without=case.without)
+            found.append(case)
+    return found
+
+
 def known_answers(
     device: Device, budget: HangBudget, cases: Iterable[Case], cores: Sequence[int | None]
 ) -> Iterator[tuple[Answer, VerifierResult]]:
@@ -43,7 +60,7 @@ def known_answers(
     for index, case in enumerate(cases):
         groups = [group for group in RKNPU_CORE_GROUPS if len(group) <= case.cores and working.issuperset(group)]
         together = max(groups, key=len, default=())
-        program = cache(partial(compile_graph, case.graph(), device.target))
+        program = cache(partial(compile_graph, case.graph(), device, without=case.without))
         asked: dict[tuple[int, ...], tuple[Answer, VerifierResult]] = {}
         for core in cores:
             where = together if core in together else () if core is None else (core,)

@@ -42,7 +42,7 @@ def answers_from_busy_files(
     for index, case in enumerate(cases):
         answers, result = [Answer(case.name, NOT_RUN)] * len(files), VerifierResult()
         if not stopped:
-            program = compile_graph(case.graph(), KernelDriver.ROCKET)
+            program = compile_graph(case.graph(), files[0], without=case.without)
             try:
                 answers, result = _ask_all(files, budget, case.name, program, is_first=not index)
             except DeviceError as error:

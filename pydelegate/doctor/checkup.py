@@ -13,7 +13,7 @@ from pydelegate.doctor.answers import NOT_RUN, PASSED, Answer
 from pydelegate.doctor.busy_files import count_cores
 from pydelegate.doctor.cores import ABSENT, CoreResult, worst_answers
 from pydelegate.doctor.examination import Examination, examine
-from pydelegate.driver.chip import is_rk3588, npu_names, read_compatible
+from pydelegate.driver.chip import npu_names, read_compatible
 from pydelegate.driver.clocks import NpuStatus
 from pydelegate.driver.device import Device
 from pydelegate.driver.discovery import DeviceNode, NoNpuError, list_nodes
@@ -21,8 +21,10 @@ from pydelegate.driver.system import System
 from pydelegate.errors import PydelegateError
 from pydelegate.host.opencl import list_devices
 from pydelegate.measure.board import clock_measurement
+from pydelegate.npu.chip import Chip, chip_among
 from pydelegate.npu.commands import KernelDriver
 from pydelegate.npu.measurements import Measurement
+from pydelegate.npu.timing import stock_timing
 from pydelegate.options import Options
 from pydelegate.verify.workarounds import CURE_FOR_A_CORE
 
@@ -48,6 +50,7 @@ class Checkup:
     compatible: list[str]
     nodes: list[DeviceNode]
     findings: list[Finding]
+    chip: str | None
     target: KernelDriver | None  # of the device that gave the answers, if any did
     simulated: bool
     answers: list[Answer]  # one for each case: the worst of the cores that run jobs
@@ -66,17 +69,19 @@ def check_machine(options: Options, system: System) -> tuple[Checkup, Path | Non
     findings += [_node(node) for node in nodes]
     device, opened = _open(replace(options, cores=()), system)  # each test names its own core
     findings += opened
+    if device and device.chip.is_experimental:
+        findings.append(Finding("support", NOTE, f"the {device.chip} is experimental", "please send us this output"))
     found = Examination()
     if device:
         with ExitStack() as held:
             files = [held.enter_context(closing(device))]
-            if device.target == KernelDriver.ROCKET and not device.in_process:
+            if device.target == KernelDriver.ROCKET and device.chip.runs_jobs_at_once and not device.in_process:
                 files += [held.enter_context(closing(Device(system))) for _ in range(1, count_cores(system))]
             found = examine(files, options)
-    elif is_rk3588(compatible) and not any(npu_names(system, each) for each in KernelDriver):
+    elif chip_among(compatible) and not any(npu_names(system, each) for each in KernelDriver):
         findings += _kernel_without_driver()
     cores = found.cores
-    findings += _status(found.status, device.target) if device and not device.in_process else []
+    findings += _status(found.status, device.target, device.chip) if device and not device.in_process else []
     findings += [_core(core, cores, device.target) for core in cores if device and core.core is not None]
     findings += _verdicts(found) if device and not device.in_process else []
     answers = worst_answers(cores)
@@ -89,6 +94,7 @@ def check_machine(options: Options, system: System) -> tuple[Checkup, Path | Non
         compatible=compatible,
         nodes=nodes,
         findings=findings,
+        chip=device.chip.name if device else None,
         target=device.target if device else None,
         simulated=bool(device and device.simulated),
         answers=answers,
@@ -131,9 +137,11 @@ def _opencl() -> str:
 
 def _chip(system: System, compatible: list[str]) -> Finding:
     if compatible:
-        return Finding("chip", OK if is_rk3588(compatible) else NOTE, f"{compatible[-1]} on {compatible[0]}")
+        return Finding("chip", OK if chip_among(compatible) else NOTE, f"{compatible[-1]} on {compatible[0]}")
     if names := [name for target in KernelDriver for name in npu_names(system, target)]:
-        return Finding("chip", OK if is_rk3588(names) else NOTE, f"sysfs lists a {names[0]}; the device tree is hidden")
+        return Finding(
+            "chip", OK if chip_among(names) else NOTE, f"sysfs lists a {names[0]}; the device tree is hidden"
+        )
     return Finding("chip", NOTE, f"{platform.machine()}, with no device tree")
 
 
@@ -178,13 +186,14 @@ def _verdicts(found: Examination) -> list[Finding]:
     return [kept, Finding("times", OK, "plans now go by those below")] if found.measurements else [kept]
 
 
-def _status(status: NpuStatus, kernel: KernelDriver) -> list[Finding]:
+def _status(status: NpuStatus, kernel: KernelDriver, chip: Chip) -> list[Finding]:
     findings = []
     if status.clock_mhz is not None:
         clock = f"{status.clock_mhz:g} MHz, of at most {status.highest_clock_mhz:g}"
         findings.append(Finding("clock", OK, f"{clock}; governor {status.governor or 'unknown'}"))
     elif kernel == KernelDriver.ROCKET:
-        advice = "stock rocket runs at 200 MHz, a fifth of the top speed; `multiplications` below shows this kernel's"
+        stock, top = (stock_timing(each, chip).clock_mhz for each in (kernel, KernelDriver.RKNPU))
+        advice = f"stock rocket runs at {stock:g} MHz, of {top:g}; `multiplications` below shows this kernel's"
         findings.append(Finding("clock", OK, "fixed, and not reported", advice))
     if status.load_percent:
         load = ", ".join(f"core {core} {percent}%" for core, percent in enumerate(status.load_percent))

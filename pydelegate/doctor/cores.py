@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from pydelegate.doctor.answers import FAILED, HUNG, NOT_RUN, PASSED, REFUSED, WRONG, Answer
-from pydelegate.npu import abi
+from pydelegate.driver.device import Device
 from pydelegate.npu.commands import KernelDriver
 from pydelegate.verify.verifier import OPTIONAL_CORE
 
@@ -27,9 +27,9 @@ class CoreResult:
         return self.result == HUNG and not self.runs_jobs
 
 
-def cores_to_test(target: KernelDriver, chosen: tuple[int, ...]) -> Sequence[int | None]:
+def cores_to_test(device: Device, chosen: tuple[int, ...]) -> Sequence[int | None]:
     """Return the cores to ask for by name. rocket takes no names, so there None stands for the kernel's choice."""
-    return chosen or (range(abi.RKNPU_CORES) if target == KernelDriver.RKNPU else (None,))
+    return chosen or (range(device.chip.cores) if device.target == KernelDriver.RKNPU else (None,))
 
 
 def judge_cores(answers: Sequence[Answer]) -> list[CoreResult]:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import msgspec
 
-from pydelegate.doctor.answers import NOT_RUN, PASSED, known_answers
+from pydelegate.doctor.answers import NOT_RUN, PASSED, cases_for, known_answers
 from pydelegate.doctor.blame import blame
 from pydelegate.doctor.busy_files import answers_from_busy_files
 from pydelegate.doctor.cores import CoreResult, cores_to_test, judge_cores, worst_answers
@@ -47,7 +47,7 @@ class Examination:
 def examine(files: Sequence[Device], options: Options) -> Examination:
     """Test the NPU through one open file, or on rocket through one for each core."""
     device = files[0]
-    check_cores(options.cores, device.target)
+    check_cores(options.cores, device.target, device.chip)
     with ExitStack() as held:
         cache = Path(held.enter_context(tempfile.TemporaryDirectory())) if device.in_process else options.cache
         store = VerdictStore(cache, identity_of(device))
@@ -66,10 +66,11 @@ def _run_cases(
     files: Sequence[Device], options: Options, budget: HangBudget, report: FaultReport, found: Examination
 ) -> None:
     device, *others = files
+    cases = cases_for(device, CASES.values())
     if others:
-        asked = list(answers_from_busy_files(files, budget, CASES.values()))
+        asked = list(answers_from_busy_files(files, budget, cases))
     else:
-        asked = list(known_answers(device, budget, CASES.values(), cores_to_test(device.target, options.cores)))
+        asked = list(known_answers(device, budget, cases, cores_to_test(device, options.cores)))
     found.cores = judge_cores([answer for answer, _ in asked])
     workaround = blame(found.cores, {(answer.name, answer.core): result for answer, result in asked}, device.target)
     results = {id(result): result for _, result in asked}.values()  # cores may have shared one
@@ -94,14 +95,15 @@ def _run_measurements(
     """Time the board, but never after a hang, unless that has only ruled out another core."""
     if (watch := stopwatch(device)) is None:
         return
-    cores = workarounds.usable_cores(device.target, options.cores, budget.verdicts.everywhere.cores)
+    cores = workarounds.usable_cores(device.target, options.cores, budget.verdicts.everywhere.cores, device.chip)
     if cores is None or budget.verdicts.hang_count or any(a.result == NOT_RUN for a in worst_answers(found.cores)):
         return
     passed = {core.core for core in found.cores if core.result == PASSED and device.target == KernelDriver.RKNPU}
-    together = max((group for group in RKNPU_CORE_GROUPS if passed.issuperset(group)), key=len, default=())
+    groups = RKNPU_CORE_GROUPS if device.chip.runs_jobs_at_once else ()
+    together = max((group for group in groups if passed.issuperset(group)), key=len, default=())
     try:
         found.measurements = measure_board(device, watch, found.status, budget, cores, together)
-        store.write(device.target, found.measurements)
+        store.write(device, found.measurements)
         store.forget_other_clocks()
         if not device.simulated:  # a virtual board's would be this machine's
             found.measurements += measure_syncs(device.driver)

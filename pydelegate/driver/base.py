@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from pydelegate.driver.system import DeviceFile
 from pydelegate.errors import DeviceError, InputError
 from pydelegate.npu.abi import PAGE_BYTES, RKNPU_CORE_GROUPS
+from pydelegate.npu.chip import Chip
 from pydelegate.npu.commands import KernelDriver
 from pydelegate.program import Program, Region
 
@@ -49,12 +50,16 @@ class Dispatch:
     plain: bool = False  # never let a core fetch one task's registers while the task before it runs
 
 
-def check_cores(cores: tuple[int, ...], target: KernelDriver) -> None:
+def check_cores(cores: tuple[int, ...], target: KernelDriver, chip: Chip) -> None:
     if cores and target != KernelDriver.RKNPU:
         why = f"on {target} cores cannot share a tensor" if len(cores) > 1 else f"{target} chooses the core by itself"
         raise InputError(
             f"option cores needs the rknpu driver, since {why}; leave it out, and run one interpreter for each core"
         )
+    if max(cores, default=0) >= chip.cores:
+        raise InputError(f"option cores cannot name core {max(cores)}; the {chip} has {chip.cores} cores, from 0")
+    if len(cores) > 1 and not chip.runs_jobs_at_once:
+        raise InputError(f"option cores cannot name several; on the {chip} only one job at a time is known to be safe")
     if len(cores) > 1 and cores not in RKNPU_CORE_GROUPS:
         given, *groups = (",".join(map(str, group)) for group in (cores, *RKNPU_CORE_GROUPS))
         raise InputError(f"option cores cannot be {given}; the kernel starts together only {' or '.join(groups)}")
@@ -96,8 +101,8 @@ class Driver(abc.ABC):
 
     version = ""  # where the driver has a call of its own for it
 
-    def __init__(self, file: DeviceFile) -> None:
-        self.file = file
+    def __init__(self, file: DeviceFile, chip: Chip) -> None:
+        self.file, self.chip = file, chip
 
     @abc.abstractmethod
     def allocate(self, size: int) -> BufferObject:

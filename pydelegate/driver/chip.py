@@ -41,10 +41,6 @@ def listed_driver(system: System, node: str) -> str:
     return _read_uevent(system, abi.uevent_path(node)).get("DRIVER", "").lower()
 
 
-def is_rk3588(names: list[str]) -> bool:
-    return any(name.startswith(abi.CHIP) for name in names)  # the RK3588S, RK3588J and RK3582 have the same NPU
-
-
 def _read_uevent(system: System, path: str) -> dict[str, str]:
     try:
         lines = system.read(path).decode(errors="replace").splitlines()

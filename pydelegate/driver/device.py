@@ -43,7 +43,7 @@ class Device:
     ) -> None:
         npu = find_npu(system)
         self.node, self.target, self.simulated = npu.node, npu.target, npu.simulated
-        self.chip = npu.chip
+        self.chip, self.compatible = npu.chip, npu.compatible
         self.in_process = False  # it is this process's own simulator, which there is no point in checking
         self.system, self.driver, self.clock, self.cores = system, npu.driver, clock, cores
         self.lock = threading.RLock()
@@ -51,7 +51,7 @@ class Device:
         self._process = os.getpid()
         self._closed = False
         try:
-            check_cores(cores, self.target)
+            check_cores(cores, self.target, self.chip)
         except InputError:
             self.close()
             raise
@@ -70,7 +70,9 @@ class Device:
     def load(self, program: Program, *, cores: tuple[int, ...] = (), plain: bool = False) -> "LoadedProgram":
         """Copy a program into the NPU's memory. `plain` submits it most cautiously: on rknpu, without ping-pong."""
         self.check_usable()
-        check_cores(cores, self.target)
+        check_cores(cores, self.target, self.chip)
+        if program.chip.name != self.chip.name:
+            raise DeviceError(f"the program is compiled for the {program.chip}, and this is an {self.chip}")
         if program.target != self.target:
             raise DeviceError(f"the program is compiled for {program.target}, and this kernel has {self.target}")
         self._check_room(program)

@@ -4,12 +4,13 @@ import ctypes
 from dataclasses import dataclass, replace
 
 from pydelegate.driver.base import Driver, call
-from pydelegate.driver.chip import is_rk3588, linux_release, listed_driver, npu_names, read_compatible
+from pydelegate.driver.chip import linux_release, listed_driver, npu_names, read_compatible
 from pydelegate.driver.rknpu import RknpuDriver, RknpuHeapDriver
 from pydelegate.driver.rocket import RocketDriver
 from pydelegate.driver.system import DeviceFile, System
 from pydelegate.errors import DeviceError
 from pydelegate.npu import abi
+from pydelegate.npu.chip import CHIPS, Chip, chip_among
 from pydelegate.npu.commands import KernelDriver
 
 _TARGETS = {target.value: target for target in KernelDriver}
@@ -35,7 +36,8 @@ class Npu:
     target: KernelDriver
     driver: Driver
     simulated: bool
-    chip: tuple[str, ...]  # the device tree's names for the NPU, or else for the board
+    chip: Chip
+    compatible: tuple[str, ...]  # the device tree's names for the NPU, or else for the board
 
 
 def list_nodes(system: System) -> list[DeviceNode]:
@@ -61,11 +63,11 @@ def find_npu(system: System) -> Npu:
         try:
             target = _TARGETS[node.driver]
             names = npu_names(system, target, path)
-            _check_chip(node, compatible, names)
+            chip = _identify_chip(node, compatible, names)
             simulated = abi.VIRTUAL_BOARD in (compatible or names)
-            driver = _driver(system, node, file, simulated)
+            driver = _driver(system, node, file, chip, simulated)
             node = replace(node, version=driver.version or node.version)
-            return Npu(node, target, driver, simulated, tuple(names or compatible))
+            return Npu(node, target, driver, simulated, chip, tuple(names or compatible))
         except BaseException:
             _put_back(node, file)
             raise
@@ -79,10 +81,12 @@ def _put_back(node: DeviceNode, file: DeviceFile) -> None:
         file.close()
 
 
-def _driver(system: System, node: DeviceNode, file: DeviceFile, simulated: bool) -> Driver:
+def _driver(system: System, node: DeviceNode, file: DeviceFile, chip: Chip, simulated: bool) -> Driver:
     if node.driver == KernelDriver.ROCKET:
-        return RocketDriver(file, guards_kills=not simulated and linux_release(system) < abi.ROCKET_SAFE_CLOSE_SINCE)
-    return RknpuHeapDriver(file) if node.path == abi.RKNPU_HEAP_NODE else RknpuDriver(file)
+        return RocketDriver(
+            file, chip, guards_kills=not simulated and linux_release(system) < abi.ROCKET_SAFE_CLOSE_SINCE
+        )
+    return RknpuHeapDriver(file, chip) if node.path == abi.RKNPU_HEAP_NODE else RknpuDriver(file, chip)
 
 
 def _probe(system: System, path: str) -> tuple[DeviceNode, DeviceFile | None]:
@@ -104,25 +108,31 @@ def _probe(system: System, path: str) -> tuple[DeviceNode, DeviceFile | None]:
     return DeviceNode(path, name.value.decode(errors="replace"), number), file
 
 
-def _check_chip(node: DeviceNode, compatible: list[str], names: list[str]) -> None:
-    """Refuse any chip but an RK3588. Either the board's names or the NPU's own will do, but neither may differ."""
+def _identify_chip(node: DeviceNode, compatible: list[str], names: list[str]) -> Chip:
+    """Tell the chip by its name. Either the board's names or the NPU's own will do, but neither may differ."""
     if not compatible and not names:
         raise DeviceError(
-            f"{node.path} is a Rockchip NPU, but neither sysfs nor {abi.COMPATIBLE_PATH} says whether the chip is an "
-            "RK3588; give a Docker container --security-opt systempaths=unconfined"
+            f"{node.path} is a Rockchip NPU, but neither sysfs nor {abi.COMPATIBLE_PATH} says which chip it is; "
+            "give a Docker container --security-opt systempaths=unconfined"
         )
-    for found in (compatible, names):
-        if found and not is_rk3588(found):
+    chips = []
+    for found in filter(None, (compatible, names)):
+        if (chip := chip_among(found)) is None:
+            known = " and the ".join(map(str, CHIPS.values()))
             raise DeviceError(
-                f"{node.path} is the NPU of a {found[-1]}, whose registers differ; only the RK3588 is supported"
+                f"{node.path} is the NPU of a {found[-1]}, whose registers differ; only the {known} are supported"
             )
+        chips.append(chip)
+    if chips[0] is not chips[-1]:
+        raise DeviceError(f"{node.path} is the NPU of an {chips[-1]}, but the board is named as an {chips[0]}")
+    return chips[0]
 
 
 def _why_none(system: System, nodes: list[DeviceNode], compatible: list[str]) -> DeviceError:
-    bound = [target for target in KernelDriver if is_rk3588(npu_names(system, target))]
-    on_chip = is_rk3588(compatible) or bool(bound)
+    bound = [target for target in KernelDriver if chip_among(npu_names(system, target))]
+    chip = chip_among(npu_names(system, bound[0]) if bound else compatible)
     suspects = [node for node in nodes if node.driver in _TARGETS]
-    suspects += [node for node in nodes if node.problem and not node.driver and (on_chip or "accel" in node.path)]
+    suspects += [node for node in nodes if node.problem and not node.driver and (chip or "accel" in node.path)]
     if suspects and suspects[0].denied:
         return DeviceError(
             f"no permission to open {suspects[0].path}; join the group that owns it (usually: sudo usermod -aG render "
@@ -137,11 +147,11 @@ def _why_none(system: System, nodes: list[DeviceNode], compatible: list[str]) ->
     if bound:
         folder = "/dev/accel" if bound[0] == KernelDriver.ROCKET else "/dev/dri"
         return DeviceError(
-            f"the {bound[0]} driver has this RK3588's NPU, but {found}; give a container --device {folder}"
+            f"the {bound[0]} driver has this {chip}'s NPU, but {found}; give a container --device {folder}"
         )
-    if on_chip:
+    if chip:
         return DeviceError(
-            f"this RK3588's NPU has no driver: {found}; it needs Linux 6.18 or later with the rocket module, which "
+            f"this {chip}'s NPU has no driver: {found}; it needs {chip.rocket_kernels} with the rocket module, which "
             "Debian's own kernels lack, or Rockchip's kernel. Many mainline device trees leave the NPU off, and then "
             "an overlay has to enable it"
         )

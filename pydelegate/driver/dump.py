@@ -94,6 +94,7 @@ class _DumpingProgram(LoadedProgram):
                 outputs=expected,
                 target=program.target,
                 cores=program.job_cores,
+                chip=program.chip,
             )
         )
 

@@ -22,6 +22,7 @@ from pydelegate.errors import DeviceError
 from pydelegate.npu.abi import RKNPU_CORES
 
 TIMEOUT_MS = 2000  # for each submit
+WHOLE_NPU = (0,)  # where only one job may run at a time, the lease of core 0 stands for all cores, on both kernels
 _RENEWAL_MS = 250  # how long a lease, or a look at the others' leases, serves for further submits
 _SUSPECT_MS = TIMEOUT_MS - 500 - _RENEWAL_MS  # so no submit starts in the last half second before a timeout
 _LEASE_MS = 3 * TIMEOUT_MS + 1000  # the kernel waits for up to three timeouts, and then resets

@@ -21,7 +21,7 @@ from pydelegate.driver.base import (
     UnfinishedJobError,
     call,
 )
-from pydelegate.driver.leases import TIMEOUT_MS, CoreLeases
+from pydelegate.driver.leases import TIMEOUT_MS, WHOLE_NPU, CoreLeases
 from pydelegate.driver.signals import signals_blocked
 from pydelegate.driver.system import DeviceFile
 from pydelegate.errors import DeviceError
@@ -29,6 +29,7 @@ from pydelegate.host.mapping import map_descriptor
 from pydelegate.npu import abi
 from pydelegate.npu.abi import JobFlag, MemoryFlag, Rknpu
 from pydelegate.npu.alignment import round_up
+from pydelegate.npu.chip import Chip
 from pydelegate.npu.commands import TRAILER_WORDS, Enable
 from pydelegate.program import Job, Program, Region, Task
 
@@ -42,8 +43,8 @@ class RknpuDriver(Driver):
         MemoryFlag.NON_CONTIGUOUS | MemoryFlag.CACHEABLE | MemoryFlag.IOMMU | MemoryFlag.ZEROED | MemoryFlag.TIGHT
     )
 
-    def __init__(self, file: DeviceFile) -> None:
-        super().__init__(file)
+    def __init__(self, file: DeviceFile, chip: Chip) -> None:
+        super().__init__(file, chip)
         action = abi.RknpuAction(abi.Action.DRIVER_VERSION)
         self.call(Rknpu.ACTION, action)
         self._release = (action.value // 10000, action.value // 100 % 100, action.value % 100)
@@ -192,6 +193,7 @@ class _RknpuSubmission(Submission):
         # The cores to lease. Where some submits name theirs, those include core 0, which serves for the others.
         named = {core for argument in self._arguments for core in _cores_in(argument.core_mask)}
         self._cores = tuple(sorted(named))
+        self._leased = self._cores if driver.chip.runs_jobs_at_once else WHOLE_NPU
 
     def _argument(self, jobs: Sequence[Job], start: int) -> abi.RknpuSubmit:
         ping_pong = not self._dispatch.plain and all(map(may_ping_pong, jobs))  # the cores share the flag
@@ -238,12 +240,12 @@ class _RknpuSubmission(Submission):
     def _run_jobs(self) -> bool:
         """Make each submit in turn. Returns False if they must start again."""
         file, leases = self._driver.file, self._driver.leases
-        core = leases.take(self._cores)
+        core = leases.take(self._leased)
         # Each core has its own queue. Only a job for the same cores waits for all of an abandoned one.
         for index, template in enumerate(self._abandoned + self._arguments):
             if index and leases.need_renewal:
                 leases.release()
-                core = leases.take(self._cores)
+                core = leases.take(self._leased)
             argument = abi.RknpuSubmit.from_buffer_copy(template)  # the kernel writes its results into this
             # Left to choose, the kernel prefers core 0, and moves off it only for programs that take no lease.
             if core and not self._cores:

@@ -5,6 +5,7 @@ import errno
 import math
 import time
 from collections.abc import Mapping
+from dataclasses import replace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,9 +20,11 @@ from pydelegate.driver.base import (
     UnservedJobError,
     call,
 )
+from pydelegate.driver.leases import WHOLE_NPU, CoreLeases
 from pydelegate.driver.system import DeviceFile
 from pydelegate.errors import DeviceError
 from pydelegate.npu import abi
+from pydelegate.npu.chip import Chip
 from pydelegate.program import Program, Region
 
 QUEUE_SECONDS = 4  # for other processes' jobs, which may be ahead of ours
@@ -31,8 +34,8 @@ _MAX_BUFFER_BYTES = 0xFFFF_FFFF - SLACK_BYTES
 class RocketDriver(Driver):
     """Drives one rocket file. With `guards_kills`, the file outlives a killed process until its jobs are over."""
 
-    def __init__(self, file: DeviceFile, guards_kills: bool = False) -> None:
-        super().__init__(file)
+    def __init__(self, file: DeviceFile, chip: Chip, guards_kills: bool = False) -> None:
+        super().__init__(file, chip)
         self._guards_kills = guards_kills
         self._most_jobs = 0  # in any program that has been loaded
         self._address_zero_is_taken = False
@@ -89,7 +92,9 @@ class RocketDriver(Driver):
         """Describe the jobs. `dispatch` has no say: the kernel chooses the core, and starts each task by itself."""
         if len(program.jobs) > self._most_jobs:
             self._guard_jobs(len(program.jobs))
-        return _RocketSubmission(self.file, program, buffers)
+        if self.chip.runs_jobs_at_once:
+            return _RocketSubmission(self.file, program, buffers)
+        return _ExclusiveSubmission(self, program, buffers)
 
     def close(self) -> None:
         if self._most_jobs > 1:
@@ -107,11 +112,14 @@ class RocketDriver(Driver):
 class _RocketSubmission(Submission):
     """Owns the arrays that describe the jobs, which the kernel reads through pointers."""
 
-    def __init__(self, file: DeviceFile, program: Program, buffers: Mapping[Region, BufferObject]) -> None:
+    def __init__(
+        self, file: DeviceFile, program: Program, buffers: Mapping[Region, BufferObject], *fences: BufferObject
+    ) -> None:
         self._file = file
         # A job that lists a handle twice is dropped, so what is both read and written counts as an output.
         reads = [buffers[region].handle for region in (Region.COMMANDS, Region.CONSTANTS, Region.INPUT)]
         writes = [buffers[region].handle for region in (Region.SCRATCH, Region.OUTPUT)]
+        writes += [fence.handle for fence in fences]
         self._reads, self._writes = (ctypes.c_uint32 * len(reads))(*reads), (ctypes.c_uint32 * len(writes))(*writes)
         base = buffers[Region.COMMANDS].address
         self._tasks = [
@@ -134,3 +142,25 @@ class _RocketSubmission(Submission):
 
     def submit(self) -> None:
         call(self._file, abi.Rocket.SUBMIT, self._argument)
+
+
+class _ExclusiveSubmission(Submission):
+    """Runs each job while no other does, in any process. The kernel itself would start one on each core."""
+
+    def __init__(self, driver: RocketDriver, program: Program, buffers: Mapping[Region, BufferObject]) -> None:
+        self._driver, self._leases = driver, CoreLeases(driver.file.lock_descriptor())
+        self._fence = driver.allocate(1)  # every job lists it as an output, so that waiting syncs next to nothing
+        alone = (replace(program, jobs=(job,)) for job in program.jobs)
+        self._jobs = [_RocketSubmission(driver.file, each, buffers, self._fence) for each in alone]
+
+    def submit(self) -> None:
+        for job in self._jobs:
+            self._leases.take(WHOLE_NPU)
+            job.submit()
+            # If this raises, the job may still be running. The lease is then kept, and lapses by itself.
+            self._driver.begin_read(self._fence, jobs=1)
+            self._leases.release()
+            self._driver.end_read(self._fence)
+
+    def close(self) -> None:
+        self._driver.free(self._fence)

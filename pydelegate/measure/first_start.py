@@ -34,7 +34,7 @@ def times_of_board(device: Device, options: Options, open_device: Callable[[], D
                 if not store.read() and store.has_tries_left:  # another process may have had the lock meanwhile
                     store.count_try()  # times that cannot be kept would give each start another plan
                     _measure(open_device, status, options, verdicts, store)
-    return store.read() or BoardTimes(device.target, tuple(clock_measurement(device, status)))
+    return store.read() or BoardTimes(device.target, tuple(clock_measurement(device, status)), device.chip)
 
 
 def _measure(
@@ -43,9 +43,10 @@ def _measure(
     """Measure unless the board has hung. Cores start together only for a program that has asked for that."""
     budget = HangBudget(verdicts, verdicts.read())
     with closing(open_device()) as device:
-        cores, watch = usable_cores(device.target, options.cores, budget.verdicts.everywhere.cores), stopwatch(device)
+        cores = usable_cores(device.target, options.cores, budget.verdicts.everywhere.cores, device.chip)
+        watch = stopwatch(device)
         if cores is None or watch is None or budget.verdicts.hang_count:
             return
         together = cores if len(cores) > 1 else ()
-        store.write(device.target, measure_board(device, watch, status, budget, cores, together))
+        store.write(device, measure_board(device, watch, status, budget, cores, together))
     budget.journal.tidy()

@@ -58,7 +58,7 @@ class _Series:
     """The times of one program, and of the same submits with nothing in them but the copy of the token."""
 
     def __init__(self, device: Device, layer: programs.TimedLayer, dispatch: Dispatch) -> None:
-        self.once = compile_graph(layer.graph(), device.target, len(dispatch.cores) or 1)
+        self.once = compile_graph(layer.graph(), device, len(dispatch.cores) or 1)
         self.program, self.dispatch = programs.repeated(self.once, layer.repeats), dispatch
         self._repeats = layer.repeats
         self.full_ms: list[float] = []
@@ -127,7 +127,7 @@ def measure_npu(
 def _verify(device: Device, budget: HangBudget, series: _Series) -> None:
     """Put a program through the check, so that a hang is laid to its cause. Wrong values do not spoil a time."""
     verifier = Verifier(device, series.program, series.dispatch, budget, EngineChoice("native"))
-    for failure in verifier.run(cores_met(device.target, series.dispatch), explore=False).failures:
+    for failure in verifier.run(cores_met(device.target, series.dispatch, device.chip), explore=False).failures:
         if failure.outcome is not Outcome.WRONG:
             raise DeviceError(failure.detail)
 

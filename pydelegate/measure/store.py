@@ -7,7 +7,7 @@ import msgspec
 
 from pydelegate.board_file import read_board_file
 from pydelegate.driver.clocks import NpuStatus
-from pydelegate.npu.commands import KernelDriver
+from pydelegate.driver.device import Device
 from pydelegate.npu.measurements import BoardTimes, Measurement
 from pydelegate.verify.verdicts import VerdictStore
 
@@ -30,9 +30,10 @@ class TimesStore:
             return read_board_file(self._file)
         return None
 
-    def write(self, kernel: KernelDriver, measurements: Sequence[Measurement]) -> None:
+    def write(self, device: Device, measurements: Sequence[Measurement]) -> None:
+        content = {"chip": device.chip.name, "target": device.target, "measurements": measurements}
         with self._verdicts.tolerant():
-            self._file.write_bytes(msgspec.json.encode({"target": kernel, "measurements": measurements}))
+            self._file.write_bytes(msgspec.json.encode(content))
             self._tries.unlink(missing_ok=True)
 
     def forget_other_clocks(self) -> None:

@@ -13,7 +13,6 @@ from pydelegate.npu.commands import KernelDriver
 PAGE_BYTES = 4096
 COMPATIBLE_PATH = "/proc/device-tree/compatible"
 KERNEL_RELEASE_PATH = "/proc/sys/kernel/osrelease"
-CHIP = "rockchip,rk3588"
 VIRTUAL_BOARD = "pydelegate,virtual-board"  # how the simulator's device tree owns up to being one
 RKNPU_HEAP_NODE = "/dev/rknpu"  # where builds without DRM put the vendor's driver
 # Each links to the devices that its driver has taken.

@@ -16,6 +16,8 @@ class Chip:
     name: str  # as the option `chip` and captures spell it
     cores: int
     registers: RegisterMap
+    rocket_kernels: str  # those whose `rocket` drives it
+    is_experimental: bool
 
     # What it can do.
     runs_jobs_at_once: bool  # it is known to be safe for its cores to run at the same time
@@ -127,6 +129,8 @@ RK3588 = Chip(
     name="rk3588",
     cores=RKNPU_CORES,
     registers=REGISTERS,
+    rocket_kernels="Linux 6.18 or later",
+    is_experimental=False,
     runs_jobs_at_once=True,
     half_precision_risk="",
     adds_first_in_bn=False,
@@ -162,6 +166,8 @@ RK3576 = replace(
     name="rk3576",
     cores=2,
     registers=rk3576.REGISTERS,
+    rocket_kernels="a patched kernel, such as Armbian's edge kernel,",
+    is_experimental=True,
     runs_jobs_at_once=False,
     half_precision_risk="a mistake in it spoils every later job of every process, until the NPU powers down",
     adds_first_in_bn=True,

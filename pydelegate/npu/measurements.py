@@ -8,6 +8,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+from pydelegate.npu.chip import RK3588, Chip
 from pydelegate.npu.commands import KernelDriver
 from pydelegate.npu.timing import Timing, Workload
 
@@ -73,6 +74,7 @@ class BoardTimes:
 
     kernel: KernelDriver
     measurements: tuple[Measurement, ...] = ()
+    chip: Chip = RK3588
 
     def applied_to(self, stock: Timing, kernel: KernelDriver) -> Timing:
         """Put the figures in place of the published ones. Under another kernel, only the CPU's still holds.

@@ -15,7 +15,8 @@ from pydelegate.simulator.kernel.rknpu import CURRENT_RELEASE, RknpuBuild, Rknpu
 from pydelegate.simulator.kernel.rocket import RocketFile
 from pydelegate.simulator.kernel.scheduler import CoreScheduler
 
-_NPU_DEVICES = ["fdab0000.npu", "fdac0000.npu", "fdad0000.npu"]  # rocket has one for each core, rknpu only the first
+# rocket has one for each core, and rknpu only the first.
+_NPU_DEVICES = {"rk3588": ["fdab0000.npu", "fdac0000.npu", "fdad0000.npu"], "rk3576": ["27700000.npu", "27708000.npu"]}
 
 
 def _uevent(driver: str, *names: str) -> bytes:
@@ -43,18 +44,18 @@ class Board:
         """Without `clock`, nothing can time its jobs."""
         self.environment, self.clock = environment, clock
         self.on_change: Callable[[str, bytes], None] = lambda path, content: None  # of one of `files`
-        names = _board_names(environment.faults, clock)
-        self.files = {abi.COMPATIBLE_PATH: "\0".join([*names, abi.CHIP, ""]).encode()}
+        names, chip = _board_names(environment.faults, clock), environment.chip
+        self.files = {abi.COMPATIBLE_PATH: "\0".join([*names, chip.compatible, ""]).encode()}
         self.openers: dict[str, Callable[[], DrmFile]] = {}
         self._release = rknpu_release
         self._rknpu: RknpuKernel | None = None
         if target == KernelDriver.ROCKET:
-            cores = environment.faults.core_count
-            npu, devices = _uevent("rocket", f"{abi.CHIP}-rknn-core", *names), _NPU_DEVICES[:cores]
+            cores = environment.core_count
+            npu, devices = _uevent("rocket", f"{chip.compatible}-rknn-core", *names), _NPU_DEVICES[chip.name][:cores]
             opener = partial(RocketFile, environment, CoreScheduler(cores))
             self._add_node("/dev/accel/accel0", opener, b"MODALIAS=platform:rknn\n")
         else:
-            npu, devices = _uevent("RKNPU", f"{abi.CHIP}-rknpu", *names), _NPU_DEVICES[:1]
+            npu, devices = _uevent("RKNPU", f"{chip.compatible}-rknpu", *names), _NPU_DEVICES[chip.name][:1]
             # As on most vendor images, the display driver has taken the first numbers.
             display = partial(DrmFile, environment, "rockchip", (3, 0, 0))
             for first, second in (("renderD128", "renderD129"), ("card0", "card1")):
@@ -66,7 +67,7 @@ class Board:
             environment.watch = clock.watching(environment.watch, partial(self._show_clock, clock, target))
 
     def _show_clock(self, clock: VirtualClock, target: KernelDriver) -> None:
-        device = _NPU_DEVICES[0]
+        device = _NPU_DEVICES[self.environment.chip.name][0]
         for name, content in clock.files(device, has_devfreq=clock.is_given or target == KernelDriver.RKNPU).items():
             if self.files.get(path := f"{abi.DRIVER_FOLDERS[target]}/{device}/{name}") != content:
                 self.files[path] = content

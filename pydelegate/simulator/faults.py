@@ -9,23 +9,17 @@ from typing import NamedTuple
 import numpy as np
 
 from pydelegate.errors import InputError, StreamError
-from pydelegate.npu import abi
+from pydelegate.npu.chip import RK3588, Chip
 from pydelegate.npu.decode import CoreState, TaskRegisters, load_job
 from pydelegate.npu.description import Description, output_element
 from pydelegate.npu.fields import FieldOverflowError, Register
 from pydelegate.npu.leniency import Leniency
-from pydelegate.npu.registers import BY_ADDRESS, PC
+from pydelegate.npu.registers import PC
 from pydelegate.simulator.engines.base import JobRunner, run_in_turn
 from pydelegate.simulator.engines.reference.numbers import Ties, narrow, rounding, widen
 from pydelegate.simulator.jobs import DecodedJob
 from pydelegate.simulator.machine import Machine
 
-_FIELDS = {
-    f"{register}.{name}".lower(): (register, name)
-    for register in BY_ADDRESS.values()
-    for name in register.fields
-    if register.target != PC.target
-}
 # Added to the values in turn. No two are alike, so that neither a softmax nor a second faulty task cancels them.
 _ERRORS = np.array([37, 58, 21, 90, 49, 73, 11])
 
@@ -70,10 +64,6 @@ class Faults:
     busy: bool = False  # each submit waits for another program's job
     sleeping_governor: bool = False  # the clock is low until there has been work for a while
 
-    @property
-    def core_count(self) -> int:
-        return 2 if self.two_cores else abi.RKNPU_CORES
-
     def take(self, name: str) -> bool:
         """Use up one of a kind, if any is left."""
         left: float = getattr(self, name)
@@ -93,29 +83,31 @@ class Faults:
 
 
 def registers_of(machine: Machine, job: DecodedJob) -> list[TaskRegisters]:
-    core = CoreState(Leniency(lambda warning: None))  # the job has passed the machine's own rules
+    core = CoreState(Leniency(lambda warning: None), machine.chip)  # the job has passed the machine's own rules
     return list(load_job(map(machine.words, job.streams), core))
 
 
-def parse_task_fault(text: str) -> TaskFault:
+def parse_task_fault(text: str, chip: Chip = RK3588) -> TaskFault:
     """Parse wrong:FIELD=VALUE or hang:FIELD=VALUE. Further settings may follow, after commas."""
     kind, _, settings = text.partition(":")
     if kind not in ("wrong", "hang"):
         raise InputError(f"fault {text!r} is neither wrong:FIELD=VALUE nor hang:FIELD=VALUE")
-    return TaskFault(kind == "hang", parse_settings(settings))
+    return TaskFault(kind == "hang", parse_settings(settings, chip))
 
 
-def parse_settings(text: str) -> tuple[Setting, ...]:
-    return tuple(map(_parse_setting, text.split(",")))
+def parse_settings(text: str, chip: Chip = RK3588) -> tuple[Setting, ...]:
+    return tuple(_parse_setting(each, chip) for each in text.split(","))
 
 
-def _parse_setting(text: str) -> Setting:
+def _parse_setting(text: str, chip: Chip) -> Setting:
+    registers = (register for register in chip.registers.by_address.values() if register.target != PC.target)
+    fields = {f"{register}.{name}".lower(): (register, name) for register in registers for name in register.fields}
     spelled, _, number = (part.strip() for part in text.partition("="))
-    if spelled.lower() not in _FIELDS:
-        near = difflib.get_close_matches(spelled.lower(), _FIELDS, 1, 0.4) or ["cna.conv_con3.conv_x_stride"]
-        example = ".".join(map(str, _FIELDS[near[0]]))
+    if spelled.lower() not in fields:
+        near = difflib.get_close_matches(spelled.lower(), fields, 1, 0.4) or ["cna.conv_con3.conv_x_stride"]
+        example = ".".join(map(str, fields[near[0]]))
         raise InputError(f"no task has a field {spelled!r}; name one as disasm does, such as {example}")
-    register, name = _FIELDS[spelled.lower()]
+    register, name = fields[spelled.lower()]
     try:
         value = int(number) if number.isdecimal() else int(number, 0)
         register.pack(**{name: value})

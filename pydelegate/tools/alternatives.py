@@ -14,6 +14,7 @@ from pydelegate.errors import PydelegateError
 from pydelegate.host.model import Kernels, open_model
 from pydelegate.npu.abi import RKNPU_CORES
 from pydelegate.npu.commands import KernelDriver
+from pydelegate.options import Options
 from pydelegate.tools.jobs import DelegateOptions
 from pydelegate.tools.partition import Alternative, PartitionReport, report_plans, report_state
 from pydelegate.tools.session import Progress, load_quietly, planned, plans_of
@@ -63,11 +64,13 @@ def partition_with_alternatives(model: Path, options: DelegateOptions, progress:
 def _candidates(state: DelegateState) -> Iterator[_Choices]:
     """Yield every combination of the choices that have not been made yet."""
     (other,) = set(KernelDriver) - {state.target}
-    simulated = {} if state.in_process else {"device": "sim"}  # a board ignores the option target
+    chip = state.options.chip
+    board = {"device": "sim"} | ({} if chip is Options.chip else {"chip": chip.name})
+    simulated = {} if state.in_process else board  # a board ignores the option target
     choices = [_Choice(_KERNELS[other], {**simulated, "target": other.value})]
     if any(refusal.rule == FLOAT_IS_ALLOWED.text for plan in state.plans for refusal in plan.refusals.values()):
         choices.append(_HALF_PRECISION)
-    if len(state.options.cores) < RKNPU_CORES:
+    if len(state.options.cores) < RKNPU_CORES and chip.runs_jobs_at_once:
         choices.append(_ALL_CORES)
     for count in range(1, len(choices) + 1):
         yield from combinations(choices, count)
@@ -82,7 +85,8 @@ def _plan(model: Path, given: DelegateOptions, state: DelegateState, choices: _C
     """
     options = {**given, **{key: value for choice in choices for key, value in choice.options.items()}}
     is_same_kernel = not any("target" in choice.options for choice in choices)
-    device = {"device": "sim", "target": state.target.value} if is_same_kernel else {"device": "sim"}
+    device = {"device": "sim", "chip": state.options.chip.name}
+    device |= {"target": state.target.value} if is_same_kernel else {}
     with redirect_stderr(io.StringIO()):  # its notices would be taken for those of the user's own plan
         try:
             delegate = load_quietly({**options, **device})

@@ -14,7 +14,7 @@ from pydelegate.options import resolve_options
 from pydelegate.streams import rknn
 from pydelegate.streams.capture import load_capture
 from pydelegate.streams.listing import ListedTask, list_job
-from pydelegate.tools.jobs import DelegateOptions, capture_jobs, capture_target, program_jobs
+from pydelegate.tools.jobs import DelegateOptions, capture_jobs, capture_target, check_capture_chip, program_jobs
 from pydelegate.tools.session import plan_for_npu
 from pydelegate.tools.wording import why_nothing_is_delegated
 
@@ -130,6 +130,7 @@ def _model(path: Path, options: DelegateOptions) -> Disassembly:
 
 def _capture(path: Path, options: DelegateOptions) -> Disassembly:
     capture = load_capture(path)
+    check_capture_chip(path, capture, options)
     target = capture_target(capture, options)
     places = zip(capture_jobs(capture), _places(capture.job_cores), strict=True)
     jobs = [_JobToList(name, job, [""] * len(job), core) for job, (name, core) in places]

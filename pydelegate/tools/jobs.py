@@ -1,7 +1,9 @@
 """The command words of a compiled program or a capture, as the latency model and the disassembler take them."""
 
 from collections.abc import Mapping
+from pathlib import Path
 
+from pydelegate.errors import InputError
 from pydelegate.npu.commands import WORD_BYTES, KernelDriver
 from pydelegate.npu.latency import estimate
 from pydelegate.npu.timing import Estimate, Timing, stock_timing
@@ -36,6 +38,12 @@ def capture_target(capture: Capture, options: DelegateOptions) -> KernelDriver:
     if "target" in options or "board" in options:
         return resolve_options(options).target
     return capture.target or (KernelDriver.RKNPU if capture.producer.startswith("rknn") else KernelDriver.ROCKET)
+
+
+def check_capture_chip(path: Path, capture: Capture, options: DelegateOptions) -> None:
+    """Refuse a capture for another chip than the option `chip` names. Without that option, the capture decides."""
+    if "chip" in options and (asked := resolve_options(options).chip) is not capture.chip:
+        raise InputError(f"{path} is a capture for the {capture.chip}, and not the {asked}; leave the option chip out")
 
 
 def with_clock(options: DelegateOptions | None, clock_mhz: float | None) -> DelegateOptions:

@@ -46,7 +46,7 @@ class NodeReport:
     inputs: tuple[TensorInfo, ...]  # without constants
     outputs: tuple[TensorInfo, ...]
     is_output: bool  # one of its results leaves the subgraph
-    estimated_cpu_ms: float  # on one Cortex-A76 core, wherever it runs
+    estimated_cpu_ms: float  # on one large core, wherever it runs
 
     @property
     def time_ms(self) -> float:
@@ -87,6 +87,7 @@ class Alternative:
 @dataclass(frozen=True)
 class PartitionReport:
     model: str
+    chip: str
     target: KernelDriver
     policy: str
     clock_mhz: float
@@ -102,7 +103,7 @@ class PartitionReport:
     reasons: tuple[Reason, ...]  # the costliest first
     nodes: tuple[NodeReport, ...]
     cores: int  # that it was compiled for
-    estimated_host_ms: float  # handing tensors to the NPU and back, with any head, on one Cortex-A76 core
+    estimated_host_ms: float  # handing tensors to the NPU and back, with any head, on one large core
     estimated_cpu_nodes_ms: float
     estimated_total_ms: float  # those two and the NPU's part
     estimated_cpu_only_ms: float  # the same core, with no delegate
@@ -156,6 +157,7 @@ def report_plans(name: str, plans: Sequence[Plan]) -> PartitionReport:
     cpu_nodes_four_ms = math.fsum(ms for ms, node in zip(four_threads_ms, nodes, strict=True) if not node.delegated)
     return PartitionReport(
         model=name,
+        chip=settings.target.chip.name,
         target=settings.target.kernel,
         policy=settings.policy,
         clock_mhz=settings.target.timing.clock_mhz,

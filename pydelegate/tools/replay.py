@@ -1,6 +1,6 @@
 """Replays a capture file, and reports whether it passes and how long an NPU might take over it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from pydelegate.errors import StreamError
@@ -9,7 +9,7 @@ from pydelegate.npu.latency import estimate
 from pydelegate.options import resolve_options
 from pydelegate.simulator.playback import replay
 from pydelegate.streams.capture import load_capture
-from pydelegate.tools.jobs import DelegateOptions, capture_jobs, capture_target, with_clock
+from pydelegate.tools.jobs import DelegateOptions, capture_jobs, capture_target, check_capture_chip, with_clock
 
 
 @dataclass(frozen=True)
@@ -46,8 +46,9 @@ def replay_file(path: Path, options: DelegateOptions | None = None, clock_mhz: f
     """Replay a capture. A stream that the simulator refuses fails the report; a file that is no capture raises."""
     options = with_clock(options, clock_mhz)
     resolved, capture = resolve_options(options), load_capture(path)
+    check_capture_chip(path, capture, options)
     target = capture_target(capture, options)
-    timing = resolved.target_under(target, capture.chip).timing
+    timing = replace(resolved, chip=capture.chip).target_under(target).timing
     results, cost, error = [], None, None
     warnings: list[str] = []
     try:

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 
 from pydelegate.compiler.plan import Plan
+from pydelegate.npu.chip import CHIPS
 from pydelegate.tools import units
 from pydelegate.tools.advice import with_sound_advice
 from pydelegate.tools.partition import NodeReport, PartitionDetails, PartitionReport, report_plans
@@ -20,10 +21,11 @@ STAGE_HEADINGS = ("Partition", "Stage", "Shared by")
 
 
 def setting(report: PartitionReport) -> str:
-    npu = f"{_cores(report)} at {report.clock_mhz:g} MHz"
+    chip, npu = CHIPS[report.chip], f"{_cores(report)} at {report.clock_mhz:g} MHz"
     if report.measured_times:
         npu += ", by the board's own times"
-    return f"Compiled for {report.target} with policy {report.policy}, on {npu}. Times are estimates, not measurements."
+    target = f"{report.target} on the {chip} (experimental)" if chip.is_experimental else report.target
+    return f"Compiled for {target} with policy {report.policy}, on {npu}. Times are estimates, not measurements."
 
 
 def turned_off(reasons: Mapping[str, str]) -> list[str]:

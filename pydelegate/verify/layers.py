@@ -7,8 +7,9 @@ from functools import cached_property, lru_cache
 from operator import attrgetter
 
 from pydelegate.linker import Linker
+from pydelegate.npu.chip import Chip
 from pydelegate.npu.commands import Command
-from pydelegate.npu.registers import BY_ADDRESS, PC
+from pydelegate.npu.registers import PC
 from pydelegate.program import Job, Program, Region, Task
 
 # Wider fields hold sizes, scales and addresses, and so do those with these names. They choose no mode.
@@ -23,6 +24,7 @@ class LayerJob:
     job: Job  # its table's upload if it needs one, its own tasks, and the copy of the token
     core: int  # that of the job which it came from
     own_tasks: Sequence[Task] = field(repr=False)
+    chip: Chip
 
     @property
     def tasks(self) -> tuple[Task, ...]:
@@ -39,13 +41,14 @@ class LayerJob:
     @cached_property
     def features(self) -> frozenset[str]:
         """All that might be to blame if it hangs: its strategies, and each field with a mode or a size."""
-        return self.strategies.union(*map(_settings, {word for task in self.own_tasks for word in task.body.words}))
+        words = {word for task in self.own_tasks for word in task.body.words}
+        return self.strategies.union(*(_settings(word, self.chip) for word in words))
 
 
 @lru_cache(maxsize=4096)
-def _settings(word: int) -> tuple[str, ...]:
+def _settings(word: int, chip: Chip) -> tuple[str, ...]:
     command = Command.decode(word)
-    register = BY_ADDRESS.get(command.address)
+    register = chip.registers.by_address.get(command.address)
     if register is None or register.target != command.target or register.target == PC.target:
         return ()
     found = []
@@ -75,7 +78,7 @@ def in_layers(program: Program) -> tuple[Program, list[LayerJob]]:
     token_job, layers = link(), list[LayerJob]()
     for job in program.jobs:
         for borrowed, own in _layers_of(job):
-            layers.append(LayerJob(len(layers), link(*borrowed, *own), job.core, own))
+            layers.append(LayerJob(len(layers), link(*borrowed, *own), job.core, own, program.chip))
     commands, relocations = linker.finish()
     sizes = {**program.sizes, Region.COMMANDS: commands.nbytes}
     return replace(program, commands=commands, relocations=relocations, sizes=sizes, jobs=(token_job,)), layers

@@ -150,7 +150,9 @@ class _PlanVerifier:
     def _verify(self, device: Device, program: Program, budget: HangBudget) -> list[Failure]:
         """Verify one program, and record that it passed, or how to work around its failures."""
         engine = EngineChoice("native", self._options.threads)
-        result = Verifier(device, program, self._dispatch, budget, engine).run(cores_met(device.target, self._dispatch))
+        result = Verifier(device, program, self._dispatch, budget, engine).run(
+            cores_met(device.target, self._dispatch, device.chip)
+        )
         if not result.failures:
             self._verdicts.passed.append(self._digest(program))
             return []
@@ -184,7 +186,11 @@ class _PlanVerifier:
     def _replan(self, workaround: Workaround) -> None:
         self._in_force = workaround
         kernel = self._first.partitions[0].program.target
-        if (cores := workarounds.usable_cores(kernel, self._options.cores, workaround.cores)) is None:
+        if (
+            cores := workarounds.usable_cores(
+                kernel, self._options.cores, workaround.cores, self._first.settings.target.chip
+            )
+        ) is None:
             left = "rocket cannot keep jobs off a core" if kernel == KernelDriver.ROCKET else "no core is left"
             raise _NoCoreLeft(f"{'; '.join(workaround.cores.values())}, and {left}")
         self._dispatch = Dispatch(cores, plain=bool(workaround.ping_pong))

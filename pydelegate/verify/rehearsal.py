@@ -34,7 +34,7 @@ def rehearse(program: Program, dispatch: Dispatch, threads: int) -> list[OwnFaul
             return ""
         return log[-1] if log else "a job ended without copying its token"
 
-    board = Board(program.target, Environment(EngineChoice("native", threads), log=log.append))
+    board = Board(program.target, Environment(EngineChoice("native", threads), log=log.append, chip=program.chip))
     with closing(Device(board)) as device:
         with closing(Probe(device, program, dispatch)) as probe:
             if not (detail := refusal(probe, program.jobs, dispatch)):

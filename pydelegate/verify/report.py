@@ -49,6 +49,7 @@ def layer_capture(
         jobs=(streams,),
         outputs=tuple(map(allow_ties, recorded_outputs(shadow.board.view, [task] if task else []))),
         target=device.target,
+        chip=device.chip,
     )
 
 

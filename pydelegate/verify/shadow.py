@@ -71,7 +71,7 @@ class ShadowMemory:
     def __init__(self, probe: Probe, program: Program, engine: EngineChoice) -> None:
         # Besides the program, it holds three more copies of what the NPU writes, and often a fourth as a snapshot.
         require_free_memory("the check", sum(program.sizes.values()) + 4 * sum(map(program.sizes.__getitem__, WRITTEN)))
-        self._probe, self._program, self.machine = probe, program, Machine(engine)
+        self._probe, self._program, self.machine = probe, program, Machine(engine, chip=program.chip)
         self.memory, self._receipt = self.machine.memory, program.jobs[0].receipt_offset
         self.buffers = {
             region: self.machine.allocate(probe.addresses[region], program.sizes[region]) for region in Region

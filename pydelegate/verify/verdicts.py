@@ -92,7 +92,9 @@ class Verdicts(Struct):
 
 def identity_of(device: Device) -> BoardIdentity:
     driver = f"{device.target} {device.node.version}".strip()
-    return BoardIdentity(device.chip, f"{platform.release()} {platform.version()}", driver, pydelegate.__version__)
+    return BoardIdentity(
+        device.compatible, f"{platform.release()} {platform.version()}", driver, pydelegate.__version__
+    )
 
 
 def digest(*parts: bytes | memoryview) -> str:

@@ -16,12 +16,14 @@ from typing import NoReturn
 import numpy as np
 
 from pydelegate.compiler.catalogue import STRATEGIES
+from pydelegate.compiler.evidence import evidence_on
 from pydelegate.driver.base import Dispatch, RefusedJobError
 from pydelegate.driver.device import Device
 from pydelegate.driver.probe import Probe
 from pydelegate.errors import StreamError
 from pydelegate.npu.abi import RKNPU_CORES
 from pydelegate.npu.access import cubes_written
+from pydelegate.npu.chip import Chip
 from pydelegate.npu.commands import KernelDriver
 from pydelegate.program import Program, Region
 from pydelegate.simulator.engines import EngineChoice
@@ -53,12 +55,12 @@ class VerifierResult:
     has_floats: bool = False  # in any layer
 
 
-def cores_met(kernel: KernelDriver, dispatch: Dispatch) -> tuple[int, ...]:
+def cores_met(kernel: KernelDriver, dispatch: Dispatch, chip: Chip) -> tuple[int, ...]:
     """Return the cores that a program will meet, in the order in which the check's jobs reach them.
 
     rocket alternates a lone file between two cores, whichever one a job asks for. A busy rknpu chooses among them all.
     """
-    return (0, 1) if kernel == KernelDriver.ROCKET else dispatch.cores or tuple(range(RKNPU_CORES))
+    return (0, 1) if kernel == KernelDriver.ROCKET else dispatch.cores or tuple(range(chip.cores))
 
 
 class _Stop(Exception):
@@ -228,7 +230,8 @@ class Verifier:
     def _blame_layer(self, layer: LayerJob, outcome: Outcome, detail: str, capture: Capture | None = None) -> None:
         """Record a failure. The likeliest suspects have passed in no other layer, and have the weakest evidence."""
         result, names = self._result, tuple(sorted(layer.strategies))
-        suspects = sorted(names, key=lambda name: (name in result.passed, -STRATEGIES[name].proof))
+        proofs = {name: found.proof for name in names if (found := evidence_on(layer.chip, STRATEGIES[name]))}
+        suspects = sorted(names, key=lambda name: (name in result.passed, -proofs[name]))
         if outcome in (Outcome.HUNG, Outcome.SKIPPED):
             suspects = [name for name in suspects if name in self._budget.suspects] or suspects
         core = self._known(self._core_of(layer))

@@ -6,7 +6,8 @@ from pydelegate.compiler.catalogue import STRATEGIES
 from pydelegate.compiler.passes.schedule import SEVERAL_CORES
 from pydelegate.driver.base import Dispatch
 from pydelegate.node_lists import spell_nodes
-from pydelegate.npu.abi import RKNPU_CORE_GROUPS, RKNPU_CORES
+from pydelegate.npu.abi import RKNPU_CORE_GROUPS
+from pydelegate.npu.chip import Chip
 from pydelegate.npu.commands import KernelDriver
 from pydelegate.program import Program
 from pydelegate.verify.verdicts import Failure, Outcome, Subject, Workaround
@@ -81,7 +82,9 @@ def _avoid_layer(workaround: Workaround, failure: Failure) -> None:
         del workaround.strategies[name]  # it was not to blame
 
 
-def usable_cores(kernel: KernelDriver, chosen: tuple[int, ...], failed: Collection[int]) -> tuple[int, ...] | None:
+def usable_cores(
+    kernel: KernelDriver, chosen: tuple[int, ...], failed: Collection[int], chip: Chip
+) -> tuple[int, ...] | None:
     """Return the sound cores that are nearest to the user's choice, or None if no core is left.
 
     No choice becomes one sound core, since the kernel would use a failed one too. rocket cannot avoid one.
@@ -91,7 +94,7 @@ def usable_cores(kernel: KernelDriver, chosen: tuple[int, ...], failed: Collecti
     if kernel == KernelDriver.ROCKET:
         return None
     groups = [group for group in RKNPU_CORE_GROUPS if set(group) <= set(chosen) - set(failed)]
-    singles = [(core,) for core in (*chosen, *range(RKNPU_CORES)) if core not in failed]
+    singles = [(core,) for core in (*chosen, *range(chip.cores)) if core not in failed]
     return max(groups + singles, key=len, default=None)
 
 

@@ -7,18 +7,21 @@ arithmetic constants, which the accuracy tests cover. Every difference is listed
 import re
 from dataclasses import replace
 from fnmatch import fnmatch
+from functools import cache
+from pathlib import Path
 from typing import NamedTuple
 
 import pytest
 
 from pydelegate.compiler import plan_graph
-from pydelegate.npu.decode import load_job
+from pydelegate.npu.decode import CoreState, load_job
 from pydelegate.streams.capture import load_capture
 from tests.support.running import delegated, registers_of
-from tests.support.shared import SHARED, needs_shared, shared_files
+from tests.support.shared import SHARED, needs_shared
 
 NOT_COMPARED = re.compile(
     r".*(base_addr|decompress_addr0|_operand|_cmp_dat|_shift_value|_shift_value_neg|(out|op)_cvt_(scale|shift|offset))"
+    r"|b[sn]_scalar_addr"
 )
 
 
@@ -138,6 +141,69 @@ FIELDS = [
     ),
 ]
 
+_PER_TENSOR = "rk3576/*_pt_* rk3576/*_u8_* rk3576/fc rk3576/resize_bilinear2"
+_TABLES = "rk3576/*silu rk3576/sigmoid rk3576/hardswish"
+FIELDS += [
+    Difference(
+        _PER_TENSOR,
+        "ow_src bs_mul_src bs_mul_bypass scalar_ow channel_ow channel_mul",
+        "Every layer has the records for each channel that run whole networks on boards.",
+    ),
+    Difference(
+        "rk3576/dw_pt_* rk3576/dw_u8_* rk3576/resize_bilinear2",
+        "weight_bytes weight_kernels_m1 weight_group_atoms offset_?",
+        "Every depthwise weight has a second byte for its offset, as in the board tests.",
+    ),
+    Difference(
+        "rk3576/first_*",
+        "packed* fold_columns argb_in group_line_off cvt_* data_sign weight_* *_entries dma_* *_stride fetched_atoms "
+        "width_?_m1 datain_* row_width pad_*",
+        "An image is an ordinary tensor, or comes in blocks of 2x2 pixels.",
+    ),
+    Difference(
+        "rk3576/conv_big_rows rk3576/dw_rows",
+        "weight_reuse keep_rows fetched_* window_start fetch_start dma_height_m1",
+        "Each tile fetches its weights and all of its rows, as in the board tests.",
+    ),
+    Difference(
+        "rk3576/conv_wide rk3576/tconv_2x2_s2",
+        "first_weight_bank data_banks data_end",
+        "Rows get every bank that the weights leave.",
+    ),
+    Difference("rk3576/conv_c8", "surf_stride", "We pad the surfaces of inputs too."),
+    Difference("rk3576/add_relu", "channel channel_wdma", "The DPU alone works on whole atoms."),
+    Difference(
+        "rk3576/add_const_ch",
+        "bn_* ew_* erdma_* unknown_8 unknown_15 channel_alu",
+        "A constant stays in its 8 bits and is broadcast like a tensor.",
+    ),
+    Difference(
+        "rk3576/conv_add_fused",
+        "weight_* pad_* bn_* min max scalar_*",
+        "We fuse the add into the later convolution, and round and clamp before it.",
+    ),
+    Difference("rk3576/conv_leaky rk3576/conv_prelu", "bn_* scalar_* channel_mul", "The slope has a task of its own."),
+    Difference(_TABLES, "scale_? shift_? value_?", "Our tables span the input's whole range."),
+    Difference(_TABLES, "unknown_6", "We set it only where BS has operands to fetch."),
+    Difference("rk3576/sigmoid", "min", "The vendor leaves a needless maximum with zero on."),
+    Difference("rk3576/maximum", "bs_* unknown_20 scalar_*", "Both operands have one scale, so BS has nothing to do."),
+    Difference(
+        "rk3576/avgpool_3x3_padded rk3576/avgpool_global8",
+        "weight_* *_entries datain_* row_width dma_* pad_* *_stride fetched_atoms width_?_m1",
+        "The model's PAD is a copy, and one window averages a whole image.",
+    ),
+    Difference(
+        "rk3576/pad rk3576/resize_bilinear2",
+        "height* width notch_addr_0 *_notch surf_notch_addr pad_value group_line_off line_stride",
+        "We fill and replicate borders as on the RK3588.",
+    ),
+    Difference(
+        "rk3576/resize_nearest2",
+        "unpooling* kernel_* size_e_* channel* height* width* notch_addr_* dst_surf_stride group_notch unknown_11_0",
+        "We copy with notches, and do not unpool.",
+    ),
+]
+
 # Where our tasks are of other kinds, or in another number.
 SEQUENCES = {
     "vendor/resize_nearest2": "The vendor unpools each surface; our one task takes them all.",
@@ -151,6 +217,12 @@ SEQUENCES = {
     "vendor/tconv_2x2_s2": "The vendor first copies its input, to pad the surfaces.",
     "vendor/pad": "A small tensor is filled whole, not border by border.",
     "vendor/silu": "One table computes both operations.",
+    **{
+        f"rk3576/{name}": "As on the RK3588."
+        for name in ["concat", "conv_leaky", "conv_prelu", "maxpool_3x3_same", "pad", "resize_nearest2", "tconv_2x2_s2"]
+    },
+    "rk3576/avgpool_3x3_padded": "The model's PAD is a copy.",
+    "rk3576/avgpool_global8": "The vendor averages in two steps.",
 }
 
 
@@ -163,11 +235,33 @@ def differing_fields(ours, theirs):
     }
 
 
+def model_of(capture):
+    """The model that a capture was made from. Most of the RK3576's are from the RK3588's models."""
+    folders = (capture.parent, capture.parents[1] / "models", SHARED / "captures/vendor")
+    return next(filter(Path.exists, (folder / f"{capture.stem}.tflite" for folder in folders)), None)
+
+
+CAPTURES = [
+    *(model.with_suffix(".npz") for model in sorted(SHARED.glob("captures/*/*.tflite"))),
+    *(
+        path
+        for path in sorted(SHARED.glob("rk3576/captures/vendor/*.npz"))
+        if model_of(path) and "fp16" not in path.stem
+    ),
+]
+
+
+def name_of(path):
+    return f"{'rk3576' if path.parents[2].name == 'rk3576' else path.parent.name}/{path.stem}"
+
+
+@cache
 def compare(path):
     """The capture's name, whether the tasks are of the same kinds, and the fields that differ."""
-    capture = load_capture(path.with_suffix(".npz"))
-    theirs = [task for job in capture.jobs for task in load_job([capture.words(stream) for stream in job])]
-    _, plan = delegated(path, policy="all", fp16=1, target="rocket" if path.parent.name == "mesa" else "rknpu")
+    capture = load_capture(path)
+    chip, target = capture.chip, "rocket" if path.parent.name == "mesa" else "rknpu"
+    theirs = [task for job in capture.jobs for task in load_job(map(capture.words, job), CoreState(chip=chip))]
+    _, plan = delegated(model_of(path), policy="all", fp16=1, target=target, chip=chip.name)
     # Rows as surfaces turn a layer into other ones, of which the producers have nothing to say.
     plain = replace(plan.settings.target, turned_off=frozenset({"row-pairs", "row-bands"}))
     plan = plan_graph(plan.graph, replace(plan.settings, target=plain))
@@ -179,10 +273,11 @@ def compare(path):
         fields |= min(
             (differing_fields(task, other) for other in theirs if other.enable == task.enable), key=len, default=set()
         )
-    return f"{path.parent.name}/{path.stem}", [t.enable for t in ours] == [t.enable for t in theirs], fields
+    return name_of(path), [t.enable for t in ours] == [t.enable for t in theirs], fields
 
 
-@pytest.mark.parametrize("path", shared_files("captures/*/*.tflite"))
+@needs_shared
+@pytest.mark.parametrize("path", CAPTURES or [None], ids=lambda path: path and name_of(path))
 def test_our_registers_are_the_producers(path):
     name, same_kinds, fields = compare(path)
     assert same_kinds != any(fnmatch(name, pattern) for pattern in SEQUENCES)
@@ -191,7 +286,7 @@ def test_our_registers_are_the_producers(path):
 
 @needs_shared
 def test_every_listed_pattern_matches_a_difference():
-    results = [compare(path) for path in SHARED.glob("captures/*/*.tflite")]
+    results = list(map(compare, CAPTURES))
     found = [(name, field) for name, _, fields in results for field in fields]
     narrowed = [listed._replace(captures=one) for listed in FIELDS for one in listed.captures.split()]
     narrowed += [listed._replace(fields=one) for listed in FIELDS for one in listed.fields.split()]

@@ -14,6 +14,7 @@ from pydelegate.options import resolve_options
 from pydelegate.tools.layers.fused_tables import nearest_allowed
 from tests.support.running import (
     TARGETS,
+    both_chips,
     delegated,
     interpreter_for,
     invoke,
@@ -69,15 +70,17 @@ def test_every_model_runs_and_trips_no_hazard(path, target):
 
 @pytest.mark.parametrize("target", TARGETS)
 @pytest.mark.parametrize("name", NETWORKS)
-def test_an_8_bit_network_is_one_partition(name, target):
-    _, plan = delegated(corpus_model(name), target=target, policy="all")
+@both_chips
+def test_an_8_bit_network_is_one_partition(name, target, chip):
+    _, plan = delegated(corpus_model(name), target=target, policy="all", chip=chip)
     assert [op.index for op in plan.graph.operations if op.macs and op.index in plan.refusals] == []
     assert sum(any(op.macs for op in partition.operations) for partition in plan.partitions) == 1
 
 
 @pytest.mark.parametrize("name", [*NETWORKS, "keras_lstm_mnist_ptq"])
-def test_every_layer_is_within_one_step_and_every_fusion_within_two(name):
-    _, plan = delegated(corpus_model(name), policy="all")
+@both_chips
+def test_every_layer_is_within_one_step_and_every_fusion_within_two(name, chip):
+    _, plan = delegated(corpus_model(name), policy="all", chip=chip)
     claimed = [op for partition in plan.partitions for op in partition.operations]
     kept = {tensor.index for op in claimed for tensor in (*op.inputs, *op.outputs) if tensor and tensor.data is None}
     reference = open_model(corpus_model(name), kernels=Kernels.REFERENCE, keep=kept)
@@ -85,7 +88,7 @@ def test_every_layer_is_within_one_step_and_every_fusion_within_two(name):
     read = {node.origins[0]: node for partition in plan.partitions for node in partition.network.nodes}
     fused = {node.origins for partition in plan.partitions for node in partition.rewritten.nodes}
     assert read
-    with closing(open_device(resolve_options({"device": "sim", "threads": "1"}))) as device:
+    with closing(open_device(resolve_options({"device": "sim", "threads": "1", "chip": chip}))) as device:
         for nodes in {*((index,) for index in read), *fused}:
             members = [read[index] for index in sorted(nodes) if index in read]
             program = compile_part(members, members[-1].outputs, plan.settings)
@@ -100,8 +103,12 @@ def test_every_layer_is_within_one_step_and_every_fusion_within_two(name):
 
 
 @pytest.mark.parametrize("name", CLASSIFIERS)
-def test_top_1_is_the_cpus_on_imagenet(name):
-    ours, cpu = delegated(corpus_model(name), BUILTIN)[0], interpreter_for(corpus_model(name), kernels=BUILTIN)
+@both_chips
+def test_top_1_is_the_cpus_on_imagenet(name, chip):
+    ours, cpu = (
+        delegated(corpus_model(name), BUILTIN, chip=chip)[0],
+        interpreter_for(corpus_model(name), kernels=BUILTIN),
+    )
     images = [photo(path, cpu) for path in SHARED.glob("corpus/eval/imagenet/*.jpg")]
     assert len(images) == 125
     differing = sum(invoke(ours, image)[0].argmax() != invoke(cpu, image)[0].argmax() for image in images)
@@ -128,8 +135,9 @@ def detections(interpreter, path):
 
 
 @pytest.mark.parametrize("name", [MOBILEDET, EFFICIENTDET])
-def test_a_detector_finds_the_cpus_boxes(name):
-    ours = delegated(corpus_model(name), BUILTIN, policy="all")[0]
+@both_chips
+def test_a_detector_finds_the_cpus_boxes(name, chip):
+    ours = delegated(corpus_model(name), BUILTIN, policy="all", chip=chip)[0]
     cpu = interpreter_for(corpus_model(name), kernels=BUILTIN)
     overlaps = []
     for path in PHOTOS:
@@ -141,10 +149,11 @@ def test_a_detector_finds_the_cpus_boxes(name):
     assert min(overlaps) >= 0.8
 
 
-def test_deeplab_gives_the_cpus_mask():
+@both_chips
+def test_deeplab_gives_the_cpus_mask(chip):
     """A pixel may differ only where the CPU itself scores the two classes nearly alike."""
     path = corpus_model(DEEPLAB)
-    ours, plan = delegated(path, BUILTIN, policy="all")
+    ours, plan = delegated(path, BUILTIN, policy="all", chip=chip)
     scores = plan.graph.operations[-1].input(0).index
     cpu, shares = open_model(path, kernels=Kernels.BUILT_IN, keep={scores}), []
 

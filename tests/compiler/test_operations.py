@@ -17,6 +17,7 @@ from tests.support.fused_tables import steps_from_nearest_input
 from tests.support.generators import SEEDS, channels, check_each_seed, image, pair
 from tests.support.running import (
     assert_matches_reference,
+    both_chips,
     computing_tasks,
     delegated,
     interpreter_for,
@@ -95,6 +96,21 @@ KINDS = {
 }
 
 
+# These need half precision or computed weights.
+ON_THE_CPU = {
+    "rk3576": {
+        "SOFTMAX",
+        "short rows",
+        "L2_NORMALIZATION",
+        "SQUARED_DIFFERENCE",
+        "DIV",
+        "BATCH_MATMUL",
+        "computed weights",
+        "any bilinear resize",
+    }
+}
+
+
 def cases(names, unfit_in_tflite_runtime):
     return [pytest.param(name, marks=[pytest.mark.litert] * (name in unfit_in_tflite_runtime)) for name in names]
 
@@ -103,10 +119,13 @@ def cases(names, unfit_in_tflite_runtime):
 @pytest.mark.parametrize(
     "name", cases([name for name, kind in KINDS.items() if kind.types != FLOAT], ("ELU", "EXP", "SUM", "BATCH_MATMUL"))
 )
-def test_an_8_bit_operation_is_within_its_bound(name):
+@both_chips
+def test_an_8_bit_operation_is_within_its_bound(name, chip):
     op, build, bound, dtype = KINDS[name]
     assert BY_OP[op].bound == bound
-    check_each_seed(build, bound, dtype)
+    seeds = SEEDS if chip == "rk3588" else SEEDS[: len(SEEDS) // 2]
+    mostly_ran = len(check_each_seed(build, bound, dtype, seeds, chip)) >= len(seeds) / 2
+    assert mostly_ran != (name in ON_THE_CPU.get(chip, ()))
 
 
 @pytest.mark.parametrize("name", cases([name for name in KINDS if name != "QUANTIZE"], ("ELU",)))
@@ -162,50 +181,54 @@ def padded(net):
     return net.conv(x, net.pick(None, 8), kernel, pair(net, 1, 2), same=False)
 
 
-def test_a_folded_pad_costs_no_task_and_no_error():
-    for plan in check_each_seed(padded, 1):
+@both_chips
+def test_a_folded_pad_costs_no_task_and_no_error(chip):
+    for plan in check_each_seed(padded, 1, chip=chip):
         assert all(len(task.nodes) == 2 for task in computing_tasks(plan))
 
 
-def test_silu_is_one_table():
-    for plan in check_each_seed(lambda net: net.silu(image(net)), 2):
+@both_chips
+def test_silu_is_one_table(chip):
+    for plan in check_each_seed(lambda net: net.silu(image(net)), 2, chip=chip):
         assert [task.nodes for task in computing_tasks(plan)] == [(0, 1)] * 2
 
 
-def test_a_fused_addition_is_within_two_steps():
+@both_chips
+def test_a_fused_addition_is_within_two_steps(chip):
     """Where the scales forbid fusing, each node is held to its own bound, on the NPU's result for the one before."""
     assert FUSED_BOUND == 2
     fused = 0
     for seed in SEEDS:
         net = Net(seed)
         output = residual(net)
-        if len(delegated(net.build(output), policy="all")[1].partitions[0].rewritten.nodes) == 1:
+        if len(delegated(net.build(output), policy="all", chip=chip)[1].partitions[0].rewritten.nodes) == 1:
             fused += 1
-            check_each_seed(residual, 2, seeds=[seed])
+            check_each_seed(residual, 2, seeds=[seed], chip=chip)
         else:
-            check_apart(net, output)
+            check_apart(net, output, chip)
     assert fused >= len(SEEDS) / 2
 
 
-def test_a_fused_function_is_within_one_step_before_the_function(monkeypatch):
+@both_chips
+def test_a_fused_function_is_within_one_step_before_the_function(monkeypatch, chip):
     retarget(monkeypatch, **NO_OVERHEADS)  # or a leaky ReLU would rather run apart than upload a table
     fused = 0
     for seed in SEEDS:
         net = Net(seed)
         output = activated(net)
-        ours, plan = delegated(net.build(output), policy="all")
+        ours, plan = delegated(net.build(output), policy="all", chip=chip)
         fused += len(plan.partitions[0].rewritten.nodes) == 1
         inputs = noise(ours)
         assert steps_from_nearest_input(net, output, inputs, invoke(ours, inputs)[0]) <= 2, seed
     assert fused >= 0.8 * len(SEEDS)
 
 
-def check_apart(net, output):
+def check_apart(net, output, chip):
     whole, (middle,) = net.build(output), net.model.operations[0][2]
     first = replace(net.model, operations=net.model.operations[:1]).build([middle])
     rest = replace(net.model, operations=net.model.operations[1:], inputs=[*net.model.inputs, middle]).build([output])
     inputs = noise(interpreter_for(whole))
-    assert_matches_reference(first, 1, inputs)
-    between = invoke(delegated(first, policy="all")[0], inputs)
-    ours = invoke(delegated(whole, policy="all")[0], inputs)
+    assert_matches_reference(first, 1, inputs, chip=chip)
+    between = invoke(delegated(first, policy="all", chip=chip)[0], inputs)
+    ours = invoke(delegated(whole, policy="all", chip=chip)[0], inputs)
     assert largest_difference(ours, invoke(interpreter_for(rest), inputs + between)) <= 2

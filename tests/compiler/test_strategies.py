@@ -26,7 +26,10 @@ def used_by(program):
 
 def settings_for(case, target, *turned_off):
     return Settings(
-        Target.of(KernelDriver(target), frozenset(turned_off)), "all", True, case.cores if target == "rknpu" else 1
+        Target.of(KernelDriver(target), case.without | set(turned_off)),
+        "all",
+        True,
+        case.cores if target == "rknpu" else 1,
     )
 
 

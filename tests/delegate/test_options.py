@@ -37,7 +37,7 @@ def test_a_value_may_hold_colons():
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("devise:sim", "unknown option 'devise'; choose from device, target, engine, threads"),
+        ("devise:sim", "unknown option 'devise'; choose from device, target, chip, engine"),
         ("device:gpu", "device cannot be 'gpu'; choose from auto, npu, sim"),
         ("device:sim,threads:2", "device cannot be 'sim,threads:2'"),
         ("device=sim", "has no value; write options as 'key:value;key:value'"),

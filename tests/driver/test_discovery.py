@@ -16,6 +16,7 @@ from tests.support.boards import WatchedBoard, both_targets, open_descriptors
 
 ACCEL, RENDER = "/dev/accel/accel0", "/dev/dri/renderD128"
 RK3588, RK3576 = b"radxa,rock-5b\0rockchip,rk3588\0", b"armsom,sige5\0rockchip,rk3576\0"
+RK3568 = b"radxa,rock3a\0rockchip,rk3568\0"
 ROCKET_CORE = "/sys/bus/platform/drivers/rocket/fdab0000.npu/uevent"
 RKNPU_DEVICE, RENDER_DEVICE = (
     "/sys/bus/platform/drivers/RKNPU/fdab0000.npu/uevent",
@@ -51,13 +52,18 @@ MACHINES = {
     "no permission in a container": (machine, None, {ACCEL: errno.EPERM}, "no permission", False),
     "a node that fails": (machine, RK3588, {ACCEL: errno.ENODEV}, "cannot open /dev/accel/accel0: No such dev", False),
     "no driver loaded": (machine, RK3588, {RENDER: "panthor"}, "RK3588's NPU has no driver.*panthor.*6.18", False),
-    "another chip": (machine, RK3576, {ACCEL: "rocket"}, "NPU of a rockchip,rk3576", False),
-    "another chip on a vendor image": (machine, RK3576, {RENDER: "rknpu"}, "NPU of a rockchip,rk3576", False),
+    "another chip": (machine, RK3568, {ACCEL: "rocket"}, "NPU of a rockchip,rk3568", False),
+    "another chip on a vendor image": (machine, RK3568, {RENDER: "rknpu"}, "NPU of a rockchip,rk3568", False),
+    "an RK3576 without a driver": (machine, RK3576, {}, "RK3576's NPU has no driver.*patched kernel", False),
+    "two chips' names": (
+        partial(machine, sysfs={ROCKET_CORE: "rockchip,rk3576-rknn-core"}), RK3588, {ACCEL: "rocket"},
+        "NPU of an RK3576, but the board is named as an RK3588", False,
+    ),
     "an NPU that is off": (machine, RK3588, {}, "Many mainline device trees leave the NPU off", False),
     "neither a device tree nor sysfs": (machine, None, {ACCEL: "rocket"}, "neither sysfs nor.*systempaths", False),
     "another chip in a container": (
-        partial(machine, sysfs={ROCKET_CORE: "rockchip,rk3576-rknn-core"}), None, {ACCEL: "rocket"},
-        "NPU of a rockchip,rk3576", False,
+        partial(machine, sysfs={ROCKET_CORE: "rockchip,rk3568-rknn-core"}), None, {ACCEL: "rocket"},
+        "NPU of a rockchip,rk3568", False,
     ),
     "another chip in a container on a vendor image": (
         partial(machine, sysfs={RENDER_DEVICE: "rockchip,rk3568-rknpu"}), None, {RENDER: "rknpu"},

@@ -12,6 +12,7 @@ from pydelegate.compiler import compile_nodes
 from pydelegate.compiler.plan import Settings
 from pydelegate.compiler.target import Target
 from pydelegate.npu import abi
+from pydelegate.npu.chip import RK3588
 from pydelegate.npu.commands import Command, KernelDriver, Stream, write
 from pydelegate.program import Region
 from pydelegate.simulator.board import Board
@@ -32,11 +33,11 @@ ADDRESSES = {region: index << 24 for index, region in enumerate(Region, 1)}
 class WatchedBoard(Board):
     """`intercept(request, proceed)` stands between the driver and each ioctl. Only with `timing` can it be timed."""
 
-    def __init__(self, target, release=(0, 9, 8), build=RknpuBuild.DRM, timing=None, seed=0, **faults):
+    def __init__(self, target, release=(0, 9, 8), build=RknpuBuild.DRM, timing=None, seed=0, chip=RK3588, **faults):
         self.log, self.opened, self.requests, self.faults = [], [], [], Faults(**faults)
         self.submits = []  # rknpu's arguments, as they were passed
         self.intercept = lambda request, proceed: proceed()
-        environment = Environment(EngineChoice("reference"), self.faults, log=self.log.append)
+        environment = Environment(EngineChoice("reference"), self.faults, log=self.log.append, chip=chip)
         super().__init__(target, environment, release, timing and VirtualClock(timing, self.faults, seed=seed))
         if build != RknpuBuild.DRM:
             self.openers = {abi.RKNPU_HEAP_NODE: lambda: self.open_rknpu(build)}
@@ -66,11 +67,13 @@ def open_descriptors():
 
 
 @cache
-def program_for(target, case="convolution 3x3, odd channels", cores=1):
+def program_for(target, case="convolution 3x3, odd channels", cores=1, chip=RK3588):
     """One of the doctor's cases."""
     graph = CASES[case].graph()
     return compile_nodes(
-        graph, range(len(graph.operations)), Settings(Target.of(target), "all", fp16=True, cores=cores)
+        graph,
+        range(len(graph.operations)),
+        Settings(Target.of(target, CASES[case].without, chip), "all", fp16=True, cores=cores),
     )
 
 

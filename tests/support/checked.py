@@ -7,6 +7,7 @@ from unittest import mock
 
 import pydelegate
 from pydelegate.delegate import state_of
+from pydelegate.npu.chip import RK3588
 from pydelegate.npu.commands import KernelDriver
 from pydelegate.npu.registers import PC
 from pydelegate.simulator import faults
@@ -19,10 +20,10 @@ from tests.support.running import interpreter_for, invoke, largest_difference, n
 STRIDE_2 = "CNA.CONV_CON3.conv_x_stride=2"
 
 
-def board_with(target, *tasks, **others):
+def board_with(target, *tasks, chip=RK3588, **others):
     """`tasks` are faults, as objects or as `emulate` takes them. The board's `log` gets a line for each hang."""
-    tasks = [parse_task_fault(each) if isinstance(each, str) else each for each in tasks]
-    board = WatchedBoard(KernelDriver(target), tasks=tasks, **others)
+    tasks = [parse_task_fault(each, chip) if isinstance(each, str) else each for each in tasks]
+    board = WatchedBoard(KernelDriver(target), tasks=tasks, chip=chip, **others)
     board.environment.engine = EngineChoice("native")
     return board
 

@@ -5,20 +5,31 @@ import os
 
 import numpy as np
 
+from pydelegate.compiler.refusals import HALF_PRECISION_IS_SAFE, HAS_EVIDENCE, WINDOW_FITS
+from pydelegate.npu.chip import CHIPS
 from synthetic.nets import NONE, Net
-from tests.support.running import TARGETS, assert_matches_reference
+from tests.support.running import TARGETS, assert_matches_reference, delegated
 
 SEEDS = range(int(os.environ.get("PYDELEGATE_TEST_SEEDS", "40")))
 
 
-def check_each_seed(build, bound, dtype=None, seeds=SEEDS, **options):
+def lacks_evidence(model, chip):
+    """Whether the chip leaves a node to the CPU, and only because nobody has shown that it can run it."""
+    rules = {refusal.rule for refusal in delegated(model, policy="all", chip=chip)[1].refusals.values()}
+    return bool(rules) and rules <= {HAS_EVIDENCE.text, HALF_PRECISION_IS_SAFE.text, WINDOW_FITS.text}
+
+
+def check_each_seed(build, bound, dtype=None, seeds=SEEDS, chip="rk3588", **options):
+    """Returns the plans of the models that the chip ran."""
     plans = []
     for seed in seeds:
         net = Net(seed, dtype)
         outputs = build(net)
         model = net.build(*(outputs if isinstance(outputs, list) else [outputs]))
+        if CHIPS[chip].is_experimental and lacks_evidence(model, chip):
+            continue
         try:
-            plans.append(assert_matches_reference(model, bound, target=TARGETS[seed % 2], **options))
+            plans.append(assert_matches_reference(model, bound, target=TARGETS[seed % 2], chip=chip, **options))
         except BaseException as error:
             raise AssertionError(f"seed {seed}") from error
     return plans

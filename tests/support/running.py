@@ -1,17 +1,21 @@
 """Runs a model on TFLite's reference kernels and through the delegate."""
 
 import numpy as np
+import pytest
 from PIL import Image
 
 import pydelegate
 from pydelegate.delegate import state_of
 from pydelegate.host.runtime import Interpreter, OpResolverType
+from pydelegate.npu.chip import CHIPS, RK3588
+from pydelegate.npu.core_state import CoreState
 from pydelegate.npu.decode import load_job
 from pydelegate.tools.jobs import REGION_ADDRESSES
 from tests.support.hazards import broken_as_reported
 
 HALF_STEP = 2**-10  # of the largest result, for a bound that is `relative`
 TARGETS = ("rocket", "rknpu")
+both_chips = pytest.mark.parametrize("chip", list(CHIPS))
 
 
 def interpreter_for(model, delegate=None, kernels=OpResolverType.BUILTIN_REF, **options):
@@ -90,7 +94,7 @@ def assert_matches_reference(model, bound, inputs=None, relative=False, **option
     reference = interpreter_for(model)
     interpreter, plan = delegated(model, policy="all", **options)
     assert {index: str(refusal) for index, refusal in plan.refusals.items()} == {}
-    for partition in plan.partitions:
+    for partition in plan.partitions if plan.settings.target.chip is RK3588 else ():  # the reports are of that chip
         tasks = (task for job in registers_of(partition.program) for task in job)
         assert [number for task in tasks for number in broken_as_reported(task)] == []
     inputs = noise(reference) if inputs is None else inputs
@@ -119,4 +123,6 @@ def registers_of(program):
     """For each job, the registers that each task starts with."""
     commands = program.linked_commands(REGION_ADDRESSES).tolist()
     for job in program.jobs:
-        yield list(load_job([commands[task.offset // 8 :][: task.words] for task in job.tasks]))
+        yield list(
+            load_job([commands[task.offset // 8 :][: task.words] for task in job.tasks], CoreState(chip=program.chip))
+        )

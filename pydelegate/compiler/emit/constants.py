@@ -20,7 +20,7 @@ class Constants:
         self.memory = memory
         self._placed: dict[Hashable, Address] = {}
 
-    def weights(self, conv: Conv) -> Address:
+    def weights(self, conv: Conv, pack: Callable[[Conv], NDArray[np.uint8]] = pack_weights) -> Address:
         if isinstance(source := conv.weights.source, View):
             address = self.memory.address(source)
             return address._replace(
@@ -28,10 +28,12 @@ class Constants:
             )
         # Layers may share a tensor of weights. The tasks keep their arrays alive, so where they lie is a safe key.
         values = (source.ctypes.data, source.shape, source.strides, conv.weights.zero)
-        return self._place((values, conv.first_channel, conv.output.channels), lambda: pack_weights(conv))
+        return self._place((values, conv.first_channel, conv.output.channels), lambda: pack(conv))
 
     def operands(self, arrays: Mapping[DataUse, NDArray[Any]], channels: int) -> Address:
-        packed = pack_operands(arrays, channels)
+        return self.verbatim(pack_operands(arrays, channels))
+
+    def verbatim(self, packed: NDArray[np.uint8]) -> Address:
         return self._place(packed.tobytes(), lambda: packed)
 
     def _place(self, key: Hashable, pack: Callable[[], NDArray[np.uint8]]) -> Address:

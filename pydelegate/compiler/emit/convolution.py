@@ -2,11 +2,10 @@
 
 from pydelegate.compiler.emit.constants import Constants
 from pydelegate.compiler.emit.dpu import emit_dpu
-from pydelegate.compiler.emit.task import TaskWriter
+from pydelegate.compiler.emit.task import CONVOLUTION_TASK, TaskWriter
 from pydelegate.compiler.ir.layers import Conv
 from pydelegate.compiler.ir.weights import kernel_bytes, stored_kernels
 from pydelegate.compiler.target import Chip
-from pydelegate.npu.commands import Enable
 from pydelegate.npu.groups import DEPTHWISE_GROUP_ATOMS
 from pydelegate.npu.modes import LONGEST_BURST, PACKED_CHANNELS_BASE, ConvMode
 from pydelegate.npu.registers import CNA, CORE
@@ -21,7 +20,7 @@ _CONVERTERS = {
 
 
 def emit_convolution(conv: Conv, constants: Constants, chip: Chip) -> TaskWriter:
-    task = TaskWriter(Enable.CONVOLUTION)
+    task = TaskWriter(CONVOLUTION_TASK)
     _features(task, conv, constants, chip)
     _kernels(task, conv, constants)
     output, element = conv.output, conv.source.element

@@ -5,11 +5,11 @@ from numpy.typing import NDArray
 
 from pydelegate.compiler.emit.arithmetic import emit_post_ops, has_channel_scales, negative_shift
 from pydelegate.compiler.emit.constants import Constants
-from pydelegate.compiler.emit.task import TaskWriter
+from pydelegate.compiler.emit.task import DPU_TASK, TaskWriter
 from pydelegate.compiler.ir.layers import BlockTranspose, Conv, Elementwise, Unpool
 from pydelegate.compiler.ir.views import View
 from pydelegate.compiler.ir.weights import real_channels
-from pydelegate.npu.commands import VALUE_SHIFT, Enable, write
+from pydelegate.npu.commands import VALUE_SHIFT, write
 from pydelegate.npu.description import TABLE_ENTRIES, Combine
 from pydelegate.npu.elements import INT8, INT16
 from pydelegate.npu.groups import DENSE_GROUP_ATOMS, DEPTHWISE_GROUP_ATOMS
@@ -27,21 +27,21 @@ from pydelegate.npu.registers import DPU, DPU_RDMA
 _TABLE_DATA = np.uint64(write(DPU.LUT_ACCESS_DATA, 0))
 
 
-def _line_notch(view: View) -> int:
+def line_notch(view: View) -> int:
     return view.line - view.width if view.height > 1 else 0
 
 
-def _surface_notch(view: View, surfaces: int = 1) -> int:
+def surface_notch(view: View, surfaces: int = 1) -> int:
     """Return the atoms from the end of the view's last row to its start, so many surfaces on."""
     return surfaces * view.surface - (view.height - 1) * view.line - view.width
 
 
 def emit_elementwise(layer: Elementwise, constants: Constants) -> TaskWriter:
-    task = TaskWriter(Enable.DPU_ALONE)
+    task = TaskWriter(DPU_TASK)
     emit_dpu(task, layer, constants)
     task.write_address(DPU_RDMA.SRC_BASE_ADDR, constants.memory.address(layer.source))
-    task.write(DPU_RDMA.SRC_DMA_CFG, line_notch_addr=_line_notch(layer.source))
-    task.write(DPU_RDMA.SURF_NOTCH, surf_notch_addr=_surface_notch(layer.source))
+    task.write(DPU_RDMA.SRC_DMA_CFG, line_notch_addr=line_notch(layer.source))
+    task.write(DPU_RDMA.SURF_NOTCH, surf_notch_addr=surface_notch(layer.source))
     if layer.output.element.bits < layer.source.element.bits:
         _in_pairs(task, layer.source, constants)
         task.write(DPU_RDMA.ERDMA_CFG, erdma_data_size=WIDTHS[layer.source.element.bits], erdma_data_mode=1)
@@ -71,6 +71,13 @@ def emit_transpose(layer: BlockTranspose, constants: Constants) -> TaskWriter:
     notch = (output.surface if is_16_bits else TRANSPOSE_GROUP) - 1
     task.write(DPU.DATA_CUBE_NOTCH_ADDR, notch_addr_0=notch, notch_addr_1=notch)
     task.write(DPU.SURFACE_ADD, surf_add=output.surface * (2 if is_16_bits else 1))
+    return task
+
+
+def emit_table_upload(idle: View, table: NDArray[np.int16], constants: Constants) -> TaskWriter:
+    """As the vendor does, let a task that copies an atom onto itself carry the table."""
+    task = emit_elementwise(Elementwise.copy(idle, idle), constants)
+    append_table(task, table)
     return task
 
 
@@ -172,7 +179,7 @@ def _operand(task: TaskWriter, view: View, broadcast: bool, alone: bool, constan
     task.write(DPU_RDMA.EW_SURF_STRIDE, ew_surf_stride=1 if broadcast else view.surface)
     if alone:
         task.write_address(DPU_RDMA.EW_BASE_ADDR, constants.memory.address(view))
-        task.write(DPU_RDMA.EW_SURF_NOTCH, ew_surf_notch=0 if broadcast else _surface_notch(view))
+        task.write(DPU_RDMA.EW_SURF_NOTCH, ew_surf_notch=0 if broadcast else surface_notch(view))
         return
     _in_pairs(task, view, constants)
 
@@ -181,15 +188,15 @@ def _in_pairs(task: TaskWriter, view: View, constants: Constants) -> None:
     """Have two engines fetch a view: one the even surfaces, and one the odd."""
     task.write_address(DPU_RDMA.SRC_BASE_ADDR, constants.memory.address(view))
     task.write_address(DPU_RDMA.EW_BASE_ADDR, constants.memory.address(view.channel_range(view.lanes, view.lanes)))
-    task.write(DPU_RDMA.SURF_NOTCH, surf_notch_addr=_surface_notch(view, 2))
-    task.write(DPU_RDMA.EW_SURF_NOTCH, ew_surf_notch=_surface_notch(view, 2))
+    task.write(DPU_RDMA.SURF_NOTCH, surf_notch_addr=surface_notch(view, 2))
+    task.write(DPU_RDMA.EW_SURF_NOTCH, ew_surf_notch=surface_notch(view, 2))
 
 
 def _destination(task: TaskWriter, output: View, channels: int, group: int, constants: Constants) -> None:
     task.write_address(DPU.DST_BASE_ADDR, constants.memory.address(output))
     task.write(DPU.DST_SURF_STRIDE, dst_surf_stride=output.surface)
     if output.column_pitch == 1:
-        notch = _line_notch(output)
+        notch = line_notch(output)
         task.write(DPU.WDMA_SIZE_0, channel_wdma=channels - 1)
         task.write(DPU.WDMA_SIZE_1, height_wdma=output.height - 1, width_wdma=output.width - 1)
         task.write(DPU.SURFACE_ADD, surf_add=group * output.surface)

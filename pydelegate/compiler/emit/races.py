@@ -9,7 +9,7 @@ from pydelegate.compiler.refusals import NO_FAULT, PartitionError
 from pydelegate.npu.access import find_conflict
 from pydelegate.npu.alignment import round_up
 from pydelegate.npu.commands import WORD_BYTES
-from pydelegate.npu.decode import decode_task, load_job
+from pydelegate.npu.decode import CoreState, decode_task, load_job
 from pydelegate.npu.description import Description
 from pydelegate.program import Job, Program, Region
 
@@ -24,7 +24,7 @@ def check_races(program: Program) -> None:
 
     def decoded(job: Job) -> list[Description]:
         streams = [commands[task.offset // WORD_BYTES :][: task.words].tolist() for task in job.tasks]
-        return [decode_task(registers) for registers in load_job(streams)]
+        return [decode_task(registers) for registers in load_job(streams, CoreState(chip=program.chip))]
 
     for jobs in program.submits:
         if len(jobs) == 1:

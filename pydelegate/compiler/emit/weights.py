@@ -15,12 +15,18 @@ from pydelegate.npu.modes import OPERAND_BYTES, DataUse
 
 def pack_weights(conv: Conv) -> NDArray[np.uint8]:
     """Pack one task's weights. Padding holds their zero point, so that it cancels whatever it meets."""
+    count = conv.output.channels
+    return pack_padded(conv, stored_kernels(conv, count), stored_atoms(conv, count))
+
+
+def pack_padded(conv: Conv, kernels: int, atoms: int) -> NDArray[np.uint8]:
+    """Pack a task's weights as so many kernels, with so many atoms for each tap."""
     count, lanes = conv.output.channels, conv.output.lanes
     weights = conv.weights.values[conv.first_channel : conv.first_channel + count]
     weights = weights.reshape(count, -1, weights.shape[3])
     if conv.depthwise:
         weights = weights.transpose(2, 1, 0)
-    shape = (stored_kernels(conv, count), weights.shape[1], stored_atoms(conv, count) * lanes)
+    shape = (kernels, weights.shape[1], atoms * lanes)
     if weights.shape != shape:
         padded = np.full(shape, conv.weights.zero, weights.dtype)
         padded[: len(weights), :, : weights.shape[2]] = weights

@@ -14,7 +14,7 @@ from pydelegate.compiler.ir.network import Node
 from pydelegate.compiler.ir.values import Value, int16_limit, is_float
 from pydelegate.compiler.ops import BY_OP, common
 from pydelegate.compiler.ops.norm import NORM, Norm
-from pydelegate.compiler.refusals import Refusal, Rule, refusal_for
+from pydelegate.compiler.refusals import CompileError, Refusal, Rule, refusal_for
 from pydelegate.compiler.settings import Settings
 from pydelegate.compiler.target import Chip
 from pydelegate.graph import Graph, Operation, Tensor
@@ -100,7 +100,7 @@ class _Reader:
         support = BY_OP[op.op]
         _check_all(op, support.first_rules + _FIRST_RULES, self._settings.target.chip)
         if op.op == "DEQUANTIZE" and op.input(0).data is not None and not self._settings.fp16:
-            raise common.FLOAT_IS_ALLOWED.error("the tensors are float32")
+            raise CompileError(common.float_refusal("float32", self._settings.target.chip))
         tensors = [*support.operands(op), *op.outputs]
         if len(types := dict.fromkeys(tensor.dtype for tensor in tensors)) > 1 and not support.converts:
             raise common.ONE_TYPE.error(f"it mixes {' and '.join(types)}")
@@ -120,7 +120,7 @@ class _Reader:
         converts = support.converts and not all(map(is_float, tensors))
         if any(map(is_float, tensors)) and not (self._settings.fp16 or converts):
             dtype = "int16" if any(tensor.stands_for for tensor in tensors) else "float32"
-            raise common.FLOAT_IS_ALLOWED.error(f"the tensors are {dtype}")
+            raise CompileError(common.float_refusal(dtype, self._settings.target.chip))
 
 
 def _check_all(op: Operation, rules: tuple[Rule, ...], chip: Chip) -> None:

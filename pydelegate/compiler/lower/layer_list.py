@@ -6,7 +6,7 @@ from typing import TypeVar
 
 from pydelegate.compiler import cost
 from pydelegate.compiler.ir.layers import Conv, Elementwise, Layer, ScheduledTask
-from pydelegate.compiler.refusals import check_task_count
+from pydelegate.compiler.refusals import CompileError, check_task_count, without_half_precision
 from pydelegate.compiler.strategy import Strategy, joined
 from pydelegate.compiler.target import Target
 from pydelegate.npu.elements import BFLOAT16, FLOAT16, INT8, INT16, INT32
@@ -78,6 +78,8 @@ class LayerList:
         check_task_count(len(self.entries) + layers, of_one_node=False)
 
     def add(self, layer: Layer, *strategies: Strategy) -> None:
+        if self.chip.half_precision_risk and not layer.source.element is layer.output.element is INT8:
+            raise CompileError(without_half_precision(self.chip))
         if isinstance(layer, Conv | Elementwise):
             types = (layer.source.element, layer.post.working, layer.output.element)
             assert types in _PROVEN_TYPES, f"no capture has the input, working and output types {types}"

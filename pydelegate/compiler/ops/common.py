@@ -14,7 +14,8 @@ from pydelegate.compiler.ir.values import (
     quant_of,
 )
 from pydelegate.compiler.ops.support import Support
-from pydelegate.compiler.refusals import OnlyInTheMiddle, Rule, rule
+from pydelegate.compiler.refusals import OnlyInTheMiddle, Refusal, Rule, rule, without_half_precision
+from pydelegate.compiler.target import Chip
 from pydelegate.graph import Operation, Tensor
 from pydelegate.npu.alignment import round_up
 from pydelegate.npu.elements import ATOM_BYTES
@@ -37,6 +38,13 @@ PARAMETERS_ARE_CONSTANT = Rule(
 FLOAT_IS_ALLOWED = Rule(
     "float32 and int16 operations need the option fp16:1.", "Pass the option fp16:1 to run it in half precision."
 )
+
+
+def float_refusal(dtype: str, chip: Chip) -> Refusal:
+    """Say why a node of this type does not run in half precision."""
+    if chip.half_precision_risk:
+        return without_half_precision(chip)
+    return FLOAT_IS_ALLOWED.refusal(f"the tensors are {dtype}")
 
 
 def _tensors(op: Operation) -> list[Tensor]:

@@ -15,6 +15,7 @@ from pydelegate.compiler.lower import float16
 from pydelegate.compiler.lower.basics import BROADCAST, broadcast, clamped, copy, select
 from pydelegate.compiler.lower.builder import Builder, constant_in_order
 from pydelegate.compiler.ops.common import scales_are_close
+from pydelegate.compiler.ops.sums import ADD_BY_CONVOLUTION, added_by_convolution
 from pydelegate.compiler.ops.support import Support, at, every_input
 from pydelegate.compiler.quantize.floats import linear
 from pydelegate.compiler.quantize.scales import scale_pair
@@ -35,6 +36,7 @@ ADD = Strategy(
     "The DPU alone brings two tensors to one scale, and adds them.",
     Proof.VENDOR,
     "The vendor's streams.",
+    otherwise=ADD_BY_CONVOLUTION.name,
 )
 MULTIPLY = Strategy(
     "multiply",
@@ -90,6 +92,9 @@ class Binary(Operator):
             output = self._through_float16(builder, source, other, (first.quant, second.quant, quant))
             if in_float16 and second.data is None:
                 output = float16.betraying_overflow(builder, output, other)
+        elif not in_float16 and _STRATEGIES[self.combine] is ADD and not builder.allows(ADD):
+            operands = source, expanded(builder, second, shape, order)
+            output, relu = added_by_convolution(builder, operands, (first.quant, second.quant, quant), signs), False
         else:
             parts = _broadcast_parts(second, shape, order) if builder.allows(BROADCAST) else None
             other, output = expanded(builder, second, parts or shape, order), like(source)

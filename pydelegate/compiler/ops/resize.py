@@ -193,7 +193,11 @@ def _double(builder: Builder, source: View, output: View, half_pixel: bool) -> N
         weights, post = weighted_sum(kernel, 1 / 16, (0, 0), source.element)
         window = padded.window(top, left, height + len(down) - 1, width + len(across) - 1)
         every_other = output.window(row, column, height, width)._replace(line=2 * output.line, column_pitch=2)
-        builder.add(Conv(window, every_other, weights, post, depthwise=True), INTERLEAVED)
+        most = builder.chip.max_interleaved_channels or source.channels
+        for first in range(0, source.channels, most):
+            count = min(most, source.channels - first)
+            read, written = window.channel_range(first, count), every_other.channel_range(first, count)
+            builder.add(Conv(read, written, weights, post, depthwise=True, first_channel=first), INTERLEAVED)
 
 
 def _read(op: Operation) -> Resize:

@@ -23,7 +23,7 @@ def _read(op: Operation) -> Conv2D:
 def upsampling_fits(op: Operation, chip: Chip) -> str | None:
     """A transposed convolution has strides of at most 8, and a kernel of at most 16 by 16."""
     kernel = op.input(1).shape[1:3]
-    fits = max(op.stride) <= max(chip.transposed_pads) and max(kernel) <= chip.max_padding + 1
+    fits = max(op.stride) <= chip.max_stride + 1 and max(kernel) <= chip.max_padding + 1
     return None if fits else f"stride is {op.stride} and the kernel is {kernel}"
 
 

@@ -127,10 +127,9 @@ def _spills(conv: Conv, channels: int) -> bool:
 def _weight_banks(conv: Conv, channels: int, chip: Chip) -> list[int]:
     """Return the banks that would hold the weights, and the fewest through which they can stream (hazard 9)."""
     lanes = conv.source.lanes
-    resident = ceil_div(weight_bytes(conv, channels), chip.bank_bytes)
     group = lanes * DEPTHWISE_GROUP_ATOMS if conv.depthwise else KERNEL_GROUP
-    streaming = chip.streaming_banks(weight_bytes(conv, group), spare=not conv.source.element.is_float)
-    return [banks for banks in ([resident, streaming] if streaming < resident else [resident]) if banks < chip.banks]
+    sizes = weight_bytes(conv, channels), weight_bytes(conv, group)
+    return chip.weight_banks(*sizes, conv.depthwise, spare=not conv.source.element.is_float)
 
 
 def _split(conv: Conv, channels: int, banks: int, chip: Chip) -> Split | None:
@@ -182,6 +181,7 @@ def _split(conv: Conv, channels: int, banks: int, chip: Chip) -> Split | None:
     tallest = max(len(band.inputs) for band in rows)
     needed = max(ceil_div(entries(tallest, len(band.inputs)), bank_size) for band in columns)
     data_banks = banks if conv.upsampling != (1, 1) else needed  # the vendor gives a transposed layer all it can
+    data_banks = max(data_banks, chip.min_data_banks)
     streams = weight_bytes(conv, channels) > (chip.banks - data_banks) * chip.bank_bytes
     return Split(channels, rows, columns, data_banks, streams)
 

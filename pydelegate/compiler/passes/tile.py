@@ -57,13 +57,14 @@ def tile(layers: Sequence[ScheduledTask], target: Target) -> list[ScheduledTask]
     blame.settle()
     check_task_count(counts.total(), of_one_node=False)
 
-    tasks = []
+    tasks, allowed = [], set[Strategy]()
     for number, (each, splits) in enumerate(zip(layers, plans, strict=True)):
         with blame.on(each.nodes):
             for task, own in _tiles(each.layer, splits):
                 used = joined(each.strategies, *own, *modes_of(task))
-                for strategy in used if target.turned_off else ():
+                for strategy in used - allowed:
                     target.require(strategy)
+                allowed |= used
                 tasks.append(ScheduledTask(task, each.nodes, used, number, each.slot))
     blame.settle()
     return tasks

@@ -6,7 +6,7 @@ from dataclasses import replace
 from pydelegate.compiler.frontend.reading import Reading, read
 from pydelegate.compiler.ir.network import Network, Node
 from pydelegate.compiler.ir.values import Value
-from pydelegate.compiler.ops.common import FLOAT_IS_ALLOWED
+from pydelegate.compiler.ops.common import float_refusal
 from pydelegate.compiler.ops.conversion import Convert
 from pydelegate.compiler.pipeline import Prepared, compile_network, finish, prepare
 from pydelegate.compiler.plan import Partition, Plan
@@ -14,6 +14,8 @@ from pydelegate.compiler.plan.grouping import Group, group_nodes
 from pydelegate.compiler.plan.policy import QUICKER_ON_THE_CPU, WORTH_THE_TRIP, quickest_plan
 from pydelegate.compiler.refusals import (
     FIELDS_FIT,
+    HALF_PRECISION_IS_SAFE,
+    HAS_EVIDENCE,
     PROGRAM_FITS,
     RELAYOUT_PAYS,
     STRATEGY_IS_ON,
@@ -45,6 +47,8 @@ PARTITION_RULES = (
     PROGRAM_FITS,
     RELAYOUT_PAYS,
     STRATEGY_IS_ON,
+    HAS_EVIDENCE,
+    HALF_PRECISION_IS_SAFE,
     CONSTANT_WITH_READERS,
     WHOLE_CHAIN,
     QUICKER_ON_THE_CPU,
@@ -172,7 +176,7 @@ class _Planner:
             else:
                 beside = [] if node.output in network.readers else [network.producers.get(node.source)]
             if all(other is None or isinstance(other.op, Convert) for other in beside):
-                self._decline(node.origins, FLOAT_IS_ALLOWED.refusal("the tensors are float32"))
+                self._decline(node.origins, float_refusal("float32", self.settings.target.chip))
 
     def compile(self, group: Group) -> None:
         if group in self.partitions:

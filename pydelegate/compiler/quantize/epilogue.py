@@ -21,6 +21,7 @@ _FUSED_BUDGET = 1.9
 _LARGEST_SUM = 2**31 - 1
 _ADD_UNITS = 256  # to a step of the convolution's result, so that the operand's rounding costs 1/512 of one
 _OPERAND_OFFSETS = np.array(sorted(range(-64, 65), key=abs))  # enough that some pair cancels to 0.01
+_LARGEST_BIAS = 0.05  # in output steps
 _STEEPEST_OPERAND = 16  # past it, the operand's 16-bit multiplier is too coarse
 
 
@@ -65,7 +66,7 @@ def then_table(sums: Sums, activation: Activation, curve: Curve) -> Epilogue | N
 
 
 def then_add(
-    sums: Sums, quants: tuple[Quant, Quant, Quant], activations: tuple[Activation, Activation]
+    sums: Sums, quants: tuple[Quant, Quant, Quant], activations: tuple[Activation, Activation], adds_first: bool = False
 ) -> Epilogue | None:
     """Return post-ops that add a second input, if exact enough. `quants` are the result's, its and the sum's.
 
@@ -89,6 +90,10 @@ def then_add(
         best = np.round(np.abs(rests - np.rint(rests)), 2).argmin()
         operand_offset, output_offset = int(_OPERAND_OFFSETS[best]), round(rests[best])
     origin = (operand_offset * operand_gain + output_offset) / gain
+    if adds_first:  # such a BN adds only whole steps, and the rest would bias every result
+        if gain * abs(origin - round(origin)) > _LARGEST_BIAS:
+            return None
+        origin = round(origin)
     # The convolution's result may be one step off, as it may be alone.
     if gain * (1 + abs(origin - low)) > _FUSED_BUDGET or origin >= high:
         return None

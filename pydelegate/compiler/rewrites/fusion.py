@@ -79,7 +79,7 @@ def fuse_additions(network: Network, target: Target) -> Network:
         if not isinstance(layer.op, Weighted) or len(readers) != 1 or (add := readers[0]) in changes:
             continue
         if isinstance(add.op, Binary) and _adds_to(layer, add):
-            op = _with_addition(layer, layer.op, add, add.op)
+            op = _with_addition(layer, layer.op, add, add.op, target)
             # Fused or not, it runs where its reader stood, so that its result is not kept waiting.
             changes |= {layer: [], add: [with_epilogue(layer, add, op, FUSED_ADD)] if op else [layer, add]}
     return network.replaced(changes)
@@ -109,7 +109,7 @@ def with_epilogue(layer: Node, reader: Node, op: Weighted, *strategies: Strategy
     return _merged(layer, reader, Node(op, inputs, reader.outputs, (), FUSED_BOUND), *strategies)
 
 
-def _with_addition(layer: Node, op: Weighted, add: Node, binary: Binary) -> Weighted | None:
+def _with_addition(layer: Node, op: Weighted, add: Node, binary: Binary, target: Target) -> Weighted | None:
     if _pixels(layer, op) < FEWEST_COMBINED_PIXELS:
         return None
     if layer.output.element.is_float:
@@ -119,7 +119,7 @@ def _with_addition(layer: Node, op: Weighted, add: Node, binary: Binary) -> Weig
     with suppress(CompileError):
         sums = op.filter.sums(layer.source.quant, layer.output.quant)
         quants = (layer.output.quant, second.quant, add.output.quant)
-        epilogue = then_add(sums, quants, (op.activation, binary.activation))
+        epilogue = then_add(sums, quants, (op.activation, binary.activation), target.chip.adds_first_in_bn)
         return replace(op, epilogue=epilogue) if epilogue else None
     return None
 

@@ -36,7 +36,9 @@ class AddressSpace:
 
     def __init__(self, environment: Environment, low: int, high: int, from_top: bool) -> None:
         self.environment = environment
-        self.machine = Machine(environment.engine, warn=None if environment.strict else environment.log)
+        self.machine = Machine(
+            environment.engine, warn=None if environment.strict else environment.log, chip=environment.chip
+        )
         self.lock = threading.RLock()
         self._gaps, self._from_top = [(low, high)], from_top  # the free ranges, in order
         self._freed: list[_FreedBuffer] = []  # each keeps its addresses for as long as a process maps it

@@ -15,6 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pydelegate.npu import abi
+from pydelegate.npu.chip import RK3588, Chip
 from pydelegate.npu.commands import Stream
 from pydelegate.simulator.engines import EngineChoice
 from pydelegate.simulator.faults import Faults
@@ -24,6 +25,8 @@ from pydelegate.simulator.machine import Machine
 _FIRST_MAPPING_OFFSET = 1 << 32
 _COMMAND_BITS = 0xFFFF  # of a request, without its size and direction
 _CAPABILITIES = {0x5: 3, 0x6: 1, 0x13: 0, 0x14: 0}  # PRIME both ways, monotonic timestamps, and no sync objects
+
+TWO_JOBS_AT_ONCE = "hazard 102: two jobs would run at once, and this chip's cores share one buffer"
 
 Streams = tuple[Stream, ...]
 Handler = Callable[[Any, "Caller"], None]
@@ -66,6 +69,7 @@ class Environment:
 
     engine: EngineChoice
     faults: Faults = field(default_factory=Faults)
+    chip: Chip = field(default=RK3588, kw_only=True)
     shared_memory: bool = False  # whether another process can map the buffers
     log: Callable[[str], None] = lambda line: None  # gets failed jobs, and misuse that silicon might forgive
     # Wraps each submit's run. It gets the jobs, and their cores if they start together.
@@ -78,6 +82,10 @@ class Environment:
     mappable: "weakref.WeakValueDictionary[int, ModelBuffer]" = field(default_factory=weakref.WeakValueDictionary)
     _next_offset: int = _FIRST_MAPPING_OFFSET
     _lock: threading.Lock = field(default_factory=threading.Lock)
+
+    @property
+    def core_count(self) -> int:
+        return 2 if self.faults.two_cores else self.chip.cores
 
     def assign_offset(self, buffer: ModelBuffer) -> None:
         with self._lock:

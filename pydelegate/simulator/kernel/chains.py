@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from pydelegate.errors import StreamError
+from pydelegate.npu.chip import Chip
 from pydelegate.npu.commands import TRAILER_WORDS, Command, Stream, task_length
 from pydelegate.npu.registers import DPU, PC
 from pydelegate.simulator.jobs import DecodedJob
@@ -37,7 +38,14 @@ class TaskChain:
     def first_table(self) -> int | None:
         """The first task that loads a lookup table, or turns one on."""
         tasks = (map(Command.decode, _task_words(self.machine, stream)) for stream in self.streams)
-        return next((index for index, commands in enumerate(tasks) if any(map(_involves_table, commands))), None)
+        return next(
+            (
+                index
+                for index, commands in enumerate(tasks)
+                if any(_involves_table(command, self.machine.chip) for command in commands)
+            ),
+            None,
+        )
 
     def check_ping_pong(self) -> None:
         if len(self.streams) > 1 and self.first_table is not None:
@@ -52,11 +60,11 @@ def _task_words(machine: Machine, stream: Stream) -> list[int]:
     return words[: task_length(words)]
 
 
-def _involves_table(command: Command) -> bool:
+def _involves_table(command: Command, chip: Chip) -> bool:
     if command.address == DPU.LUT_ACCESS_CFG.address:
         return bool(DPU.LUT_ACCESS_CFG.unpack(command.value).lut_access_type)
-    if command.address == DPU.EW_CFG.address:
-        config = DPU.EW_CFG.unpack(command.value)
+    if command.address == (register := chip.registers.by_name[DPU.EW_CFG.name]).address:
+        config = register.unpack(command.value)
         return not (config.ew_bypass or config.ew_lut_bypass)
     return False
 

@@ -17,7 +17,7 @@ from pydelegate.npu.commands import TRAILER_WORDS, Stream
 from pydelegate.npu.description import PoolTask
 from pydelegate.simulator.jobs import DecodedJob
 from pydelegate.simulator.kernel.address_space import ADDRESS_SPACE, AddressSpace
-from pydelegate.simulator.kernel.base import Caller, DrmFile, Environment, fail
+from pydelegate.simulator.kernel.base import TWO_JOBS_AT_ONCE, Caller, DrmFile, Environment, fail
 from pydelegate.simulator.kernel.buffers import ModelBuffer
 from pydelegate.simulator.kernel.chains import CoreStart, TaskChain, TaskChains
 from pydelegate.simulator.kernel.timeouts import HungCores
@@ -198,7 +198,7 @@ class RknpuFile(DrmFile):
     def _submit(self, fields: abi.RknpuSubmit, caller: Caller) -> None:
         flags = fields.flags
         usable = flags & JobFlag.COMMAND_STREAM and not flags & (JobFlag.FENCE_IN | JobFlag.FENCE_OUT)
-        cores = self.environment.faults.core_count
+        cores = self.environment.core_count
         if not usable or not fields.task_number or fields.core_mask >> cores:
             fail(errno.EINVAL)
         if fields.task_base_addr:
@@ -253,8 +253,8 @@ class RknpuFile(DrmFile):
             if not count:
                 self.job_failed(f"core {core}'s range of tasks is empty: a real kernel starts it anyway, and it hangs")
                 fail(errno.ETIMEDOUT)
-            for index in range(begin, begin + count, abi.RKNPU_TASKS_PER_START):
-                tasks = min(abi.RKNPU_TASKS_PER_START, begin + count - index)
+            for index in range(begin, begin + count, self.environment.chip.max_job_tasks):
+                tasks = min(self.environment.chip.max_job_tasks, begin + count - index)
                 first = abi.RknpuTask.from_buffer_copy(descriptors, index * _TASK_BYTES)
                 last = abi.RknpuTask.from_buffer_copy(descriptors, (index + tasks - 1) * _TASK_BYTES)
                 stream = Stream(first.regcmd_addr % ADDRESS_SPACE, first.regcfg_amount + TRAILER_WORDS)
@@ -273,6 +273,8 @@ class RknpuFile(DrmFile):
         return True
 
     def _run_chains(self, starts: list[CoreStart], fields: abi.RknpuSubmit) -> None:
+        if starts[0].core != starts[-1].core and not self.environment.chip.runs_jobs_at_once:
+            raise StreamError(TWO_JOBS_AT_ONCE)
         chains = [self.kernel.chains.follow(start) for start in starts]
         cores = [start.core for start in starts]
         together = cores if tuple(cores) in abi.RKNPU_CORE_GROUPS else ()

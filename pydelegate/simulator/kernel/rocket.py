@@ -6,6 +6,7 @@ program that forgets to wait reads stale data.
 
 import ctypes
 import errno
+import os
 import struct
 import threading
 import time
@@ -19,7 +20,7 @@ from pydelegate.errors import PydelegateError, StreamError
 from pydelegate.npu import abi
 from pydelegate.npu.commands import Stream
 from pydelegate.simulator.kernel.address_space import ADDRESS_SPACE, AddressSpace
-from pydelegate.simulator.kernel.base import Caller, DrmFile, Environment, Handler, Streams, fail
+from pydelegate.simulator.kernel.base import TWO_JOBS_AT_ONCE, Caller, DrmFile, Environment, Handler, Streams, fail
 from pydelegate.simulator.kernel.buffers import ModelBuffer
 from pydelegate.simulator.kernel.scheduler import CoreScheduler
 
@@ -62,6 +63,7 @@ class RocketFile(DrmFile):
     def __init__(self, environment: Environment, scheduler: CoreScheduler) -> None:
         super().__init__(environment, "rocket", (0, 0, 0))
         self._scheduler = scheduler
+        self._lock_descriptor: int | None = None
         self.space = AddressSpace(environment, 0, ADDRESS_SPACE, from_top=False)
         self._queue: deque[list[_QueuedJob]] = deque()  # one entry for each SUBMIT
         self._held_by_cpu: set[int] = set()  # handles between PREP_BO and FINI_BO
@@ -76,6 +78,12 @@ class RocketFile(DrmFile):
             abi.Drm.GEM_CLOSE: (abi.GemClose, self._close_object),
         }
 
+    def lock_descriptor(self) -> int:
+        with self.lock:
+            if self._lock_descriptor is None:
+                self._lock_descriptor = os.open(f"/proc/self/fd/{self._scheduler.lock_file}", os.O_RDWR)
+            return self._lock_descriptor
+
     def close(self) -> None:
         with self.lock:
             if self._queue:
@@ -83,6 +91,9 @@ class RocketFile(DrmFile):
                 self._drain()
             super().close()
             self._scheduler.remove_file(self)
+            if self._lock_descriptor is not None:
+                os.close(self._lock_descriptor)
+                self._lock_descriptor = None
             self.objects.clear()
             self._last_synced.clear()
             self.space.close()
@@ -199,6 +210,8 @@ class RocketFile(DrmFile):
             raise _Dropped(f"there is no handle {min(unknown)}")
         if held := distinct & self._held_by_cpu:
             self.environment.log(f"a job lists handle {min(held)}, which has had a PREP_BO and no FINI_BO")
+        if not self.environment.chip.runs_jobs_at_once and self._scheduler.others_are_busy(self):
+            raise _Dropped(TWO_JOBS_AT_ONCE)
         return _QueuedJob(streams, handles[job.in_bo_handle_count :], self._scheduler.add_job(self))
 
     def _drain(self) -> None:

@@ -1,7 +1,11 @@
 """Chooses the core for each of rocket's jobs, as the kernel's GPU scheduler does."""
 
+import os
 import threading
+import weakref
 from collections import Counter
+
+from pydelegate.host.mapping import memory_file
 
 
 class CoreScheduler:
@@ -14,8 +18,22 @@ class CoreScheduler:
     def __init__(self, cores: int) -> None:
         self._cores = range(cores)
         self._lock = threading.Lock()
+        self._lock_file: int | None = None
         self._last_core: dict[object, int] = {}  # by file
         self._unfinished: Counter[object] = Counter()  # by file
+
+    @property
+    def lock_file(self) -> int:
+        """The descriptor of a file that stands for the device node in `fcntl` locks."""
+        with self._lock:
+            if self._lock_file is None:
+                self._lock_file = memory_file(b"npu-locks")
+                weakref.finalize(self, os.close, self._lock_file)
+            return self._lock_file
+
+    def others_are_busy(self, file: object) -> bool:
+        with self._lock:
+            return any(count for other, count in self._unfinished.items() if other is not file)
 
     def add_job(self, file: object) -> int:
         """Queue one job of this file, and return the core that will run it."""

@@ -16,6 +16,7 @@ class Case(NamedTuple):
     dtype: str
     build: graphs.Build
     cores: int = 1  # to compile it for, where the kernel can start so many together
+    without: frozenset[str] = frozenset()  # strategies to turn off, for one that serves only in their place
 
     def graph(self) -> Graph:
         builder = GraphBuilder(self.dtype)
@@ -120,7 +121,10 @@ CASES_BY_STRATEGY: dict[str, tuple[Case, ...]] = {
         Case("packed grey input", "int8", graphs.convolution((1, 32, 32, 1))),
     ),
     "column-tiles": (Case("convolution split by columns", "int8", graphs.convolution((1, 3, 2100, 64), 16)),),
-    "kernel-tiles": (Case("convolution split by kernels", "int8", graphs.convolution((1, 4, 4, 1408))),),
+    "kernel-tiles": (
+        Case("convolution split by kernels", "int8", graphs.convolution((1, 4, 4, 1408))),
+        Case("convolution with many kernels", "int8", graphs.convolution((1, 2, 2, 16), 4128, 1)),
+    ),
     "copy": (
         Case(
             "mirror pad", "int8", graphs.unary("MIRROR_PAD", (1, 13, 12, 32), [[0, 0], [1, 2], [1, 1], [0, 0]], mode=1)
@@ -183,6 +187,7 @@ CASES_BY_STRATEGY: dict[str, tuple[Case, ...]] = {
         Case("add", "int8", graphs.binary("ADD")),
         Case("subtract", "int8", graphs.binary("SUB")),
     ),
+    "add-by-convolution": (Case("add as a convolution", "int8", graphs.binary("ADD"), without=frozenset({"add"})),),
     "multiply": (Case("multiply", "int8", graphs.binary("MUL", scale=0.1)),),
     "saturation": (Case("int16 sums that saturate", "int16", graphs.saturating_sums),),
     "slopes": (
@@ -220,6 +225,7 @@ CASES_BY_STRATEGY: dict[str, tuple[Case, ...]] = {
     "shared-table": (Case("two layers with one table", "int8", graphs.two_layers_with_one_table),),
     "interlaced-rows": (
         Case("convolution in interlaced rows", "int8", graphs.convolution((1, 48, 48, 256), 16, dilation=12)),
+        Case("convolution in two sets of rows", "int8", graphs.convolution((1, 6, 272, 256), 16, dilation=2)),
     ),
     "few-kernels": (Case("convolution a few kernels at a time", "int8", graphs.convolution((1, 5, 5, 1024), 21, 5)),),
     "several-cores": (

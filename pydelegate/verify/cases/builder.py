@@ -11,8 +11,8 @@ from pydelegate.compiler import compile_nodes
 from pydelegate.compiler.ir.values import Shape
 from pydelegate.compiler.plan import Settings
 from pydelegate.compiler.target import Target
+from pydelegate.driver.device import Device
 from pydelegate.graph import Graph, Operation, Tensor
-from pydelegate.npu.commands import KernelDriver
 from pydelegate.program import Program
 
 SCALE, ZERO = 0.04, -7
@@ -91,8 +91,8 @@ class GraphBuilder:
         return self.node(op, [x, weights, bias], output, **window(stride, same_padding), **attributes)
 
 
-def compile_graph(graph: Graph, target: KernelDriver, cores: int = 1) -> Program:
-    settings = Settings(Target.of(target), "all", fp16=True, cores=cores)
+def compile_graph(graph: Graph, device: Device, cores: int = 1, without: frozenset[str] = frozenset()) -> Program:
+    settings = Settings(Target.of(device.target, without, device.chip), "all", fp16=True, cores=cores)
     return compile_nodes(graph, range(len(graph.operations)), settings)
 
 

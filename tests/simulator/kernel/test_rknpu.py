@@ -6,6 +6,7 @@ import struct
 import numpy as np
 import pytest
 
+from pydelegate.npu.chip import RK3588
 from pydelegate.npu.commands import Enable, KernelDriver, Stream, trailer, write
 from pydelegate.npu.registers import DPU
 from tests.support.raw_ioctls import copy_task, error_of, ioctl, open_node
@@ -102,7 +103,7 @@ def test_waiting_for_the_wrong_interrupt_times_out():
 
 
 def test_a_long_job_starts_again_from_a_descriptor(monkeypatch):
-    monkeypatch.setattr("pydelegate.npu.abi.RKNPU_TASKS_PER_START", 1)
+    monkeypatch.setitem(vars(RK3588), "max_job_tasks", 1)
     chain = Chain(linked=False)
     chain.submit()
     assert chain.copies() == [True, True, True, False]
