@@ -118,7 +118,7 @@ _STOCK = {
     KernelDriver.ROCKET: Timing(clock_mhz=200, task_ms=0.05, queues_jobs=True),
     KernelDriver.RKNPU: Timing(clock_mhz=1000, task_ms=0.002, queues_jobs=False),
 }
-_RK3576 = Timing(clock_mhz=1000, task_ms=0.002, queues_jobs=False, bus_bytes_per_cycle=7.4)
+_RK3576 = replace(_STOCK[KernelDriver.RKNPU], table_upload_ms=0.001)  # fitted to one YOLO
 _STOCK_BY_CHIP = {
     RK3588.name: _STOCK,
     RK3576.name: {KernelDriver.ROCKET: replace(_RK3576, clock_mhz=594, task_ms=0.017), KernelDriver.RKNPU: _RK3576},

@@ -1,9 +1,11 @@
 import csv
 from dataclasses import replace
+from functools import cache
 
 import pytest
 
 from pydelegate.errors import InputError
+from pydelegate.npu.chip import RK3576
 from pydelegate.npu.commands import KernelDriver
 from pydelegate.npu.decode import decode_job
 from pydelegate.npu.elements import FLOAT32, INT4, INT8, INT16, INT32, TFLOAT32
@@ -11,8 +13,9 @@ from pydelegate.npu.latency import compute_cycles, estimate, traffic_bytes
 from pydelegate.npu.timing import stock_timing
 from pydelegate.options import resolve_options
 from pydelegate.streams.capture import load_capture
-from pydelegate.tools.jobs import capture_jobs
+from pydelegate.tools.jobs import capture_jobs, program_jobs
 from tests.support.recipes import convolution
+from tests.support.running import delegated
 from tests.support.shared import ROOT, SHARED, needs_shared
 
 
@@ -128,3 +131,30 @@ def test_the_clock_speeds_up_work_until_memory_limits_it():
 def test_a_senseless_clock_is_refused(clock):
     with pytest.raises(InputError, match="clock"):
         resolve_options({"clock": clock})
+
+
+def rk3576_ms(jobs):
+    return estimate(jobs, stock_timing(KernelDriver.RKNPU, RK3576), chip=RK3576).ms
+
+
+@cache
+def vendors_rk3576_ms(name):
+    return rk3576_ms(capture_jobs(load_capture(SHARED / f"vendor-programs/rk3576-{name}.npz")))
+
+
+@needs_shared
+@pytest.mark.parametrize("name, board_ms", [("mobilenet_v2", 2.14), ("resnet50_v2", 10.10), ("yolov8n_zoo", 11.09)])
+def test_the_rk3576s_networks_are_within_15_percent_of_the_published_times(name, board_ms):
+    assert vendors_rk3576_ms(name) == pytest.approx(board_ms, rel=0.15)
+
+
+@needs_shared
+@pytest.mark.parametrize(
+    "model, theirs",
+    [("models/tf2_mobilenet_v2_1.0_224_ptq", "mobilenet_v2"), ("recent/yolov8n_640_int8", "yolov8n_zoo")],
+)
+def test_our_rk3576_programs_are_no_slower_than_the_vendors(model, theirs):
+    _, plan = delegated(SHARED / f"corpus/{model}.tflite", chip="rk3576", target="rknpu")
+    (partition,) = plan.partitions
+    assert sum(op.macs for op in partition.operations) >= 0.99 * sum(op.macs for op in plan.graph.operations)
+    assert rk3576_ms(program_jobs(partition.program)) <= vendors_rk3576_ms(theirs)
