@@ -23,7 +23,7 @@ def measure_cpu(device: Device) -> float | None:
     try:
         paths = os.pathsep.join(str(Path(each).absolute()) for each in sys.path)
         child = subprocess.run(
-            [sys.executable, "-m", "pydelegate.measure.cpu_layers"],
+            [sys.executable, "-m", "pydelegate.measure.cpu_layers", device.chip.name],
             stdin=subprocess.DEVNULL,
             capture_output=True,
             cwd="/",

@@ -1,14 +1,16 @@
-"""Run as a program, it prints this CPU's speed: the planner's time for a few layers, over XNNPACK's on one thread.
+"""Run with a chip's name, it prints this CPU's speed: the planner's time for a few layers, over XNNPACK's.
 
 The layers are a block of MobileNetV1, since the planner's rates were fitted to MobileNets.
 """
 
 import importlib
 import statistics
+import sys
 import tempfile
 import time
 import timeit
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import flatbuffers
@@ -19,6 +21,7 @@ from pydelegate.compiler.plan.processor import nodes_ms
 from pydelegate.compiler.target import Target
 from pydelegate.graph import Graph, Operation, Tensor
 from pydelegate.host.model import open_model
+from pydelegate.npu.chip import CHIPS, Chip
 from pydelegate.npu.commands import KernelDriver
 from pydelegate.verify.cases.builder import GraphBuilder
 
@@ -33,8 +36,9 @@ def mobilenet_block(dtype: str) -> Graph:
     return builder.graph(builder.convolve(filtered, channels, 1))
 
 
-def cpu_speed() -> float:
-    modelled = Target.of(KernelDriver.ROCKET)
+def cpu_speed(chip: Chip) -> float:
+    stock = Target.of(KernelDriver.ROCKET, chip=chip)
+    modelled = replace(stock, timing=replace(stock.timing, cpu_speed=1.0))
     graphs = map(mobilenet_block, _TYPES)
     return statistics.geometric_mean(nodes_ms(graph.operations, modelled) / _quickest_ms(graph) for graph in graphs)
 
@@ -121,4 +125,4 @@ class ConvolutionsWriter:
 
 
 if __name__ == "__main__":
-    print(cpu_speed())
+    print(cpu_speed(CHIPS[sys.argv[1]]))

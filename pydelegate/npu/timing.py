@@ -71,6 +71,7 @@ class Timing:
     shared_bytes_per_ms: float = 26e6
     longest_job_ms: float = 200  # that a job may take on the slowest board; rocket gives up after 500 ms
     cpu_speed: float = 1.0  # of one core, as a multiple of the Cortex-A76 that `compiler/plan/processor.py` models
+    cpu_has_dot_products: bool = True  # without them, int8 layers are as slow as uint8 ones
     is_measured: bool = False  # the NPU's times come from a board, and not from published figures
 
     @property
@@ -118,7 +119,7 @@ _STOCK = {
     KernelDriver.ROCKET: Timing(clock_mhz=200, task_ms=0.05, queues_jobs=True),
     KernelDriver.RKNPU: Timing(clock_mhz=1000, task_ms=0.002, queues_jobs=False),
 }
-_RK3576 = replace(_STOCK[KernelDriver.RKNPU], table_upload_ms=0.001)  # fitted to one YOLO
+_RK3576 = replace(_STOCK[KernelDriver.RKNPU], table_upload_ms=0.001, cpu_speed=0.75, cpu_has_dot_products=False)
 _STOCK_BY_CHIP = {
     RK3588.name: _STOCK,
     RK3576.name: {KernelDriver.ROCKET: replace(_RK3576, clock_mhz=594, task_ms=0.017), KernelDriver.RKNPU: _RK3576},

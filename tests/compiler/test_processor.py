@@ -3,10 +3,11 @@
 import pytest
 
 from benchmarks.kinds import one_node_model
-from pydelegate.compiler.plan.processor import four_core_gain, node_ms
+from pydelegate.compiler.plan.processor import four_core_gain, node_ms, nodes_ms
 from pydelegate.compiler.target import Target
 from pydelegate.npu.commands import KernelDriver
 from tests.support.running import delegated
+from tests.support.shared import corpus_model, needs_shared
 
 pytestmark = pytest.mark.litert
 
@@ -37,3 +38,13 @@ def test_a_plain_loop_is_ten_times_slower_and_gains_nothing_from_threads(slow, q
 def test_the_default_policy_claims_an_int16_layer_that_it_leaves_in_int8():
     plans = [delegated(one_node_model("DEPTHWISE_CONV_2D", dtype), fp16=1)[1] for dtype in ("int8", "int16")]
     assert [len(plan.partitions) for plan in plans] == [0, 1]
+
+
+@needs_shared
+@pytest.mark.parametrize(
+    "name, board_ms",
+    [("mobilenet_v1_1.0_224_quant", 72), ("mobilenet_v2_1.0_224_quant", 45), ("tf2_mobilenet_v2_1.0_224_ptq", 45)],
+)
+def test_the_rk3576s_cpu_takes_its_published_times_and_gains_nothing_from_int8(name, board_ms):
+    _, plan = delegated(corpus_model(name), chip="rk3576")
+    assert nodes_ms(plan.graph.operations, plan.settings.target) == pytest.approx(board_ms, rel=0.2)

@@ -10,6 +10,7 @@ import pytest
 
 import pydelegate
 from pydelegate.cli import main
+from pydelegate.compiler import evidence
 from pydelegate.compiler.catalogue import STRATEGIES
 from pydelegate.compiler.evidence import evidence_on
 from pydelegate.compiler.refusals import HALF_PRECISION_IS_SAFE
@@ -54,6 +55,10 @@ def test_every_job_holds_the_same_lease_so_that_two_files_take_turns(target, mon
     with ThreadPoolExecutor(2) as pool:
         first, second = pool.map(host, range(2))
     assert first == second and not board.log and taken == [leases.WHOLE_NPU] * 20
+
+
+def test_all_evidence_is_for_strategies_that_exist():
+    assert set(evidence._BY_CHIP[RK3576.name]) <= set(STRATEGIES)
 
 
 def test_two_cores_for_one_model_are_refused():

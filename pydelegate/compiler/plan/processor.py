@@ -75,14 +75,14 @@ _PICKS_FROM_ITS_INPUT = {"SLICE", "STRIDED_SLICE", "GATHER", "GATHER_ND", "EMBED
 
 def node_ms(op: Operation, target: Target) -> float:
     """Estimate a node's time on one thread, with XNNPACK where it has the operation."""
-    return _a76_node_ms(op) / target.timing.cpu_speed
+    return _a76_node_ms(op, target.timing.cpu_has_dot_products) / target.timing.cpu_speed
 
 
-def _a76_node_ms(op: Operation) -> float:
+def _a76_node_ms(op: Operation, has_dot_products: bool) -> float:
     if op.precomputed:
         return 0.0
     if op.macs:
-        return _NODE_MS + _layer_ms(op)
+        return _NODE_MS + _layer_ms(op, has_dot_products)
     inputs = [] if op.op in _PICKS_FROM_ITS_INPUT else [tensor for tensor in op.inputs if tensor]
     results = sum(tensor.size for tensor in op.outputs)
     if "filter_height" in op.attributes:
@@ -99,13 +99,14 @@ def four_core_gain(op: Operation) -> float:
     return FOUR_CORE_GAIN if is_shared else 1
 
 
-def _layer_ms(op: Operation) -> float:
+def _layer_ms(op: Operation, has_dot_products: bool) -> float:
     weights, results = op.optional_input(1) or op.input(0), sum(tensor.size for tensor in op.outputs)
     if _activation_type(op) == "int16":
         return (op.macs * _INT16_MAC_NS + results * _INT16_RESULT_NS) / 1e6
     if op.op == "BATCH_MATMUL" and weights.zero_points.any():
         return (op.macs * _OFFSET_PRODUCT_MAC_NS + results * RESULT_NS) / 1e6
-    computing = op.macs / MACS_PER_MS.get(weights.dtype, MACS_PER_MS["float32"]) + results * RESULT_NS / 1e6
+    kind = "uint8" if weights.dtype == "int8" and not has_dot_products else weights.dtype
+    computing = op.macs / MACS_PER_MS.get(kind, MACS_PER_MS["float32"]) + results * RESULT_NS / 1e6
     return max(computing, tensor_bytes(weights) / READ_BYTES_PER_MS)
 
 
