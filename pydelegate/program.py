@@ -48,6 +48,8 @@ class Task:
     layer: int = -1  # the same number for all the tasks that one layer was split into
     loads_table: bool = False  # it computes nothing, and its table serves the job's tasks up to the next such one
     workload: Workload = Workload()  # as the compiler reckons it
+    # The first of the neighbouring layers that each write a part of one tensor in the same way, as heads do.
+    first_sibling: int = -1
 
     @property
     def enable(self) -> Enable:

@@ -8,7 +8,8 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks.goals import Row, Setup
+from benchmarks.goals import Row, Setup, Unmeasured
+from benchmarks.networks import SHARED, shared_model
 from pydelegate.npu.commands import KernelDriver
 from pydelegate.npu.timing import stock_timing
 from pydelegate.simulator.board import Board
@@ -20,6 +21,13 @@ from pydelegate.simulator.kernel.base import Environment
 MOST_STARTS = 7
 INVOKES = 60
 _NOISE = 1.25  # for two figures that should be level, on a machine that others share
+# Whisper's first start in version 0.1, on a machine where today's `verify:0` took 0.8 s, and 1.75 s with the board's.
+_RELEASED_HOST_SECONDS, _RELEASED_SECONDS, _RELEASED_MB = 19.7, 29.0, 1350
+_WITH_PEAK = """
+kept = start({})
+status = pathlib.Path("/proc/self/status").read_text()
+seconds = [time.process_time(), int(status.split("VmHWM:")[1].split()[0]) * 1024 / 1e9]
+"""
 
 _HOST = """
 import json, pathlib, statistics, sys, time, timeit
@@ -63,7 +71,22 @@ def _start_ms(
     return now - started, cpu
 
 
-def measure(setup: Setup) -> Iterator[Row]:
+def _whisper(setup: Setup) -> Iterator[Row]:
+    """Measure the largest model's first start. The goals are a quarter of version 0.1's time, and half its memory."""
+    model, starts = shared_model("whisper_tiny_encoder_int8"), []
+    for verify in (0, 1):
+        began = time.process_time()
+        host_ms, megabytes = _run(_WITH_PEAK.format(verify), model, KernelDriver.RKNPU, setup.folder / "whisper")
+        starts.append((host_ms, host_ms + 1000 * (time.process_time() - began)))
+    (host_unchecked, both_unchecked), (host, both) = starts
+    name = "Whisper on rknpu: first start"
+    yield Row(f"{name}, host's CPU", host, "verify:0", host_unchecked, "ms", 8, goal=_RELEASED_HOST_SECONDS / 4 / 0.8)
+    yield Row(f"{name}, with the board's CPU", both, "verify:0", both_unchecked, "ms", 6, _RELEASED_SECONDS / 4 / 1.75)
+    yield Row(f"{name}, host's memory", megabytes, "version 0.1", _RELEASED_MB, "MB", 0.5)
+
+
+def measure(setup: Setup) -> Iterator[Row | Unmeasured]:
+    yield from _whisper(setup) if SHARED.is_dir() else [Unmeasured("Whisper's first start")]
     model = setup.models.mobiledet
     for target in KernelDriver:
         name = f"{model.name} on {target}"

@@ -31,6 +31,13 @@ class Probe:
         into[:] = self._mapping(region)
         self._driver.end_read(self._buffers[region])
 
+    def holds(self, region: Region, data: NDArray[np.uint8]) -> bool:
+        """Tell whether a region holds these very bytes, without copying it. Regions are whole cache lines."""
+        self._driver.begin_read(self._buffers[region], jobs=1)
+        is_equal = np.array_equal(self._mapping(region).view(np.uint64), data.view(np.uint64))
+        self._driver.end_read(self._buffers[region])
+        return is_equal
+
     def write(self, region: Region, data: NDArray[np.uint8], offset: int = 0) -> None:
         """Copy bytes into a region.
 

@@ -85,9 +85,12 @@ def in_layers(program: Program) -> tuple[Program, list[LayerJob]]:
 
 
 def _layers_of(job: Job) -> Iterator[tuple[list[Task], list[Task]]]:
-    """Yield, for each layer, the upload of any table that an earlier layer left for it, and then its own tasks."""
+    """Yield, for each layer, the upload of any table that an earlier layer left for it, and then its own tasks.
+
+    Siblings count as one layer, since each job costs a comparison of all the memory.
+    """
     upload: list[Task] = []
-    for _, group in itertools.groupby(job.tasks[:-1], attrgetter("layer")):
+    for _, group in itertools.groupby(job.tasks[:-1], attrgetter("first_sibling")):
         tasks = list(group)
         first_use = next((task for task in tasks if task.table), None)
         yield upload if first_use and not first_use.loads_table else [], tasks

@@ -130,8 +130,13 @@ class ShadowMemory:
             self._probe.write(region, self.buffers[region].data)
 
     def download(self, run: ShadowRun) -> bool:
-        """Read the board after a layer, and say whether it holds the very bytes that the shadow does."""
+        """Read the board after a layer, and say whether it holds the very bytes that the shadow does.
+
+        `board` is sure to be current only if it does not.
+        """
         writes_output = any(buffer is self.buffers[Region.OUTPUT] for buffer, _, _ in run.before)
+        if not writes_output and self._probe.holds(Region.SCRATCH, self.buffers[Region.SCRATCH].data):
+            return True
         self._downloaded = WRITTEN if writes_output else (Region.SCRATCH,)
         for region in self._downloaded:
             self._probe.read(region, self._on_board(region))

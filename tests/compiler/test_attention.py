@@ -82,10 +82,10 @@ def test_scores_far_from_zero_lose_nothing_to_the_rounding_of_their_maximum(shif
     assert ours.max() < 1
 
 
-@pytest.mark.parametrize(("queries", "keys", "target"), [(1, 333, "rocket"), (13, 5, "rknpu"), (331, 400, "rknpu")])
+@pytest.mark.parametrize(("queries", "keys", "target"), [(1, 333, "rocket"), (13, 5, "rknpu"), (521, 1100, "rknpu")])
 def test_odd_sizes(queries, keys, target, monkeypatch):
     monkeypatch.setattr(finding._Times, "of", lambda _, nodes: [1] * len(nodes))  # so that the block always wins
-    operands = random_operands(np.random.default_rng(1), 3, queries, keys, 20, 40, 2)
+    operands = random_operands(np.random.default_rng(1), 2, queries, keys, 20, 56, 2)
     assert errors_in_steps(attention.scaled_after, operands, target=target)[0].max() < 1
 
 

@@ -10,6 +10,8 @@ from pydelegate.binding import NO_TENSOR, Binding, Features, Piece
 from pydelegate.compiler import cost, host_cost
 from pydelegate.compiler.emit import Emitted, EmittedJob
 from pydelegate.compiler.emit.head import HeadWriter
+from pydelegate.compiler.ir.access import reads
+from pydelegate.compiler.ir.layers import ScheduledTask
 from pydelegate.compiler.ir.spans import Part
 from pydelegate.compiler.ir.values import Value
 from pydelegate.compiler.lower.boundary import Crossing, cross_out
@@ -71,12 +73,25 @@ def _outputs_and_head(lowered: Lowered, memory: MemoryMap) -> tuple[tuple[Bindin
 
 def _add_job(job: EmittedJob, linker: Linker) -> tuple[Task, ...]:
     bodies = [TaskBody(writer.words, writer.relocations, writer.enable) for writer, _ in job.tasks]
-    tasks = []
+    tasks, siblings = [], _first_siblings([task for _, task in job.tasks])
     for (writer, task), body, (offset, length) in zip(job.tasks, bodies, linker.add_job(bodies), strict=True):
         origin = (task.nodes, writer.table, _names(task.strategies), task.number, writer.loads_table)
         workload = cost.UPLOAD if writer.loads_table else cost.workload(task.layer)
-        tasks.append(Task(offset, length, body, *origin, workload))
+        tasks.append(Task(offset, length, body, *origin, workload, siblings[task.number]))
     return tuple(tasks)
+
+
+def _first_siblings(tasks: Sequence[ScheduledTask]) -> dict[int, int]:
+    """Map each layer's number to that of its first sibling. No sibling reads the tensor that they all write."""
+    firsts, previous = dict[int, int](), None
+    for task in tasks:
+        if task.number not in firsts:
+            storage = task.layer.output.storage
+            is_apart = all(view.storage is not storage for view in reads(task.layer))
+            kind = (storage, task.nodes, task.strategies) if is_apart else None
+            firsts[task.number] = next(reversed(firsts.values())) if kind and kind == previous else task.number
+            previous = kind
+    return firsts
 
 
 @lru_cache(1024)

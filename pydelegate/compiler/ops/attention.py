@@ -25,7 +25,7 @@ from pydelegate.compiler.ir.layers import Affine, Conv, Elementwise, PostOps, Se
 from pydelegate.compiler.ir.layout import Order
 from pydelegate.compiler.ir.network import Node, Operator
 from pydelegate.compiler.ir.values import INT8_MAX, INT8_MIN, MAX_FLOAT16
-from pydelegate.compiler.ir.views import View, constant_view, new_view
+from pydelegate.compiler.ir.views import View, constant_view, like, new_view
 from pydelegate.compiler.lower import float16
 from pydelegate.compiler.lower.basics import FEWEST_COMBINED_PIXELS, fill
 from pydelegate.compiler.lower.builder import Builder
@@ -41,6 +41,7 @@ from pydelegate.compiler.target import Target
 from pydelegate.npu.alignment import ceil_div, round_up
 from pydelegate.npu.description import TABLE_ENTRIES, TABLE_LIMIT, TABLE_STEP_BITS, Combine
 from pydelegate.npu.elements import FLOAT16, INT8
+from pydelegate.npu.groups import CHANNEL_GROUP
 
 ATTENTION = Strategy(
     "attention",
@@ -67,6 +68,7 @@ _MAX_SCORE = 4096
 _GROUP = INT8.lanes  # keys and channels are padded to this, which is a group of float16 kernels
 _RUN_COUNTS = (1, 2, 3, 4, 6, 8, 12, 16)
 _MOST_HEADS_IN_RUNS = 256  # with more, the runs could pass the limit on a node's tasks
+_KEYS_FOR_EACH_SUM = 6  # in a run, at least, since each run reads and writes all the sums again
 _SCORE_BITS = 14  # the queries are scaled so that no score is larger
 _BELOW_ALL_SCORES = -2.5 * 2**_SCORE_BITS
 _BELOW_THE_TABLE = -(2.0**30)
@@ -166,15 +168,17 @@ class Attention(Block):
         heads, key_count = first.shape[0], values.depth
         builder.expect(3 * heads)
         with builder.using(ATTENTION):
-            weights = as_float16_weights(builder, values.matrices(builder), further_kernels=_ONE)
+            matrices, runs = values.matrices(builder), _runs_of_keys(values, first.rows, builder.target)
+            parts = [[matrix.channel_range(run.start, len(run)) for matrix in matrices] for run in runs]
+            weights = [as_float16_weights(builder, part, further_kernels=_ONE) for part in parts]
             if keys:
                 exponentials = _from_products(builder, Scores(first, keys[0], self.factor))
             else:
                 exponentials = _from_scores(builder, first, self.factor * first.value.quant.scale)
-            sums = new_view(heads, first.rows, weights[0].shape[0], FLOAT16)
+            sums = new_view(heads, first.rows, weights[0][0].shape[0], FLOAT16)
             post = linear(2.0 ** -math.ceil(math.log2(-INT8_MIN * key_count)))  # so that no sum overflows
             for source, result, index in zip(exponentials, sums.items(heads), values.indices, strict=True):
-                builder.add(Conv(source, result, weights[index], post), COMPUTED_WEIGHTS)
+                _weighted_sums(builder, source, [each[index] for each in weights], post, result)
             width = sums.channels - _GROUP
             averages = _divided(builder, sums.channel_range(0, width), sums.channel_range(width, sums.lanes))
             self._store(builder, node, values, averages._replace(channels=values.rows))
@@ -191,6 +195,25 @@ class Attention(Block):
             part = output.channel_range(head * width, width)
             float16.narrow_into(builder, source, part, scale, after.zero - before.zero * scale)
         builder.assign(node.output, output, order, shape)
+
+
+def _runs_of_keys(values: Matrices, queries: int, target: Target) -> list[range]:
+    """Cut the keys so that each run's values leave most of the buffer to the exponentials, which saves tasks."""
+    kernels = round_up(values.rows, _GROUP) + _GROUP
+    longest = max(target.chip.buffer_bytes // 4 // (kernels * FLOAT16.bytes), _KEYS_FOR_EACH_SUM * kernels)
+    count = ceil_div(values.depth, longest) if queries > longest // 2 else 1  # fewer queries take few tasks anyway
+    length = round_up(ceil_div(values.depth, count), CHANNEL_GROUP)
+    return [range(first, min(first + length, values.depth)) for first in range(0, values.depth, length)]
+
+
+def _weighted_sums(layers: LayerList, exponentials: View, weights: list[Weights], post: PostOps, output: View) -> None:
+    """Add the product for each run of keys to that of the runs before it."""
+    first, so_far = 0, None
+    for run in weights:
+        source, total = exponentials.channel_range(first, run.shape[3]), output if run is weights[-1] else like(output)
+        second = SecondInput(so_far, Combine.ADD) if so_far else None
+        layers.add(Conv(source, total, run, replace(post, second=second)), COMPUTED_WEIGHTS)
+        first, so_far = first + source.channels, total
 
 
 def _from_products(builder: Builder, scores: Scores) -> Iterator[View]:

@@ -1,5 +1,6 @@
 """Decodes the convolution front end: CNA and CORE."""
 
+import itertools
 from dataclasses import replace
 
 from pydelegate.npu.core_state import TaskRegisters
@@ -103,13 +104,20 @@ def _features(task: TaskRegisters, element: Element, depthwise: bool) -> Cube:
         row_atoms, surface_atoms = line // 4, (line + rest) % _STRIDE_MODULUS
     task.require(row_atoms >= width, CNA.DMA_CON1, "rows overlap")
     count = channels // lanes
-    if any(lands_on_a_row(index * surface_atoms, row_atoms, height, width) for index in range(1, count)):
+    if surfaces_overlap(count, surface_atoms, row_atoms, height, width):
         task.refuse_hazard(5, CNA.DMA_CON2, "the input's surfaces overlap")
-    surfaces = tuple(address + index * surface_atoms * ATOM_BYTES for index in range(count))
+    surfaces = tuple(itertools.islice(itertools.count(address, surface_atoms * ATOM_BYTES), count))
     return Cube(surfaces, height, width, row_atoms * ATOM_BYTES)
 
 
-def lands_on_a_row(distance: int, row_atoms: int, height: int, width: int) -> bool:
+def surfaces_overlap(count: int, surface_atoms: int, row_atoms: int, height: int, width: int) -> bool:
+    """Whether any two of so many evenly spaced surfaces share an atom."""
+    if abs(surface_atoms) >= (height - 1) * row_atoms + width:
+        return False
+    return any(_lands_on_a_row(index * surface_atoms, row_atoms, height, width) for index in range(1, count))
+
+
+def _lands_on_a_row(distance: int, row_atoms: int, height: int, width: int) -> bool:
     """Whether two surfaces this many atoms apart share one. They may be interleaved without that."""
     row, column = divmod(abs(distance), row_atoms)
     return (row < height and column < width) or (row + 1 < height and row_atoms - column < width)

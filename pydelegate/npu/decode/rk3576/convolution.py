@@ -2,7 +2,7 @@
 
 from pydelegate.npu.alignment import ceil_div, round_up
 from pydelegate.npu.core_state import TaskRegisters
-from pydelegate.npu.decode.convolution import lands_on_a_row
+from pydelegate.npu.decode.convolution import surfaces_overlap
 from pydelegate.npu.description import Convolution, Cube, InputConverter, Operand, WeightLayout
 from pydelegate.npu.elements import ATOM_BYTES, INT8
 from pydelegate.npu.fields import Register, signed
@@ -96,7 +96,7 @@ def _features(task: TaskRegisters) -> Cube:
         row_atoms //= 4
     task.require(row_atoms >= width, CNA.DMA_CON1, "rows overlap")
     count = ceil_div(channels, INT8.lanes)
-    overlap = any(lands_on_a_row(index * surface_atoms, row_atoms, height, width) for index in range(1, count))
+    overlap = surfaces_overlap(count, surface_atoms, row_atoms, height, width)
     task.require(not overlap, CNA.DMA_CON2, "the input's surfaces overlap")
     start = task.atom_address(CNA.FEATURE_DATA_ADDR) - _kept_rows(task) * row_atoms * ATOM_BYTES
     surfaces = tuple(start + index * surface_atoms * ATOM_BYTES for index in range(count))

@@ -65,7 +65,7 @@ class Batch:
 
     def _with_pointers(self, value: Any, name: str) -> Any:
         if isinstance(value, dict):
-            return {key: self._with_pointers(item, key) for key, item in value.items()}
+            return {key: item if type(item) is int else self._with_pointers(item, key) for key, item in value.items()}
         if isinstance(value, list):
             return [self._with_pointers(item, name) for item in value]
         if not isinstance(value, np.ndarray):
