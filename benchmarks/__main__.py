@@ -28,7 +28,7 @@ def _quantity(value: float, unit: str) -> str:
 
 
 def _bound(bound: Bound) -> str:
-    return " to ".join(f"{end:.3g}" for end in (bound if isinstance(bound, tuple) else [bound]))
+    return " to ".join(f"{end:.4g}" for end in (bound if isinstance(bound, tuple) else [bound]))
 
 
 def row_table(rows: list[Row]) -> Table:

@@ -22,12 +22,12 @@ _V1, _V2_INT8 = "mobilenet_v1_1.0_224_quant", "tf2_mobilenet_v2_1.0_224_ptq"
 _MOBILEDET, _EFFICIENTDET = "ssdlite_mobiledet_coco_qat_postprocess", "efficientdet_tflite_lite0_int8_v1"
 # The network, our model, Rockchip's program, the limit and the goal.
 _NETWORKS = (
-    ("MobileNetV1", _V1, _V1, 1, 0.92),
-    ("MobileNetV2 int8", _V2_INT8, "mobilenet_v2", 1, 1),
-    ("MobileDet", _MOBILEDET, _MOBILEDET, 0.74, 0.67),
-    ("EfficientDet-Lite0", _EFFICIENTDET, _EFFICIENTDET, 0.66, 0.66),
-    ("YOLOv8n", "yolov8n_640_int8", "yolov8n_zoo", 0.67, 0.58),
-    ("YOLO11n", "yolo11n_640_int8", "yolo11n_zoo", 0.65, 0.52),
+    ("MobileNetV1", _V1, _V1, 0.95, 0.92),
+    ("MobileNetV2 int8", _V2_INT8, "mobilenet_v2", 0.98, 0.98),
+    ("MobileDet", _MOBILEDET, _MOBILEDET, 0.67, 0.67),
+    ("EfficientDet-Lite0", _EFFICIENTDET, _EFFICIENTDET, 0.64, 0.64),
+    ("YOLOv8n", "yolov8n_640_int8", "yolov8n_zoo", 0.62, 0.58),
+    ("YOLO11n", "yolo11n_640_int8", "yolo11n_zoo", 0.56, 0.52),
     ("DeiT-tiny", "deit_tiny_int8", "deit_tiny", 0.51, 0.5),
 )
 _WHISPER_MS = 110  # we have no program of Rockchip's for it
