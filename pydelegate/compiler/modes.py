@@ -14,7 +14,7 @@ SHOWN_KERNELS = frozenset({1, 2, 3, 5, 6, 7})
 _MAX_SHOWN_DEPTH = 8192
 _SHOWN_POOL_STRIDES = frozenset({1, 2, 3, 6, 7})
 _SHOWN_POOL_WINDOWS = _SHOWN_POOL_STRIDES | {5, 8}
-_MAX_SHOWN_POOL_PAD = 2
+MAX_SHOWN_POOL_PAD = 2
 
 CONVOLUTION = Strategy(
     "convolution",
@@ -120,7 +120,7 @@ STRATEGIES = (
 def modes_of(task: Layer) -> Iterator[Strategy]:
     if isinstance(task, MaxPool):
         shown = _SHOWN_POOL_WINDOWS.issuperset(task.kernel) and _SHOWN_POOL_STRIDES.issuperset(task.stride)
-        if not shown or max(task.padding + task.trailing_padding) > _MAX_SHOWN_POOL_PAD:
+        if not shown or max(task.padding + task.trailing_padding) > MAX_SHOWN_POOL_PAD:
             yield OTHER_POOL
     if not isinstance(task, Conv):
         return

@@ -21,9 +21,10 @@ from pydelegate.compiler.passes.tile import tile
 from pydelegate.compiler.refusals import refusal_for
 from pydelegate.compiler.rewrites.attention import fuse_attention
 from pydelegate.compiler.rewrites.decompositions import cut_patches
-from pydelegate.compiler.rewrites.fusion import fold_pads, fuse_additions, fuse_gates, fuse_silu
+from pydelegate.compiler.rewrites.fusion import fold_relus, fold_reshapes, fuse_additions, fuse_gates, fuse_silu
 from pydelegate.compiler.rewrites.images import choose_image_forms
 from pydelegate.compiler.rewrites.live_rows import drop_dead_rows
+from pydelegate.compiler.rewrites.pads import fold_pads
 from pydelegate.compiler.rewrites.saturation import saturate_int16
 from pydelegate.compiler.rewrites.tables import choose_tables
 from pydelegate.compiler.settings import Settings
@@ -36,6 +37,8 @@ _REWRITES = (
     fuse_silu,
     saturate_int16,
     fold_pads,
+    fold_relus,
+    fold_reshapes,
     fuse_additions,
     choose_tables,
     fuse_gates,

@@ -21,7 +21,7 @@ COUNTS = {
     "deeplabv3_mnv2_dm05_pascal_quant": ((2, 114, 3768), (1, 125, 3669)),
     "ds_cnn_s_quantized_int16": ((1, 18, 41), (1, 21, 44)),
     "efficientdet_tflite_lite0_int8_v1": ((4, 111, 3363), (1, 294, 3568)),
-    "face_detection_short_range": ((0, 0, 0), (1, 69, 671)),
+    "face_detection_short_range": ((0, 0, 0), (1, 52, 524)),
     "keras_lstm_mnist_ptq": ((0, 0, 0), (0, 0, 0)),
     "kws_ref_model": ((0, 0, 0), (0, 0, 0)),
     "kws_ref_model_float32": ((0, 0, 0), (0, 0, 0)),

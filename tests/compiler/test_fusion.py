@@ -3,8 +3,17 @@
 import numpy as np
 import pytest
 
-from synthetic.nets import Net
-from tests.support.running import assert_matches_reference, computing_tasks
+from pydelegate.tools.compare import compare
+from synthetic.nets import NONE, RELU, Net
+from tests.support.running import (
+    TARGETS,
+    assert_matches_reference,
+    computing_tasks,
+    delegated,
+    invoke,
+    largest_difference,
+    noise,
+)
 
 
 def layers_of(plan):
@@ -25,3 +34,80 @@ def test_a_cheap_float_convolution_runs_twice_for_its_silu_and_a_dear_one_once(s
     plan = assert_matches_reference(model, 2, inputs, relative=True, fp16=1, target="rknpu")
     assert len(layers_of(plan)) == layers
     assert ("convolved-twice" in used(plan)) == (layers == 2)
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_a_residual_block_is_one_layer_with_its_function(seed, tmp_path):
+    net = Net(seed, "int8")
+    x = net.input((1, 24, 24, 32), scale=0.05, zero=-100)
+    for _ in range(3):
+        y = net.silu(net.conv(x, 32, (net.pick(1, 3),) * 2, spread=4, scale=0.06, zero=0))
+        y.scale, y.zero_point = 0.04, -120
+        x = net.binary("ADD", *net.pick((x, y), (y, x)), activation=net.pick(NONE, RELU), zero=-110)
+        x.scale = 0.06
+    (path := tmp_path / "model.tflite").write_bytes(net.build(x))
+    options = {"policy": "all", "target": TARGETS[seed % 2]}
+    assert ["table-then-add" in layer for layer in layers_of(delegated(path, **options)[1]).values()] == [True] * 3
+    assert compare(path, options={"device": "sim", **options}, samples=1).passed
+    native, reference = (delegated(path, engine=engine, **options)[0] for engine in ("native", "reference"))
+    assert largest_difference(invoke(native, noise(native)), invoke(reference, noise(native))) == 0
+
+
+def test_an_addition_is_not_fused_into_a_function_that_runs_before_its_other_operand():
+    net = Net(0, "int8")
+    x = net.input((1, 12, 12, 32))
+    first, second = (net.unary("TANH", net.conv(x, 32, spread=4, scale=0.004)) for _ in range(2))
+    total = net.binary("ADD", first, second, zero=0)
+    total.scale = 1 / 64
+    plan = assert_matches_reference(net.build(total), 2, target="rknpu")
+    assert [task.nodes for task in computing_tasks(plan) if not task.loads_table] == [(0, 1), (2, 3, 4)]
+
+
+@pytest.mark.parametrize("reader", ["ADD", "GELU"])
+def test_a_reshape_does_not_part_a_dense_layer_from_what_follows(reader, tmp_path):
+    net = Net(0, "int8")
+    y = net.reshape(net.dense(net.input((1, 50, 64)), 96, spread=4), (1, 50, 96))
+    y = net.binary("ADD", y, net.input_like(y)) if reader == "ADD" else net.unary(reader, y)
+    (path := tmp_path / "model.tflite").write_bytes(net.build(y))
+    assert len(layers_of(delegated(path, policy="all", target="rknpu")[1])) == 1
+    assert compare(path, options={"device": "sim", "policy": "all"}, samples=1).passed
+
+
+def test_a_float_relu_shares_the_task_of_the_convolution_or_addition_before_it():
+    net = Net(0, "float32")
+    x = net.unary("RELU6", net.conv(net.input((1, 12, 12, 16)), 16))
+    model = net.build(net.unary("RELU", net.binary("ADD", net.conv(x, 16), x)))
+    assert len(layers_of(assert_matches_reference(model, 3, relative=True, fp16=1, target="rknpu"))) == 2
+
+
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize(
+    ("pool", "dtype", "activation", "value", "folds"),
+    [
+        ("MAX_POOL_2D", "int8", RELU, None, True),
+        ("MAX_POOL_2D", "int8", NONE, -128, True),
+        ("MAX_POOL_2D", "int8", NONE, None, False),  # the zeros are larger than some values
+        ("MAX_POOL_2D", "float32", RELU, None, True),
+        ("MAX_POOL_2D", "float32", NONE, None, False),
+        ("AVERAGE_POOL_2D", "int8", NONE, None, True),
+        ("AVERAGE_POOL_2D", "float32", NONE, None, True),
+        ("AVERAGE_POOL_2D", "int8", NONE, -128, False),
+    ],
+)
+def test_a_pool_pads_for_itself_where_that_gives_the_same(pool, dtype, activation, value, folds, target):
+    net = Net(0, dtype)
+    x = net.conv(net.input((2, 12, 13, 16)), 24, activation=activation, zero=9, spread=4)
+    model = net.build(net.pool(pool, net.pad(x, [(0, 0), (1, 1), (2, 1), (0, 0)], value), (3, 3), (2, 2)))
+    plan = assert_matches_reference(model, 2, relative=dtype == "float32", fp16=1, target=target)
+    assert ("pool-pad" in used(plan)) == folds
+
+
+def test_a_thin_residual_operand_is_not_copied_into_its_concatenation():
+    """The addition fetches a spare surface, which lies in the concatenation's next part."""
+    net = Net(0, "int8")
+    options = {"scale": 0.05, "zero": 0, "spread": 4}
+    first, second = net.split(net.conv(net.input((1, 8, 8, 16)), 32, **options), [16, 16])
+    total = net.binary("ADD", net.conv(second, 16, **options), second, zero=0)
+    total.scale = 0.05
+    model = net.build(net.pool("MAX_POOL_2D", net.concat([first, second, total]), (2, 2), (2, 2)))
+    assert len(layers_of(assert_matches_reference(model, 3, target="rknpu"))) == 3

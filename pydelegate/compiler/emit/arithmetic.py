@@ -145,7 +145,7 @@ def _emit_second_input(task: TaskWriter, post: PostOps) -> None:
             ew_op_type=operand.combine == Combine.MULTIPLY,
             ew_alu_algo=_ALU.get(operand.combine, 0),
             ew_op_src=1,
-            ew_lut_bypass=1,
+            ew_lut_bypass=post.table is None,
             ew_relu_bypass=not post.relu,
             edata_size=width,
             ew_data_mode=not operand.broadcast,

@@ -11,10 +11,11 @@ from pydelegate.compiler.ir.layers import Conv, Elementwise, Layer
 from pydelegate.compiler.ir.views import View
 
 
-def reads(layer: Layer) -> list[View]:
+def reads(layer: Layer, with_spare_surfaces: bool = True) -> list[View]:
     views = [layer.source]
     if isinstance(layer, Conv | Elementwise) and layer.post.second:
-        views.append(_with_spare_surfaces(layer, layer.post.second.view))
+        second = layer.post.second.view
+        views.append(_with_spare_surfaces(layer, second) if with_spare_surfaces else second)
     if isinstance(layer, Conv):
         computed = (layer.weights.source, layer.post.bs and layer.post.bs.addend)
         views += [view for view in computed if isinstance(view, View)]

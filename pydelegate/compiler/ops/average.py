@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -57,8 +57,12 @@ class Average(Operator):
     zeros: Pair
     gain: float = 1.0
     activation: Activation = Activation.NONE
+    padding: Pair | None = None  # of a folded PAD, before the first row and column. Its zeros count as real pixels
 
     def lower(self, builder: Builder, node: Node) -> None:
+        if self.padding is not None:
+            self._with_zeros(builder, node, self.padding)
+            return
         shape, size, stride = Image.of(node.source.shape), self.size, self.stride
         if self.window[0] == stride[0] and shape.height == size[0] * stride[0] and max(self.window) <= DIRECT_WINDOW:
             # No window crosses from one image into the next, so the batch is one tall image.
@@ -84,6 +88,21 @@ class Average(Operator):
         # A mean's own shape may have dropped the axis of a single channel.
         whole = (Image.of(node.source.shape).batch, *self.size, shape.channels)
         builder.assign(node.output, clamped(builder, output, node.output.quant, self.activation), shape=whole)
+
+    def _with_zeros(self, builder: Builder, node: Node, padding: Pair) -> None:
+        """Average windows that all have the same size, since the convolution's padding is a part of them."""
+        batch, source, result = (
+            Image.of(node.source.shape).batch,
+            builder.image(node.source),
+            builder.result(node.output),
+        )
+        builder.expect(batch)
+        ones = np.ones((source.channels, *self.window, 1), np.int8)
+        weights, post = weighted_sum(ones, self.gain / math.prod(self.window), self.zeros, source.element)
+        for image, output in zip(source.items(batch), result.items(batch), strict=True):
+            conv = Conv(image, output, weights, post, depthwise=True, stride=self.stride, padding=padding)
+            builder.add(replace(conv, pad_value=self.zeros[0]), AVERAGE)
+        builder.assign(node.output, clamped(builder, result, node.output.quant, self.activation))
 
 
 def _runs(size: int, outputs: int, window: int, stride: int, singly: bool) -> list[_Run]:

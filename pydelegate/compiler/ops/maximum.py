@@ -45,12 +45,13 @@ class WindowMaximum(Operator):
     window: Pair
     stride: Pair
     activation: Activation
+    padding: Pair | None = None  # before the first row and column, where a folded PAD makes it other than TFLite's
 
     def lower(self, builder: Builder, node: Node) -> None:
         before, after = Image.of(node.source.shape), Image.of(node.output.shape)
-        top, left = map(leading_padding, before.size, after.size, self.window, self.stride)
+        top, left = self.padding or map(leading_padding, before.size, after.size, self.window, self.stride)
         # Where no window crosses from one image into the next, the batch is one tall image.
-        is_tall = before.height == after.height * self.stride[0] and self.window[0] <= self.stride[0]
+        is_tall = before.height == after.height * self.stride[0] and self.window[0] <= self.stride[0] and not top
         images = 1 if is_tall else before.batch
         builder.expect(images)
         # A chain's largest window, and that of its links. Boards have run both; the smaller allows wider rows.

@@ -59,7 +59,7 @@ SUPPORTS = (
         ("PAD", "PADV2"),
         _read,
         0,
-        "Folded into the next convolution where it can be; otherwise fills and a copy.",
+        "Folded into the next convolution or pool where it can be; otherwise fills and a copy.",
         rules=(padding_is_plain,),
     ),
 )

@@ -74,6 +74,8 @@ def allocate(
     needed = [True] * len(tasks)
     for index in _innermost_first(tasks) if target.allows(IN_PLACE) else ():
         needed[index] = not _is_merged_away(tasks[index].layer, merges, sizes)
+    for task in tasks:
+        _back_spare_reads(task.layer, merges, sizes)
     kept: list[ScheduledTask] = []
     lifetimes: Lifetimes = {}
     for task, own in itertools.compress(zip(tasks, accesses, strict=True), needed):
@@ -99,12 +101,21 @@ def allocate(
 
 def _accesses(task: Layer) -> Iterator[tuple[Storage, int]]:
     """Yield each storage that a task touches, and how far."""
-    (source, *others), output = reads(task), writes(task)
+    (source, *others), output = reads(task, with_spare_surfaces=False), writes(task)
     # The vendor reserves four times the output after a table that runs alone. Nobody knows why, so we do too.
     lone_table = isinstance(task, Elementwise) and task.post.table is not None
     yield source.storage, source.end(source.atoms)
     yield output.storage, output.end(4 * output.atoms if lone_table else output.atoms)
     yield from ((view.storage, view.end(view.atoms)) for view in others)
+
+
+def _back_spare_reads(task: Layer, merges: dict[Storage, Merge], sizes: dict[Storage, int]) -> None:
+    """Make sure of memory under the spare surfaces of a second input. They may lie in a concatenation's next part."""
+    for view in reads(task)[1:]:
+        storage, end = view.storage, view.end(view.atoms)
+        while storage in merges:
+            storage, end = merges[storage].whole, end + merges[storage].offset
+        sizes[storage] = max(sizes[storage], end)
 
 
 def _innermost_first(tasks: Sequence[ScheduledTask]) -> list[int]:

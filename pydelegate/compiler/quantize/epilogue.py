@@ -1,14 +1,15 @@
 """What the DPU does with a convolution's sums: rescale and clamp them, or go on to an ADD or a table."""
 
+import math
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
 
 from pydelegate.compiler.ir.layers import Affine, PostOps, Scale
 from pydelegate.compiler.ir.values import FULL_RANGE, INT8_MAX, Floats, Quant
-from pydelegate.compiler.quantize.scales import ERROR_BUDGET, Sums, fit, fit_whole_steps, scale_pair
+from pydelegate.compiler.quantize.scales import ERROR_BUDGET, MAX_MULTIPLIER, Sums, fit, fit_whole_steps, scale_pair
 from pydelegate.compiler.quantize.tables import Curve, TableUse
 from pydelegate.compiler.refusals import CompileError
 from pydelegate.graph import Activation
@@ -63,6 +64,22 @@ def then_table(sums: Sums, activation: Activation, curve: Curve) -> Epilogue | N
         return None
     use = TableUse(curve, found.affine, bounds)
     return Epilogue(found.weights, use.post, found.errors, table=use)
+
+
+def table_then_add(epilogue: Epilogue, second: Quant, output: Quant, activation: Activation) -> Epilogue | None:
+    """Extend an epilogue that ends in a table by a second input. Returns None where that would be too inexact."""
+    use, bounds = epilogue.table, output.bounds(activation)
+    assert use is not None
+    gain, relu = use.curve.result.scale / output.scale, bounds != FULL_RANGE
+    if (relu and bounds != (output.zero, INT8_MAX)) or gain * use.error_before_addition() > _FUSED_BUDGET:
+        return None
+    post = use.post_before_addition
+    unit = math.ldexp(post.scale.multiplier, -post.scale.shift) * gain  # one count of an entry, in the sum's steps
+    counts = second.scale / output.scale / unit
+    if counts > MAX_MULTIPLIER or second.scale / output.scale > _STEEPEST_OPERAND:
+        return None
+    post = replace(post, relu=relu, scale=scale_pair(unit), offset=output.zero)
+    return replace(epilogue, post=post, added=(-second.zero, scale_pair(counts)))
 
 
 def then_add(

@@ -120,6 +120,25 @@ class TableUse:
         return PostOps(INT8, self.rounding, bn, entries, scale=scale_pair(per_entry), offset=curve.result.zero)
 
     @property
+    def post_before_addition(self) -> PostOps:
+        """The post-ops where no output converter rounds the result. The task's own table then holds whole steps."""
+        post = self.post
+        if self.shared or post.table is None:
+            return post
+        return replace(post, table=(np.rint(post.table / _ENTRY_PER_STEP) * _ENTRY_PER_STEP).astype(np.int16))
+
+    def error_before_addition(self) -> float:
+        """Return how many steps those results may lie from TFLite's. A shared table neither rounds nor clamps them."""
+        curve, kept = self.curve, slice(self.bounds[0] - INT8_MIN, self.bounds[1] - INT8_MIN + 1)
+        if not (table := self.shared):
+            return 1.0  # a tie may round the other way
+        inputs, stored = _real_values(curve.source)[kept], np.floor(curve.steps[kept] + 0.5)
+        below = self._below(table, inputs[0])
+        errors = [table.at(real) / curve.result.scale - steps for real, steps in ((inputs, stored), (below, stored[0]))]
+        # The index and the interpolation are rounded too.
+        return float(np.abs(np.concatenate(errors)).max()) + curve.kernel_error + 2 * _COARSEST_SHARED
+
+    @property
     def _zero(self) -> int:
         if not self.rounding:
             return self.curve.source.zero
@@ -151,6 +170,14 @@ class TableUse:
         limit = min(round(origin + (self.bounds[1] - source.zero) * gain), TABLE_LIMIT)
         return Affine(addend, multiplier, shift, relu=True, limit=limit)
 
+    def _below(self, table: SharedTable, lowest: float) -> Floats:
+        """Return what a shared table is asked for in place of the lowest input.
+
+        BN clamps only at the table's start, so a sum below TFLite's lower bound may read the entries before that bound.
+        """
+        is_open = self.rounding and not self.rounding.relu
+        return table.inputs[table.inputs < lowest] if is_open else np.array([lowest])
+
     def can_share(self, table: SharedTable) -> bool:
         """Tell whether the shared table gives nearly what the task's own would, for every input."""
         curve, kept = self.curve, slice(self.bounds[0] - INT8_MIN, self.bounds[1] - INT8_MIN + 1)
@@ -172,9 +199,7 @@ class TableUse:
         index = math.ldexp(scale / table.per_index, self._into(table).shift)
         blur = np.abs(inputs) * abs(round(index) / index - 1) + table.per_index / 2
         near = results(np.stack([inputs - blur, inputs, inputs + blur]))
-        # BN clamps only at the table's start, so a sum below TFLite's lower bound reads the entries before that bound.
-        is_open = self.rounding and not self.rounding.relu
-        below = results(table.inputs[table.inputs < inputs[0]] if is_open else inputs[:1])[:, None]
+        below = results(self._below(table, inputs[0]))[:, None]
         first = slice(kept.start, kept.start + 1)
         return all(
             curve.keeps_bound(near - less, kept) and curve.keeps_bound(below - less, first) for less in (0, count)

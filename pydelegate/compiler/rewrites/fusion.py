@@ -8,9 +8,11 @@ from pydelegate.compiler.ir.values import Image
 from pydelegate.compiler.lower.basics import FEWEST_COMBINED_PIXELS
 from pydelegate.compiler.lower.functions import Gate
 from pydelegate.compiler.ops import tables
+from pydelegate.compiler.ops.activations import Rescale
 from pydelegate.compiler.ops.convolution import Conv2D
+from pydelegate.compiler.ops.dense import Dense
 from pydelegate.compiler.ops.elementwise import Binary
-from pydelegate.compiler.ops.padding import Pad
+from pydelegate.compiler.ops.movement import Reshape
 from pydelegate.compiler.ops.tables import LOGISTIC, Lookup
 from pydelegate.compiler.ops.weighted import CONVOLVED_TWICE, Weighted
 from pydelegate.compiler.quantize.epilogue import then_add
@@ -38,17 +40,18 @@ SILU = Strategy(
     "The vendor's streams.",
     _APART,
 )
-FOLDED_PAD = Strategy(
-    "folded-pad",
-    "A convolution pads its own input, by any amount on each side, in place of the PAD before it.",
-    Proof.COMBINED,
-    "Mesa's board tests, which have only the amounts of SAME padding.",
+FOLDED_RELU = Strategy(
+    "folded-relu",
+    "A float16 convolution or addition applies the RELU node after it, as it would an activation of its own.",
+    Proof.VENDOR,
+    "The vendor's streams.",
     _APART,
 )
-STRATEGIES = (FUSED_ADD, SILU, FOLDED_PAD)
+STRATEGIES = (FUSED_ADD, SILU, FOLDED_RELU)
 
 
-def _merged(first: Node, second: Node, fused: Node, *more: Strategy) -> Node:
+def merged(first: Node, second: Node, fused: Node, *more: Strategy) -> Node:
+    """Return `fused`, marked as standing for both nodes."""
     strategies = (*first.strategies, *second.strategies, *more)
     return replace(fused, origins=first.origins + second.origins, strategies=strategies)
 
@@ -66,7 +69,33 @@ def fuse_silu(network: Network, target: Target) -> Network:
                 curve = gate.op.curve and gate.op.curve.times_input(tables.SILU.function, product.output.quant)
                 silu = Lookup.of(tables.SILU, curve)
                 fused = replace(gate, op=silu, outputs=product.outputs, bound=FUSED_BOUND)
-                changes |= {gate: [], product: [_merged(gate, product, fused, SILU)]}
+                changes |= {gate: [], product: [merged(gate, product, fused, SILU)]}
+    return network.replaced(changes)
+
+
+def fold_relus(network: Network, target: Target) -> Network:
+    """Make a float ReLU that is a node of its own the activation of the node before it."""
+    changes: dict[Node, list[Node]] = {}
+    for relu in network.nodes if target.allows(FOLDED_RELU) else ():
+        if isinstance(relu.op, Rescale) and relu.source.element.is_float and (node := _feeding(network, relu)):
+            op, activation = node.op, relu.op.activation
+            takes_it = (isinstance(op, Weighted) and activation in (Activation.RELU, Activation.RELU6)) or (
+                op == Binary(Combine.ADD) and activation == Activation.RELU
+            )
+            if takes_it and isinstance(op, Weighted | Binary) and not op.activation:
+                fused = replace(node, op=replace(op, activation=activation), outputs=relu.outputs)
+                changes |= {node: [merged(node, relu, fused, FOLDED_RELU)], relu: []}
+    return network.replaced(changes)
+
+
+def fold_reshapes(network: Network, target: Target) -> Network:
+    """Merge a fully connected layer with the reshape that alone parts it from a function or an addition."""
+    changes: dict[Node, list[Node]] = {}
+    for node in network.nodes:
+        if isinstance(node.op, Reshape) and (layer := _feeding(network, node)) and isinstance(layer.op, Dense):
+            readers = network.only_readers(node.output)
+            if len(readers) == 1 and (isinstance(readers[0].op, Lookup) or can_add(layer, readers[0])):
+                changes |= {layer: [merged(layer, node, replace(layer, outputs=node.outputs))], node: []}
     return network.replaced(changes)
 
 
@@ -78,7 +107,7 @@ def fuse_additions(network: Network, target: Target) -> Network:
         readers = network.only_readers(layer.output)
         if not isinstance(layer.op, Weighted) or len(readers) != 1 or (add := readers[0]) in changes:
             continue
-        if isinstance(add.op, Binary) and _adds_to(layer, add):
+        if isinstance(add.op, Binary) and can_add(layer, add):
             op = _with_addition(layer, layer.op, add, add.op, target)
             # Fused or not, it runs where its reader stood, so that its result is not kept waiting.
             changes |= {layer: [], add: [with_epilogue(layer, add, op, FUSED_ADD)] if op else [layer, add]}
@@ -106,12 +135,10 @@ def _feeding(network: Network, node: Node) -> Node | None:
 def with_epilogue(layer: Node, reader: Node, op: Weighted, *strategies: Strategy) -> Node:
     """Return the node in which `op` computes both a layer and its reader."""
     inputs = (layer.source, *(value for value in reader.inputs if value is not layer.output))
-    return _merged(layer, reader, Node(op, inputs, reader.outputs, (), FUSED_BOUND), *strategies)
+    return merged(layer, reader, Node(op, inputs, reader.outputs, (), FUSED_BOUND), *strategies)
 
 
 def _with_addition(layer: Node, op: Weighted, add: Node, binary: Binary, target: Target) -> Weighted | None:
-    if _pixels(layer, op) < FEWEST_COMBINED_PIXELS:
-        return None
     if layer.output.element.is_float:
         fits = op.activation != Activation.RELU_N1_TO_1 and binary.activation in (Activation.NONE, Activation.RELU)
         return replace(op, relu_after_adding=binary.activation == Activation.RELU) if fits else None
@@ -124,9 +151,13 @@ def _with_addition(layer: Node, op: Weighted, add: Node, binary: Binary, target:
     return None
 
 
-def _adds_to(layer: Node, add: Node) -> bool:
+def can_add(layer: Node, add: Node) -> bool:
+    """Tell whether a node adds two whole tensors, and the tasks of a layer with weights could fetch one of them."""
+    op = layer.op
+    if not isinstance(op, Weighted) or _pixels(layer, op) < FEWEST_COMBINED_PIXELS:
+        return False
     # No capture shows a second input after a depthwise task.
-    dense = not (isinstance(layer.op, Conv2D) and (layer.op.depthwise or layer.op.upsampling != (1, 1)))
+    dense = not (isinstance(op, Conv2D) and (op.depthwise or op.upsampling != (1, 1)))
     adds = isinstance(add.op, Binary) and add.op.combine == Combine.ADD and add.inputs[0] is not add.inputs[1]
     return dense and adds and add.inputs[0].size == add.inputs[1].size == add.output.size
 
@@ -137,38 +168,3 @@ def _pixels(layer: Node, op: Weighted) -> int:
         result = Image.of(layer.output.shape)
         return result.height * result.width
     return layer.output.size // len(op.filter.values)
-
-
-def fold_pads(network: Network, target: Target) -> Network:
-    changes: dict[Node, list[Node]] = {}
-    for pad in network.nodes if target.allows(FOLDED_PAD) else ():
-        readers = network.only_readers(pad.output)
-        if isinstance(pad.op, Pad) and readers and all(_can_fold(pad, pad.op, reader, target) for reader in readers):
-            changes[pad] = []
-            for conv in readers:
-                assert isinstance(conv.op, Conv2D)
-                op = replace(conv.op, padding=(pad.op.before[-3], pad.op.before[-2]))
-                changes[conv] = [
-                    _merged(conv, pad, replace(conv, op=op, inputs=(pad.source, *conv.inputs[1:])), FOLDED_PAD)
-                ]
-    return network.replaced(changes)
-
-
-def _can_fold(pad: Node, op: Pad, reader: Node, target: Target) -> bool:
-    """Tell whether a convolution can pad for itself. Every window must still reach a real pixel."""
-    conv, before, after = reader.op, pad.source.shape, pad.output.shape
-    if not isinstance(conv, Conv2D) or pad.output in reader.inputs[1:] or conv.upsampling != (1, 1):
-        return False
-    if (
-        len(before) != 4
-        or conv.padding != (0, 0)
-        or before[3] != after[3]
-        or op.value != pad.output.quant.zero
-        or pad.source.quant != pad.output.quant
-    ):
-        return False
-    for axis, field, stride in zip((1, 2), conv.receptive_field, conv.stride, strict=True):
-        trailing = max((reader.output.shape[axis] - 1) * stride + field, after[axis]) - before[axis] - op.before[axis]
-        if max(op.before[axis], trailing) >= min(field, target.chip.max_padding + 1):
-            return False
-    return True

@@ -6,7 +6,7 @@ cannot always clamp its input from below, and at fine scales it can then share a
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
 from contextlib import suppress
 from dataclasses import replace
 from functools import cache, lru_cache
@@ -18,16 +18,18 @@ import numpy as np
 from pydelegate.compiler import cost
 from pydelegate.compiler.ir.layout import Order
 from pydelegate.compiler.ir.network import Network, Node
+from pydelegate.compiler.ir.values import Value
 from pydelegate.compiler.ir.views import new_view
 from pydelegate.compiler.ops.activations import SLOPES, STEEPEST_SLOPE, Leaky
 from pydelegate.compiler.ops.attention import PAIRED_TABLES, Block
+from pydelegate.compiler.ops.elementwise import Binary
 from pydelegate.compiler.ops.softmax import Softmax
 from pydelegate.compiler.ops.tables import TABLE, Lookup
 from pydelegate.compiler.ops.weighted import Weighted
-from pydelegate.compiler.quantize.epilogue import Epilogue, then_table
+from pydelegate.compiler.quantize.epilogue import Epilogue, table_then_add, then_table
 from pydelegate.compiler.quantize.tables import Curve, Function, SharedTable, TableUse
 from pydelegate.compiler.refusals import CompileError
-from pydelegate.compiler.rewrites.fusion import with_epilogue
+from pydelegate.compiler.rewrites.fusion import can_add, with_epilogue
 from pydelegate.compiler.strategy import Proof, Strategy
 from pydelegate.compiler.target import Target
 
@@ -54,7 +56,14 @@ SHARED_TABLE = Strategy(
     "The vendor's attention loads one table for all its heads. It clamps with BS and BN, but not before a table.",
     otherwise="A table for each layer",
 )
-STRATEGIES = (FUSED_TABLE, SHARED_TABLE)
+TABLE_THEN_ADD = Strategy(
+    "table-then-add",
+    "A convolution's task looks its result up in a table, and then adds a second tensor.",
+    Proof.COMBINED,
+    "The vendor's streams have each after a convolution. Board results show a maximum after a table, but no addition.",
+    otherwise="A task for the addition",
+)
+STRATEGIES = (FUSED_TABLE, SHARED_TABLE, TABLE_THEN_ADD)
 
 _BY_TIME = attrgetter("ms")
 
@@ -67,11 +76,13 @@ class _Site(NamedTuple):
     layer: Node | None  # the one with weights before it, if nothing else reads that
     epilogue: Epilogue | None  # with which that layer can compute the function too
     follows_another_table: bool  # a softmax or a float's function has uploaded its own since the last site
+    addition: Node | None  # that alone reads the function, and that the layer could compute too
 
 
 class _Option(NamedTuple):
     is_fused: bool
     use: TableUse | None  # None for a leaky ReLU in a task of its own, which needs no table
+    with_addition: Epilogue | None = None
 
 
 class _Selection(NamedTuple):
@@ -94,7 +105,7 @@ def choose_tables(network: Network, target: Target) -> Network:
         quickest, extended = min(by_table.values(), key=_BY_TIME), defaultdict(list)
         if site.follows_another_table:
             by_table = {None: quickest}
-        for choice, ms in _choices_at(site, tables, target):
+        for choice, ms in _with_additions(site, _choices_at(site, tables, target), target):
             if choice.use is None:
                 for table, choices in by_table.items():
                     extended[table].append(_Selection(choices.ms + ms, choice, choices))
@@ -112,13 +123,16 @@ def choose_tables(network: Network, target: Target) -> Network:
         changes[site.node] = _nodes(site, choices.last)
         if site.layer:
             changes[site.layer] = []
+        if site.addition and choices.last.with_addition:
+            changes[site.addition] = []
         choices = choices.earlier
     return network.replaced(changes)
 
 
 def _sites(network: Network, target: Target) -> Iterator[_Site]:
-    follows_another = False
+    follows_another, pending = False, set(network.producers)
     for node in network.nodes:
+        pending.difference_update(node.outputs)
         if not (curve := _curve(node)):
             is_unpaired = isinstance(node.op, Block) and not target.allows(PAIRED_TABLES)
             follows_another |= is_unpaired or isinstance(node.op, Softmax | Lookup)
@@ -132,8 +146,16 @@ def _sites(network: Network, target: Target) -> Iterator[_Site]:
         else:
             layer = None
         if epilogue or isinstance(node.op, Lookup):
-            yield _Site(node, curve, layer, epilogue, follows_another)
+            addition = _addition(network, layer, node, pending) if layer and target.allows(TABLE_THEN_ADD) else None
+            yield _Site(node, curve, layer, epilogue, follows_another, addition)
             follows_another = False
+
+
+def _addition(network: Network, layer: Node, function: Node, pending: Set[Value]) -> Node | None:
+    """Return the addition that alone reads a function, unless its other operand is among the values yet to be made."""
+    readers = network.only_readers(function.output)
+    is_ready = len(readers) == 1 and pending.isdisjoint(readers[0].inputs)
+    return readers[0] if is_ready and can_add(layer, readers[0]) else None
 
 
 def _curve(node: Node) -> Curve | None:
@@ -149,12 +171,12 @@ def _leaky(slope: float) -> Function:
 
 def _choices_at(site: _Site, tables: list[SharedTable], target: Target) -> Iterator[tuple[_Option, float]]:
     """Yield the ways to compute one function, each with its time apart from uploads."""
-    op, result = site.node.op, site.node.output
+    op = site.node.op
     fused = site.epilogue.table if site.epilogue else None
     apart = op.use if isinstance(op, Lookup) else None
     apart_ms = 0.0
     if fused:
-        apart_ms = cost.pass_ms(new_view(*Order.plain(len(result.shape)).grid(result.shape), result.element), target)
+        apart_ms = _pass_ms(site.node.output, target)
         # At most, running apart saves the upload of its own table, and that of the shared one after it.
         apart = apart if target.allows(TABLE) and apart_ms < 2 * cost.upload_ms(target) else None
     yield _Option(fused is not None, fused or apart), 0  # its own table is the more exact, so it wins a tie
@@ -170,6 +192,23 @@ def _choices_at(site: _Site, tables: list[SharedTable], target: Target) -> Itera
             yield _Option(False, replace(apart, shared=table)), apart_ms
 
 
+def _with_additions(
+    site: _Site, options: Iterator[tuple[_Option, float]], target: Target
+) -> Iterator[tuple[_Option, float]]:
+    """Let each fused function take the addition after it too, where it can. That saves a pass over its result."""
+    for option, ms in options:
+        added = None
+        if (add := site.addition) and site.epilogue and option.is_fused and isinstance(add.op, Binary):
+            (second,) = (value for value in add.inputs if value is not site.node.output)
+            epilogue = replace(site.epilogue, table=option.use)
+            added = table_then_add(epilogue, second.quant, add.output.quant, add.op.activation)
+        yield (option._replace(with_addition=added), ms - _pass_ms(site.node.output, target)) if added else (option, ms)
+
+
+def _pass_ms(value: Value, target: Target) -> float:
+    return cost.pass_ms(new_view(*Order.plain(len(value.shape)).grid(value.shape), value.element), target)
+
+
 def _nodes(site: _Site, choice: _Option) -> list[Node]:
     """Return the site's nodes. Fused or not, its layer runs just before it, so that no result is kept waiting."""
     node, layer, epilogue = site.node, site.layer, site.epilogue
@@ -177,6 +216,8 @@ def _nodes(site: _Site, choice: _Option) -> list[Node]:
         assert layer and isinstance(layer.op, Weighted) and epilogue and choice.use
         op = replace(layer.op, epilogue=replace(epilogue, post=choice.use.post, table=choice.use))
         node, layer = with_epilogue(layer, node, op, FUSED_TABLE), None
+        if site.addition and choice.with_addition:
+            node = with_epilogue(node, site.addition, replace(op, epilogue=choice.with_addition), TABLE_THEN_ADD)
     elif isinstance(node.op, Lookup):
         node = replace(node, op=replace(node.op, use=choice.use))
     if choice.use and choice.use.shared:

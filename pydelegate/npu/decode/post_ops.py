@@ -19,7 +19,7 @@ from pydelegate.npu.description import (
     Table,
     Types,
 )
-from pydelegate.npu.elements import FLOAT16, FLOAT32
+from pydelegate.npu.elements import FLOAT16, FLOAT32, INT8
 from pydelegate.npu.fields import Register
 from pydelegate.npu.modes import MAX_MINUS_EXP, OPERAND_BYTES, Alu, DataUse
 from pydelegate.npu.registers import DPU, DPU_RDMA
@@ -171,7 +171,10 @@ def decode_elementwise(task: TaskRegisters, types: Types, output: Cube) -> Eleme
         _require_bypassed(task, "a division after other arithmetic is not modelled")
     # The vendor's tables leave the operation on, as a maximum with zero.
     clamps_table = combine == Combine.MAX and not config.ew_op_src
-    task.require(config.ew_lut_bypass or clamps_table, DPU.EW_CFG, "a table with an operation is not modelled")
+    # Boards show that this maximum follows the table. So does an addition, then, where no float has to be converted.
+    adds_to_table = combine == Combine.ADD and config.ew_op_src and types == Types.of(INT8) and task.has(Enable.CNA)
+    is_modelled = config.ew_lut_bypass or clamps_table or adds_to_table
+    task.require(is_modelled, DPU.EW_CFG, "a table with this operation is not modelled")
     operand: Cube | int
     if config.ew_op_src:
         task.require(not types.narrows, DPU.EW_CFG, "both engines fetch the source, so there can be no operand")

@@ -5,7 +5,9 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from pydelegate.graph import Operation, Tensor
-from pydelegate.tools.layers.arithmetic import POINTWISE, PRODUCTS, Array, real, stored
+from pydelegate.tools.layers.arithmetic import POINTWISE, PRODUCTS, Array, activated, real, stored
+
+_RESHAPES = ("RESHAPE", "SQUEEZE", "EXPAND_DIMS")
 
 
 def nearest_allowed(
@@ -13,22 +15,37 @@ def nearest_allowed(
 ) -> Array:
     """For each value found, return the function's nearest result within one step of TFLite's convolution.
 
-    Returns `expected` itself unless the operations end in an 8-bit convolution and a function of its result.
+    Returns `expected` itself unless the operations end in an 8-bit convolution and a function of its result. An
+    addition may follow, which the function's results then pass through.
     """
     layer = next((op for op in operations if op.op in PRODUCTS), None)
     if layer is None or layer.output.dtype not in ("int8", "uint8"):
         return expected
     limits = np.iinfo(layer.output.dtype)
     inputs = np.arange(limits.min, limits.max + 1)
-    table = _tabulate(operations[operations.index(layer) + 1 :], layer.output, inputs)
+    chain = [op for op in operations[operations.index(layer) + 1 :] if op.op not in _RESHAPES]
+    addition = chain.pop() if len(chain) > 1 and chain[-1].op == "ADD" else None
+    source = next((op.output for op in operations if op.op in _RESHAPES and op.input(0) is layer.output), layer.output)
+    table = _tabulate(chain, source, inputs)
     if table is None:
         return expected
     padded = np.pad(table, 1, "edge")
     neighbours = np.stack([padded[:-2], table, padded[2:]])
     index = read(layer.output).reshape(expected.shape).astype(np.intp) - limits.min
-    lowest = np.minimum(neighbours.min(axis=0)[index], expected)
-    highest = np.maximum(neighbours.max(axis=0)[index], expected)
-    return np.clip(found.reshape(expected.shape), lowest, highest)
+    lowest, highest = neighbours.min(axis=0)[index], neighbours.max(axis=0)[index]
+    if addition:
+        lowest, highest = (_added(addition, chain[-1].output, ends, read) for ends in (lowest, highest))
+    return np.clip(found.reshape(expected.shape), np.minimum(lowest, expected), np.maximum(highest, expected))
+
+
+def _added(addition: Operation, operand: Tensor, values: Array, read: Callable[[Tensor], Array]) -> Array:
+    """Compute an addition with these values in place of one operand's."""
+    terms = [
+        real(tensor, values if tensor is operand else read(tensor).reshape(values.shape), np.float64)
+        for tensor in addition.inputs
+        if tensor
+    ]
+    return stored(addition.output, activated(addition, terms[0] + terms[1]))
 
 
 def _tabulate(operations: Sequence[Operation], source: Tensor, inputs: Array) -> Array | None:

@@ -222,6 +222,12 @@ CASES_BY_STRATEGY: dict[str, tuple[Case, ...]] = {
     "power-of-two": (Case("float16 exponential", "float32", graphs.unary("EXP")),),
     "fused-add": (Case("convolution with fused add", "uint8", graphs.convolution_and_add()),),
     "folded-pad": (Case("convolution with folded pad", "int8", graphs.pad_and_convolution),),
+    "pool-pad": (
+        Case("max pool with folded pad", "int8", graphs.pad_and_pool("MAX_POOL_2D", -128)),
+        Case("average pool with folded pad", "int8", graphs.pad_and_pool("AVERAGE_POOL_2D", 5)),
+    ),
+    "folded-relu": (Case("float16 convolution with folded ReLU", "float32", graphs.convolution_and_relu),),
+    "table-then-add": (Case("convolution with fused hard-swish and add", "int8", graphs.residual_hard_swish),),
     "shared-table": (Case("two layers with one table", "int8", graphs.two_layers_with_one_table),),
     "interlaced-rows": (
         Case("convolution in interlaced rows", "int8", graphs.convolution((1, 48, 48, 256), 16, dilation=12)),

@@ -245,6 +245,26 @@ def pad_and_convolution(b: GraphBuilder) -> Tensor:
     return b.convolve(padded, stride=2, same_padding=False)
 
 
+def pad_and_pool(op: str, zero: int) -> Build:
+    def build(b: GraphBuilder) -> Tensor:
+        amounts = b.integers([[0, 0], [1, 1], [1, 1], [0, 0]])
+        padded = b.node("PAD", [b.value(zero=zero), amounts], b.value((1, 12, 12, 32), zero=zero))
+        return b.node(
+            op, [padded], b.value((1, 5, 5, 32), zero=zero), filter_height=3, filter_width=3, **window(2, False)
+        )
+
+    return build
+
+
+def convolution_and_relu(b: GraphBuilder) -> Tensor:
+    return b.node("RELU", [b.convolve(b.value(), 32, 1)], b.value())
+
+
+def residual_hard_swish(b: GraphBuilder) -> Tensor:
+    y = convolution_and_hard_swish(b)
+    return b.node("ADD", [y, b.value(scale=scale_of(y))], b.value(scale=1.6 * scale_of(y)))
+
+
 def two_layers_with_one_table(b: GraphBuilder) -> Tensor:
     x = b.node("HARD_SWISH", [b.value(scale=0.05, zero=0)], b.value(scale=0.026, zero=-113))
     y = b.convolve(x, 32, 1)
