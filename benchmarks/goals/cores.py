@@ -50,5 +50,5 @@ def measure(setup: Setup) -> Iterator[Row | Unmeasured]:
         yield Unmeasured("YOLOv8n, DeiT and the corpus on three cores")
         return
     yield _gain(Model("YOLOv8n", shared_model("yolov8n_640_int8")), 1 / 1.7)
-    yield _gain(Model("DeiT-tiny", shared_model("deit_tiny_int8")), 0.64, fp16="1", policy="all")
+    yield _gain(Model("DeiT-tiny", shared_model("deit_tiny_int8")), 0.76, fp16="1", policy="all")
     yield _least_gain()

@@ -89,11 +89,11 @@ def test_odd_sizes(queries, keys, target, monkeypatch):
     assert errors_in_steps(attention.scaled_after, operands, target=target)[0].max() < 1
 
 
-def test_three_cores_give_the_same_bytes():
+def test_three_cores_each_take_a_head_with_no_barrier_and_give_the_same_bytes():
     c = Calibrated()
     model = c.net.build(attention.scaled_before(c, *random_operands(c.net.rng, 3, 197, 197, 64, 64, 2)))
     (one, _), (three, plan) = delegated(model, **OPTIONS), delegated(model, **OPTIONS, cores="0,1,2")
-    assert max(plan.partitions[0].program.job_cores) == 2
+    assert list(plan.partitions[0].program.job_cores) == [0, 1, 2]
     np.testing.assert_array_equal(invoke(one, c.inputs), invoke(three, c.inputs))
 
 

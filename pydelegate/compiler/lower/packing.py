@@ -24,7 +24,8 @@ def as_weights(layers: LayerList, matrices: list[View], zero: int) -> list[Weigh
     first = matrices[0]
     group, chunk = DENSE_GROUP_ATOMS * first.lanes, CHANNEL_GROUP // first.lanes
     kernels = round_up(first.pixels, group)
-    rows = _side_by_side(layers, matrices, kernels, kernels)
+    rows = _atoms(len(matrices) * kernels * first.atoms)
+    _side_by_side(layers, matrices, kernels, rows)
     padding = 0 if first.atoms % chunk == 3 else None  # in float16, a last chunk of three atoms is padded to four
     packed = _in_groups(layers, rows, first.atoms, (group, chunk), padding)
     return _each(packed, len(matrices), (kernels, 1, 1, first.channels), zero)
@@ -40,10 +41,11 @@ def as_float16_weights(
     first, count, group = matrices[0], len(matrices), DENSE_GROUP_ATOMS * FLOAT16.lanes
     own_kernels, atoms = round_up(first.pixels, group), first.atoms
     kernels = own_kernels + (0 if further_kernels is None else group)
-    rows = _side_by_side(layers, matrices, own_kernels, kernels)
-    if further_kernels is not None:
+    rows = _atoms(count * kernels * atoms)
+    if further_kernels is not None:  # first, or each core would have to copy all the matrices that the fill spans
         last_groups = rows.reshaped(count, kernels * atoms).window(0, own_kernels * atoms, count, group * atoms)
         fill(layers, last_groups, further_kernels)
+    _side_by_side(layers, matrices, own_kernels, rows)
 
     # They are put in order while they are half the size. Widening a column of atoms then keeps that order.
     narrow = _in_groups(layers, rows, atoms, (group, CHANNEL_GROUP // INT8.lanes), further_channels)
@@ -53,13 +55,12 @@ def as_float16_weights(
     return _each(packed, count, (kernels, 1, 1, narrow.width // (count * kernels) * INT8.lanes), 0)
 
 
-def _side_by_side(layers: LayerList, matrices: list[View], pixels: int, room: int) -> View:
-    """Copy so many pixels of each matrix, each with its atoms next to each other. `room` is in pixels too."""
+def _side_by_side(layers: LayerList, matrices: list[View], pixels: int, rows: View) -> None:
+    """Copy so many pixels of each matrix, each with its atoms next to each other, to equal parts of `rows`."""
     first, count, atoms = matrices[0], len(matrices), matrices[0].atoms
     spacing = (matrices[-1].offset - first.offset) // ATOM_BYTES // max(count - 1, 1)
-    loops = [Axis(count, spacing, room * atoms), Axis(pixels, 1, atoms), Axis(atoms, first.surface, 1)]
-    move_atoms(layers, first, rows := _atoms(count * room * atoms), loops)
-    return rows
+    loops = [Axis(count, spacing, rows.width // count), Axis(pixels, 1, atoms), Axis(atoms, first.surface, 1)]
+    move_atoms(layers, first, rows, loops)
 
 
 def _in_groups(layers: LayerList, rows: View, atoms: int, block: Pair, further: int | None) -> View:

@@ -38,7 +38,11 @@ class Pattern(NamedTuple):
         strides = (view.line, view.column_pitch)
         surfaces = Dimension(view.atoms, view.surface, access.surfaces)
         lines = Dimension(view.extent(axis), strides[axis], access.lines)
-        return cls(view.offset // ATOM_BYTES, surfaces, lines, (view.extent(1 - axis) - 1) * strides[1 - axis] + 1)
+        line_atoms = (view.extent(1 - axis) - 1) * strides[1 - axis] + 1
+        # Surfaces that lie inside each line, and that every piece touches, are only a longer line.
+        if not access.surfaces.scale and (all_atoms := (view.atoms - 1) * view.surface + line_atoms) <= lines.stride:
+            surfaces, line_atoms = Dimension(1, view.surface, IndexMap.all_of(1)), all_atoms
+        return cls(view.offset // ATOM_BYTES, surfaces, lines, line_atoms)
 
     @property
     def surface_atoms(self) -> int:
