@@ -77,5 +77,6 @@ MAGNIFIERS = {
     "share of tiny exponentials": lambda net, x: quotient(
         net, tiny := net.unary("EXP", net.binary("SUB", x, net.scalar(18))), net.reduce("SUM", tiny, (3,))
     ),
+    "two large factors": lambda net, x: scaled(net, scaled(net, net.unary("SQUARE", scaled(net, x, 1e-4)), 1e4), 1e4),
     "huge factor": lambda net, x: scaled(net, net.unary("SQUARE", scaled(net, x, 1e-4)), 1e8),
 }

@@ -71,7 +71,12 @@ def _magnified(operations: list[Operation]) -> Iterator[tuple[int, str]]:
         return floor
 
     unbounded: set[Tensor] = set()
+    later_gains: dict[Tensor, float] = defaultdict(float)  # of the constant factors that follow, multiplied together
     for op in reversed(operations):
+        gain = max(later_gains[op.output], 1.0)
+        if op.op in ("MUL", "DIV") and (factor := _constant_factor(op)):
+            for tensor in _computed_floats(op):
+                later_gains[tensor] = max(later_gains[tensor], gain * _gain(op, factor))
         needs = [floors[tensor] for tensor in op.outputs if tensor in floors]
         floor, magnifier = min(needs, default=(math.inf, op.index))
         if floor < math.inf and op.output not in remainders:
@@ -83,7 +88,7 @@ def _magnified(operations: list[Operation]) -> Iterator[tuple[int, str]]:
                 weighs = op.op == "BATCH_MATMUL" and tensor in ranges and _constant_factor(op) is None
                 if lower_floor(tensor, floor if weighs else _floor_of_operand(op, floor), magnifier) < _LOWEST_FLOOR:
                     yield op.index, f"node {magnifier} magnifies its smallest operands"
-        for tensor in _magnified_operands(op):
+        for tensor in _magnified_operands(op, gain):
             if lower_floor(tensor, 0.0, op.index) < _LOWEST_FLOOR:
                 yield op.index, "it magnifies an operand that may be tiny"
                 unbounded.update(op.outputs if op.op == "RSQRT" else ())
@@ -122,7 +127,7 @@ def _lower_bounds(operations: list[Operation], ranges: dict[Tensor, Range]) -> d
     return least
 
 
-def _magnified_operands(op: Operation) -> list[Tensor]:
+def _magnified_operands(op: Operation, later_gain: float) -> list[Tensor]:
     """Return the computed floats whose tiniest values make a large difference to this node's result."""
     floats = _computed_floats(op)
     factor = _constant_factor(op)
@@ -134,7 +139,7 @@ def _magnified_operands(op: Operation) -> list[Tensor]:
         return [tensor for tensor in floats if tensor is op.input(1)]
     if op.op == "QUANTIZE":
         return floats if op.output.scales.min(initial=1) * 128 < 1 / _HUGE_FACTOR else []
-    return floats if factor is not None and _gain(op, factor) >= _HUGE_FACTOR else []
+    return floats if factor is not None and later_gain * _gain(op, factor) >= _HUGE_FACTOR else []
 
 
 def _floor_of_operand(op: Operation, floor: float) -> float:

@@ -117,7 +117,9 @@ def _read_prelu(op: Operation) -> Leaky:
 
 @rule(advice=QUANTISE)
 def slopes_match_input(op: Operation) -> str | None:
-    """Slopes have the input's type."""
+    """Slopes have the input's type, which is not int16."""
+    if op.output.stands_for:
+        return "the input is int16"
     return None if op.input(1).dtype == op.output.dtype else f"{op.input(1).dtype} slopes meet {op.output.dtype} input"
 
 
