@@ -43,7 +43,7 @@ class RowMaximum:
 
 
 @dataclass(frozen=True)
-class Expectation:
+class SoftmaxSum:
     """Takes each row's softmax, and sums it with weights: (Σ probability · weight + bias) · gain.
 
     In 8 bits a probability is a whole number of 256ths, as in TFLite.
@@ -62,7 +62,7 @@ class Expectation:
 
 
 @dataclass(frozen=True, eq=False)
-class Detection:
+class PostProcessing:
     """TFLite's detection post-processing, with its fast suppression. It takes rows of scores, and an array of boxes.
 
     The results are the boxes, their classes, their scores and their number.
@@ -81,10 +81,10 @@ class Detection:
     most_detections: int
 
 
-Kernel = Arithmetic | RowMaximum | Expectation | Detection
+HostKernel = Arithmetic | RowMaximum | SoftmaxSum | PostProcessing
 
 
-class Rows(NamedTuple):
+class StoredRows(NamedTuple):
     """Some rows of an operand, where the NPU left them: the same run of channels in each of neighbouring pixels."""
 
     first: int  # the first pixel's row
@@ -103,16 +103,16 @@ class Gather(NamedTuple):
 
 
 class HostTask(NamedTuple):
-    kernel: Kernel
+    kernel: HostKernel
     is_float: bool  # its operands are
     size: int  # of its first operand, in rows if it reads those
-    rows: tuple[Rows, ...]
+    rows: tuple[StoredRows, ...]
     operands: tuple[int, ...]  # the others
     results: tuple[int, ...]
 
 
 @dataclass(frozen=True, eq=False)
-class Head:
+class HostHead:
     tasks: tuple[Gather | HostTask, ...]  # in order; the outputs are filled after them
     memory_bytes: int
     constants: tuple[tuple[int, NDArray[Any]], ...]  # each with its offset

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pydelegate.binding import Binding
-from pydelegate.head import Head
+from pydelegate.head import HostHead
 from pydelegate.npu.chip import RK3588, Chip
 from pydelegate.npu.commands import VALUE_SHIFT, Enable, KernelDriver
 from pydelegate.npu.cores import submits
@@ -87,7 +87,7 @@ class Program:
     alarms: tuple[Binding, ...] = ()  # further outputs, which are not finite if half precision overflowed
     sharing_failure: str = ""  # why it has one core, if several would have gained
     chip: Chip = RK3588
-    head: Head | None = None  # what the host computes from the NPU's results
+    head: HostHead | None = None  # what the host computes from the NPU's results
 
     @property
     def without_head(self) -> "Program":

@@ -10,7 +10,7 @@ import numpy as np
 from benchmarks.goals import Row, Setup
 from pydelegate.compiler.host_cost import task_bytes
 from pydelegate.driver.packing.head import Unpacker
-from pydelegate.head import Arithmetic, Detection, Expectation, HostTask, RowMaximum
+from pydelegate.head import Arithmetic, HostTask, PostProcessing, RowMaximum, SoftmaxSum
 from pydelegate.program import Program, Region
 from pydelegate.tools.session import plan_model
 from synthetic import heads
@@ -39,13 +39,13 @@ def _efficientdet(net: Net) -> list[Any]:
 
 # Each with the kinds of task that get a row of their own.
 _HEADS: tuple[tuple[str, str, Callable[[Net], list[Any]], tuple[type, ...]], ...] = (
-    ("YOLOv8", "int8", _yolov8, (Expectation, Arithmetic)),
-    ("YOLOv8", "float32", _yolov8, (Expectation, Arithmetic)),
+    ("YOLOv8", "int8", _yolov8, (SoftmaxSum, Arithmetic)),
+    ("YOLOv8", "float32", _yolov8, (SoftmaxSum, Arithmetic)),
     ("YOLOv10", "int8", _yolov10, (RowMaximum,)),
     ("YOLOv10", "float32", _yolov10, (RowMaximum,)),
     ("YOLOv5", "int8", _yolov5, ()),
     ("YOLOv5", "float32", _yolov5, ()),
-    ("EfficientDet", "int8", _efficientdet, (Detection,)),
+    ("EfficientDet", "int8", _efficientdet, (PostProcessing,)),
 )
 
 

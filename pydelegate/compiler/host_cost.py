@@ -8,12 +8,12 @@ from collections.abc import Iterable, Sequence
 from pydelegate.compiler.ir.head import HostNode
 from pydelegate.compiler.ir.spans import Part
 from pydelegate.compiler.target import Target
-from pydelegate.head import Arithmetic, Detection, Expectation, Kernel, RowMaximum
+from pydelegate.head import Arithmetic, HostKernel, PostProcessing, RowMaximum, SoftmaxSum
 
 COPY_BYTES_PER_MS = 9.66e6  # memcpy on a ROCK 5B, by sbc-bench
 
 # For each value that a task reads or, in arithmetic, makes. The first is for 8 bits, and the second for floats.
-_FOR_EACH_VALUE = {Arithmetic: (10, 8), RowMaximum: (1.25, 10), Expectation: (12, 20), Detection: (2.5, 0)}
+_FOR_EACH_VALUE = {Arithmetic: (10, 8), RowMaximum: (1.25, 10), SoftmaxSum: (12, 20), PostProcessing: (2.5, 0)}
 _FOR_EACH_ROW = 16
 _FOR_EACH_CALL = 20_000
 _FOR_EACH_HALF_LOOKED_UP = 4  # more than widening it
@@ -31,7 +31,7 @@ def handing_bytes(host_bytes: int, stored_bytes: int) -> int:
     return host_bytes + 2 * stored_bytes
 
 
-def task_bytes(kernel: Kernel, is_float: bool, size: int) -> float:
+def task_bytes(kernel: HostKernel, is_float: bool, size: int) -> float:
     """Price one of a head's tasks. `size` counts rows, or in arithmetic values."""
     each = _FOR_EACH_VALUE[type(kernel)][is_float]
     return _FOR_EACH_CALL + size * (each if isinstance(kernel, Arithmetic) else each * kernel.depth + _FOR_EACH_ROW)
@@ -43,7 +43,7 @@ def head_bytes(nodes: Sequence[HostNode], outputs: Iterable[Part]) -> float:
     operands = (operand for each in nodes for operand in each.operands)
     gathers = {each.value: each.parts for each in operands if each.parts and not each.is_in_place(computed)}
     gathered, outputs = [part for parts in gathers.values() for part in parts], list(outputs)
-    never_unpacked = (each.node.source for each in nodes if isinstance(each.kernel, Expectation | Detection))
+    never_unpacked = (each.node.source for each in nodes if isinstance(each.kernel, SoftmaxSum | PostProcessing))
     return (
         sum(task_bytes(each.kernel, each.node.source.element.is_float, each.size) for each in nodes)
         - sum(value.size * value.element.bytes for value in never_unpacked)

@@ -7,7 +7,7 @@ def extensions() -> list[Extension]:
     return [
         Extension(
             "pydelegate.frames.libframes",
-            sources=["pydelegate/frames/convert.c"],
+            sources=["pydelegate/frames/c/convert.c"],
             depends=["pydelegate/frames/arithmetic.h"],
             extra_compile_args=["-std=gnu11", "-O3", "-Wall", "-Wextra"],
         )

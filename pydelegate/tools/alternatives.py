@@ -23,16 +23,16 @@ LEAST_GAIN = 0.02  # of the whole time, for each choice in an alternative
 _KERNELS = {KernelDriver.ROCKET: "the mainline kernel", KernelDriver.RKNPU: "Rockchip's kernel"}
 
 
-class _Choice(NamedTuple):
+class _Change(NamedTuple):
     name: str
     options: Mapping[str, str]
 
 
-_HALF_PRECISION = _Choice("half precision", {"fp16": "1"})
-_ALL_CORES = _Choice("three cores", {"cores": ",".join(map(str, range(RKNPU_CORES)))})
-_DEFAULT_POLICY = _Choice("the default policy", {"policy": "fast"})
+_HALF_PRECISION = _Change("half precision", {"fp16": "1"})
+_ALL_CORES = _Change("three cores", {"cores": ",".join(map(str, range(RKNPU_CORES)))})
+_DEFAULT_POLICY = _Change("the default policy", {"policy": "fast"})
 
-_Choices = tuple[_Choice, ...]
+_Choices = tuple[_Change, ...]
 
 
 def partition_with_alternatives(model: Path, options: DelegateOptions, progress: Progress) -> PartitionReport:
@@ -67,7 +67,7 @@ def _candidates(state: DelegateState) -> Iterator[_Choices]:
     chip = state.options.chip
     board = {"device": "sim"} | ({} if chip is Options.chip else {"chip": chip.name})
     simulated = {} if state.in_process else board  # a board ignores the option target
-    choices = [_Choice(_KERNELS[other], {**simulated, "target": other.value})]
+    choices = [_Change(_KERNELS[other], {**simulated, "target": other.value})]
     if any(refusal.rule == FLOAT_IS_ALLOWED.text for plan in state.plans for refusal in plan.refusals.values()):
         choices.append(_HALF_PRECISION)
     if len(state.options.cores) < RKNPU_CORES and chip.runs_jobs_at_once:

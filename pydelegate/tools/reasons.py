@@ -28,7 +28,7 @@ def computed_inputs(operation: Operation) -> list[Tensor]:
 
 
 @dataclass
-class _Tally:
+class _ReasonCount:
     """Adds up what one reason costs. Each key is a subgraph with the index of a node, a tensor or a partition."""
 
     settings: Settings
@@ -59,7 +59,7 @@ class _Tally:
 
 
 def rank_reasons(plans: Sequence[Plan]) -> tuple[Reason, ...]:
-    groups: dict[tuple[str, str], _Tally] = {}
+    groups: dict[tuple[str, str], _ReasonCount] = {}
     for subgraph, plan in enumerate(plans):
         made_by = {tensor.index: number for number, part in enumerate(plan.partitions) for tensor in part.outputs}
         npu_reads = {tensor.index for part in plan.partitions for tensor in part.inputs}
@@ -70,7 +70,7 @@ def rank_reasons(plans: Sequence[Plan]) -> tuple[Reason, ...]:
         for operation in plan.graph.operations:
             if (refusal := plan.refusals.get(operation.index)) is None:
                 continue
-            group = groups.setdefault((refusal.rule, refusal.advice), _Tally(plan.settings))
+            group = groups.setdefault((refusal.rule, refusal.advice), _ReasonCount(plan.settings))
             group.nodes[subgraph, operation.index] = (operation, refusal)
             taken = [tensor for tensor in computed_inputs(operation) if tensor.index in made_by]
             given = [tensor for tensor in operation.outputs if tensor.index in npu_reads]

@@ -8,7 +8,7 @@ import pytest
 from pydelegate.compiler import pipeline, plan_graph
 from pydelegate.compiler.cost import program_estimate
 from pydelegate.compiler.ops import attention as block
-from pydelegate.compiler.ops.attention import Attention, Block, Probabilities
+from pydelegate.compiler.ops.attention import Attention, AttentionBlock, Probabilities
 from pydelegate.compiler.ops.softmax import Softmax
 from pydelegate.compiler.rewrites import attention as finding
 from pydelegate.tools.compare import compare_on
@@ -212,4 +212,4 @@ def test_compare_finds_a_block_that_is_a_few_percent_off(fault, tmp_path, monkey
 def test_real_exports_match(name, inputs):
     plan = delegated(SHARED / "corpus" / "recent" / f"{name}.tflite", target="rknpu")[1]
     nodes = [node for part in plan.partitions for node in part.rewritten.nodes]
-    assert [len(node.inputs) for node in nodes if isinstance(node.op, Block)] == inputs
+    assert [len(node.inputs) for node in nodes if isinstance(node.op, AttentionBlock)] == inputs

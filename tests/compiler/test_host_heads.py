@@ -12,7 +12,7 @@ from pydelegate.compiler.rewrites.host_nodes import HOST_HEAD
 from pydelegate.delegate import state_of
 from pydelegate.driver.packing.head import Unpacker
 from pydelegate.errors import InputError
-from pydelegate.head import Expectation, HostTask
+from pydelegate.head import HostTask, SoftmaxSum
 from pydelegate.program import Region
 from pydelegate.tools.compare import compare
 from pydelegate.tools.partition import report_plans
@@ -173,7 +173,7 @@ def test_compare_checks_the_hosts_tasks(dtype, tmp_path, monkeypatch):
     options = {"device": "sim", "policy": "all", "fp16": "1"}
     assert compare(model, options=options, samples=1).passed
     monkeypatch.setattr(
-        Expectation, "bias", property(lambda _: 1 if dtype == "float32" else 2000, lambda *_: None), False
+        SoftmaxSum, "bias", property(lambda _: 1 if dtype == "float32" else 2000, lambda *_: None), False
     )
     found = compare(model, options=options, samples=1)
     assert found.layers[found.first_beyond_bound].op == "CONV_2D"

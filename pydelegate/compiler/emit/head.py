@@ -7,13 +7,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pydelegate.binding import NO_TENSOR, Binding, Piece
-from pydelegate.compiler.ir.head import HostNode, Operand, RowRun
+from pydelegate.compiler.ir.head import HostNode, HostOperand, RowRun
 from pydelegate.compiler.ir.spans import Part
 from pydelegate.compiler.ir.values import Value
 from pydelegate.compiler.lower.boundary import cross_out
 from pydelegate.compiler.passes.allocate import MemoryMap
 from pydelegate.compiler.passes.lowering import Lowered
-from pydelegate.head import Gather, HostTask, Rows
+from pydelegate.head import Gather, HostTask, StoredRows
 from pydelegate.npu.alignment import round_up
 from pydelegate.npu.elements import ATOM_BYTES, FLOAT32, INT8, Element
 
@@ -45,7 +45,7 @@ class HeadWriter:
         rows = tuple(map(self._rows, host.runs))
         self.tasks.append(HostTask(host.kernel, node.source.element.is_float, host.size, rows, operands, results))
 
-    def _array(self, operand: Operand, result: Value) -> int:
+    def _array(self, operand: HostOperand, result: Value) -> int:
         """Return where an operand lies densely. A constant is repeated to the result's shape."""
         value, parts = operand
         if value.data is not None:
@@ -65,12 +65,12 @@ class HeadWriter:
         computed = tuple(self.computed_pieces(parts))
         return Binding(NO_TENSOR, _element(value).dtype.name, value.shape, tuple(pieces), (), computed=computed)
 
-    def _rows(self, run: RowRun) -> Rows:
+    def _rows(self, run: RowRun) -> StoredRows:
         view = self._places[run.part.source].view
         surface, lane = divmod(run.channel, view.lanes)
         atom = surface * view.surface + run.pixel
         offset = self._memory.address(view).offset + atom * ATOM_BYTES + lane * view.element.bytes
-        return Rows(run.first, run.spacing, run.pixels, offset, view.surface * ATOM_BYTES, run.part.conversion)
+        return StoredRows(run.first, run.spacing, run.pixels, offset, view.surface * ATOM_BYTES, run.part.conversion)
 
     def _reserve(self, value: Value) -> int:
         offset = self.size

@@ -22,7 +22,7 @@ from pydelegate.compiler.rewrites.edges import is_light
 from pydelegate.compiler.strategy import Strategy
 from pydelegate.compiler.target import Target
 from pydelegate.graph import Tensor
-from pydelegate.head import Head
+from pydelegate.head import HostHead
 from pydelegate.linker import Linker
 from pydelegate.program import Job, Program, Region, Task, TaskBody
 
@@ -55,7 +55,7 @@ def link(emitted: Emitted, lowered: Lowered, memory: MemoryMap, target: Target) 
     )
 
 
-def _outputs_and_head(lowered: Lowered, memory: MemoryMap) -> tuple[tuple[Binding, ...], Head | None]:
+def _outputs_and_head(lowered: Lowered, memory: MemoryMap) -> tuple[tuple[Binding, ...], HostHead | None]:
     edges = lowered.edges
     outputs = {binding.tensor: binding for binding in _bind(lowered.outputs, memory)}
     copied_bytes = host_cost.head_bytes(edges.head, [part for parts in edges.outputs.values() for part in parts])
@@ -67,7 +67,7 @@ def _outputs_and_head(lowered: Lowered, memory: MemoryMap) -> tuple[tuple[Bindin
         outputs[empty.tensor] = replace(outputs.get(empty.tensor, empty), computed=tuple(writer.computed_pieces(parts)))
     sources = _bind([cross_out(value, Part.whole(value), placed) for value, placed in lowered.places.items()], memory)
     nodes = tuple(index for node in edges.last_nodes if not is_light(node) for index in node.origins)
-    head = Head(tuple(writer.tasks), writer.size, tuple(writer.constants), sources, nodes, copied_bytes)
+    head = HostHead(tuple(writer.tasks), writer.size, tuple(writer.constants), sources, nodes, copied_bytes)
     return tuple(outputs.values()), head
 
 

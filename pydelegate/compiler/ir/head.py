@@ -11,7 +11,7 @@ from pydelegate.compiler.ir.network import Node
 from pydelegate.compiler.ir.spans import Part, TangledError
 from pydelegate.compiler.ir.values import Value
 from pydelegate.compiler.strategy import Strategy
-from pydelegate.head import Kernel
+from pydelegate.head import HostKernel
 
 _MOST_RUNS = 1024  # of one part; detectors have a few dozen
 
@@ -27,7 +27,7 @@ class RowRun(NamedTuple):
     channel: int
 
 
-class Operand(NamedTuple):
+class HostOperand(NamedTuple):
     value: Value
     parts: Sequence[Part]  # none for a constant
 
@@ -40,11 +40,11 @@ class Operand(NamedTuple):
 
 class HostNode(NamedTuple):
     node: Node
-    kernel: Kernel
+    kernel: HostKernel
     strategy: Strategy
     size: int  # of its first operand, in rows if it reads those
     runs: Sequence[RowRun]  # the first operand's, where the host reads that in place
-    operands: Sequence[Operand]  # the others, which it reads from dense arrays
+    operands: Sequence[HostOperand]  # the others, which it reads from dense arrays
 
     @property
     def parts(self) -> list[Part]:

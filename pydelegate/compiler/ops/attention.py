@@ -114,7 +114,7 @@ class Scores(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Block(Operator):
+class AttentionBlock(Operator):
     """A softmax and one or both of the products around it, as one node."""
 
     apart_ms: Mapping[int, float] = field(default_factory=dict, kw_only=True)  # by origin, were they not one
@@ -125,7 +125,7 @@ class Block(Operator):
 
 
 @dataclass(frozen=True, eq=False)
-class Probabilities(Block):
+class Probabilities(AttentionBlock):
     """The softmax of the scores of one or more products, rounded as TFLite stores it. Its inputs are their operands.
 
     It serves where the probabilities go on to more than one product, as when each head has its own.
@@ -150,7 +150,7 @@ class Probabilities(Block):
 
 
 @dataclass(frozen=True, eq=False)
-class Attention(Block):
+class Attention(AttentionBlock):
     """softmax(factor·queries·keysᵀ)·values, for each of a stack of heads.
 
     Its operands are the values, the queries and the keys. Where a mask or a bias has been added to the scores, they

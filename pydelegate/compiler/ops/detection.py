@@ -13,7 +13,7 @@ from pydelegate.compiler.ops.support import Support, at
 from pydelegate.compiler.refusals import OnlyInTheMiddle, Rule, rule
 from pydelegate.compiler.strategy import Proof, Strategy
 from pydelegate.graph import DETECTION_POST_PROCESS, Operation
-from pydelegate.head import BOX_VALUES, Detection
+from pydelegate.head import BOX_VALUES, PostProcessing
 
 BOXES, SCORES, ANCHORS = range(3)  # the places of the operands
 DEQUANTIZED = "dequantized"  # the attribute with the places of those that are read from before a DEQUANTIZE
@@ -35,7 +35,7 @@ DETECTION_COMES_LAST = Rule("No node that the NPU runs reads its results in the 
 class Detect(Operator):
     """Its inputs are the scores and then the boxes."""
 
-    kernel: Detection
+    kernel: PostProcessing
 
     def lower(self, builder: Builder, node: Node) -> None:
         """Only a node that the host could not take gets this far."""
@@ -51,7 +51,7 @@ def _anchors(op: Operation) -> NDArray[np.float32]:
 
 def _read(op: Operation) -> Detect:
     options, scores, boxes = op.attributes, quant_of(op.input(SCORES)), quant_of(op.input(BOXES))
-    detection = Detection(
+    detection = PostProcessing(
         depth=options["num_classes"],
         score_scale=scores.scale,
         score_zero=scores.zero,

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from pydelegate.compiler.cost import program_estimate, stage_ms
 from pydelegate.compiler.ir.network import Node
-from pydelegate.compiler.ops.attention import Block
+from pydelegate.compiler.ops.attention import AttentionBlock
 from pydelegate.compiler.plan import Partition, Plan
 from pydelegate.compiler.plan.grouping import group_nodes
 from pydelegate.compiler.plan.mincut import cheapest_side
@@ -86,7 +86,7 @@ def _best_cuts(plan: Plan, costs: _Costs) -> list[dict[int, Refusal]]:
     nodes = [node for part in plan.partitions for node in part.rewritten.nodes]
     found = [_cuts(plan, costs.cpu_ms, costs.npu_ms, _units(nodes))]
     # Attention falls apart without its softmax, and its products may then stay on the NPU.
-    blocks = {node: node.op.apart_ms for node in nodes if isinstance(node.op, Block)}
+    blocks = {node: node.op.apart_ms for node in nodes if isinstance(node.op, AttentionBlock)}
     if blocks := {node: ms for node, ms in blocks.items() if _may_gain_apart(ms, plan, costs)}:
         apart = {index: ms for times in blocks.values() for index, ms in times.items()}
         parts = [replace(block, origins=(index,)) for block in blocks for index in block.origins]

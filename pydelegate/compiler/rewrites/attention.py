@@ -17,7 +17,15 @@ from pydelegate.compiler.ir.network import Network, Node
 from pydelegate.compiler.ir.values import Value
 from pydelegate.compiler.lower.builder import Builder
 from pydelegate.compiler.ops.activations import Rescale
-from pydelegate.compiler.ops.attention import ATTENTION, BOUND, MAX_DEPTH, Attention, Block, Probabilities, Scores
+from pydelegate.compiler.ops.attention import (
+    ATTENTION,
+    BOUND,
+    MAX_DEPTH,
+    Attention,
+    AttentionBlock,
+    Probabilities,
+    Scores,
+)
 from pydelegate.compiler.ops.concatenation import Concatenation
 from pydelegate.compiler.ops.elementwise import Binary
 from pydelegate.compiler.ops.matmul import Matrices, Product
@@ -70,7 +78,7 @@ def fuse_attention(network: Network, target: Target) -> Network:
 
 
 def _knowing(node: Node, apart_ms: dict[int, float]) -> Node:
-    return replace(node, op=replace(node.op, apart_ms=apart_ms)) if isinstance(node.op, Block) else node
+    return replace(node, op=replace(node.op, apart_ms=apart_ms)) if isinstance(node.op, AttentionBlock) else node
 
 
 class _Times:
@@ -225,7 +233,7 @@ class _Finder:
         return self._network.producers.get(value) if len(self._network.only_readers(value)) == 1 else None
 
 
-def _node(block: Block, operands: Iterable[Matrices], last: Node, earlier: Iterable[Node]) -> Node:
+def _node(block: AttentionBlock, operands: Iterable[Matrices], last: Node, earlier: Iterable[Node]) -> Node:
     origins = tuple(origin for node in (last, *earlier) for origin in node.origins)
     return Node(block, tuple(each.value for each in operands), last.outputs, origins, BOUND)
 

@@ -18,7 +18,7 @@ from pydelegate.compiler.ops.reduce import Sum
 from pydelegate.compiler.ops.softmax import Softmax
 from pydelegate.compiler.ops.weighted import Weighted
 from pydelegate.graph import Activation
-from pydelegate.head import MOST_BINS, Expectation, Rounding
+from pydelegate.head import MOST_BINS, Rounding, SoftmaxSum
 from pydelegate.npu.description import Combine
 
 _PROBABILITIES = Quant(1 / 256, INT8_MIN)
@@ -29,7 +29,7 @@ _FLOAT_BOUND = 2
 class ExpectedValue(Operator):
     """Stands for `members`, which the host computes in one task."""
 
-    kernel: Expectation
+    kernel: SoftmaxSum
     members: tuple[Node, ...]
 
     def in_order_of_sums(self, parts: list[Part]) -> list[Part]:
@@ -90,7 +90,7 @@ def _only_reader(network: Network, node: Node) -> Node | None:
     return readers[0] if len(readers) == 1 else None
 
 
-def _weighted_sum(node: Node, op: Weighted, depth: int) -> Expectation | None:
+def _weighted_sum(node: Node, op: Weighted, depth: int) -> SoftmaxSum | None:
     """Read a 1x1 convolution or a fully connected layer that has one kernel."""
     is_pointwise = isinstance(op, Dense) or (isinstance(op, Conv2D) and op.is_pointwise and not op.depthwise)
     is_plain = op.epilogue is None and len(node.inputs) == 1 and node.output.size * depth == node.source.size
@@ -98,10 +98,10 @@ def _weighted_sum(node: Node, op: Weighted, depth: int) -> Expectation | None:
         return None
     weights = op.filter.values.ravel().astype(np.float64) - op.filter.zero
     gain = float(op.filter.scales[0]) * node.source.quant.scale / node.output.quant.scale
-    return Expectation(0, _numbers(weights), float(op.filter.bias[0]), gain, rounding_of(node.output, op.activation))
+    return SoftmaxSum(0, _numbers(weights), float(op.filter.bias[0]), gain, rounding_of(node.output, op.activation))
 
 
-def _product_and_sum(product: Node, total: Node, depth: int) -> Expectation | None:
+def _product_and_sum(product: Node, total: Node, depth: int) -> SoftmaxSum | None:
     """Read a MUL by one constant for each bin, and then a SUM of the last axis."""
     factors = [(value, value.data) for value in product.inputs if value.data is not None]
     shape = product.output.shape
@@ -117,7 +117,7 @@ def _product_and_sum(product: Node, total: Node, depth: int) -> Expectation | No
     terms = None if factor.element.is_float else rounding_of(product.output, product.op.activation)
     if terms is None and product.op.activation:
         return None
-    return Expectation(0, weights, 0, total.op.gain, rounding_of(total.output, Activation.NONE), terms)
+    return SoftmaxSum(0, weights, 0, total.op.gain, rounding_of(total.output, Activation.NONE), terms)
 
 
 def _numbers(values: Floats) -> tuple[float, ...]:
@@ -134,7 +134,7 @@ def _keeps_rows(op: ExpectedValue, source: Value) -> bool:
         return False
 
 
-def _bound_in_8_bits(kernel: Expectation) -> int:
+def _bound_in_8_bits(kernel: SoftmaxSum) -> int:
     """A probability, and a product, may each round the other way than in TFLite where it is nearly a tie."""
     worst = sum(map(abs, kernel.weights)) + (kernel.depth if kernel.terms else 0)
     return 1 + math.ceil(worst * kernel.gain)

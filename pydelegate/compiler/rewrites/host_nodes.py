@@ -5,7 +5,7 @@ from collections.abc import Collection, Sequence
 import numpy as np
 
 from pydelegate.binding import Conversion, HalfTable
-from pydelegate.compiler.ir.head import HostNode, Operand, RowRun, row_runs
+from pydelegate.compiler.ir.head import HostNode, HostOperand, RowRun, row_runs
 from pydelegate.compiler.ir.network import Node
 from pydelegate.compiler.ir.spans import Part, TangledError
 from pydelegate.compiler.ir.values import INT8_MIN, Value
@@ -68,14 +68,15 @@ def host_node(node: Node, inputs: Sequence[list[Part]], computed: Collection[Val
     """
     op, size = node.op, node.output.size
     operands = [
-        Operand(value, parts if value.data is None else ()) for value, parts in zip(node.inputs, inputs, strict=True)
+        HostOperand(value, parts if value.data is None else ())
+        for value, parts in zip(node.inputs, inputs, strict=True)
     ]
     if isinstance(op, Binary):
         return HostNode(node, _arithmetic(node, op), HOST_HEAD, size, (), operands)
     if isinstance(op, Saturate):
         nothing = Value((), node.output.element, node.output.quant, np.zeros((), np.float32))
         clamp = Arithmetic(Combine.ADD, (1, 1), (0, 0), Rounding(-op.limit, op.limit))
-        return HostNode(node, clamp, HOST_HEAD, size, (), [*operands, Operand(nothing, ())])
+        return HostNode(node, clamp, HOST_HEAD, size, (), [*operands, HostOperand(nothing, ())])
     if isinstance(op, ExpectedValue):
         return HostNode(node, op.kernel, HOST_HEAD, size, _runs(node, inputs[0], computed), ())
     runs, depth = _runs(node, inputs[0], computed), node.source.shape[-1]

@@ -21,7 +21,7 @@ from pydelegate.compiler.ir.network import Network, Node
 from pydelegate.compiler.ir.values import Value
 from pydelegate.compiler.ir.views import new_view
 from pydelegate.compiler.ops.activations import SLOPES, STEEPEST_SLOPE, Leaky
-from pydelegate.compiler.ops.attention import PAIRED_TABLES, Block
+from pydelegate.compiler.ops.attention import PAIRED_TABLES, AttentionBlock
 from pydelegate.compiler.ops.elementwise import Binary
 from pydelegate.compiler.ops.softmax import Softmax
 from pydelegate.compiler.ops.tables import TABLE, Lookup
@@ -134,7 +134,7 @@ def _sites(network: Network, target: Target) -> Iterator[_Site]:
     for node in network.nodes:
         pending.difference_update(node.outputs)
         if not (curve := _curve(node)):
-            is_unpaired = isinstance(node.op, Block) and not target.allows(PAIRED_TABLES)
+            is_unpaired = isinstance(node.op, AttentionBlock) and not target.allows(PAIRED_TABLES)
             follows_another |= is_unpaired or isinstance(node.op, Softmax | Lookup)
             continue
         layer, epilogue = network.producers.get(node.source), None

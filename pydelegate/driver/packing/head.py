@@ -11,19 +11,29 @@ from pydelegate.binding import Binding, Conversion, HalfTable
 from pydelegate.driver.packing import INSTRUCTION_SETS, Port
 from pydelegate.driver.packing._packing import ffi, lib
 from pydelegate.errors import InputError
-from pydelegate.head import Arithmetic, Detection, Expectation, Gather, Head, HostTask, Rounding, RowMaximum, Rows
+from pydelegate.head import (
+    Arithmetic,
+    Gather,
+    HostHead,
+    HostTask,
+    PostProcessing,
+    Rounding,
+    RowMaximum,
+    SoftmaxSum,
+    StoredRows,
+)
 from pydelegate.npu.alignment import ceil_div, round_up
 from pydelegate.npu.elements import ATOM_BYTES
 
-Fields = dict[str, Any]  # of one of the structs in c/interface.h
+TaskFields = dict[str, Any]  # of one of the structs in c/interface.h
 
 _LOOPS = {
     Arithmetic: lib.run_arithmetic,
     RowMaximum: lib.run_row_maximum,
-    Expectation: lib.run_expectation,
-    Detection: lib.run_detection,
+    SoftmaxSum: lib.run_expectation,
+    PostProcessing: lib.run_detection,
 }
-_NO_HEAD = Head((), 0, (), (), (), 0)
+_NO_HEAD = HostHead((), 0, (), (), (), 0)
 
 
 class Unpacker:
@@ -32,12 +42,12 @@ class Unpacker:
     def __init__(
         self,
         outputs: Sequence[Binding],
-        head: Head | None,
+        head: HostHead | None,
         mapping: NDArray[np.uint8],
         instruction_set: str = INSTRUCTION_SETS[0],
     ) -> None:
         head = head or _NO_HEAD
-        writer = _TaskWriter(head, mapping.size)
+        writer = _HostTaskWriter(head, mapping.size)
         structs = [None if isinstance(task, Gather) else writer.struct(task) for task in head.tasks]
         self.memory = writer.memory()
         port = partial(Port, mapping=mapping, storing=False, instruction_set=instruction_set, head_memory=self.memory)
@@ -59,10 +69,10 @@ class Unpacker:
         return sum(call() for call in self.calls) > 0
 
 
-class _TaskWriter:
+class _HostTaskWriter:
     """Describes tasks to the loops. What those need besides the head's own arrays goes after them in its memory."""
 
-    def __init__(self, head: Head, mapping_bytes: int) -> None:
+    def __init__(self, head: HostHead, mapping_bytes: int) -> None:
         self._size, self._constants, self._mapping_bytes = head.memory_bytes, list(head.constants), mapping_bytes
         self._tables: dict[Conversion, int] = {}
 
@@ -76,15 +86,15 @@ class _TaskWriter:
         kernel = task.kernel
         if isinstance(kernel, Arithmetic):
             fields = self._arithmetic(task, kernel)
-        elif isinstance(kernel, Expectation):
+        elif isinstance(kernel, SoftmaxSum):
             fields = self._expectation(task, kernel)
-        elif isinstance(kernel, Detection):
+        elif isinstance(kernel, PostProcessing):
             fields = self._detection(task, kernel)
         else:
             fields = {"rows": self._rows(task, kernel.depth), "result": task.results[0]}
         return ffi.new(f"{type(kernel).__name__} *", fields)
 
-    def _arithmetic(self, task: HostTask, kernel: Arithmetic) -> Fields:
+    def _arithmetic(self, task: HostTask, kernel: Arithmetic) -> TaskFields:
         return {
             "operands": task.operands,
             "result": task.results[0],
@@ -96,7 +106,7 @@ class _TaskWriter:
             "rounding": kernel.rounding,
         }
 
-    def _expectation(self, task: HostTask, kernel: Expectation) -> Fields:
+    def _expectation(self, task: HostTask, kernel: SoftmaxSum) -> TaskFields:
         def exponential(distance: NDArray[np.float64]) -> NDArray[np.float64]:
             return np.exp(-kernel.exponent * distance)
 
@@ -113,7 +123,7 @@ class _TaskWriter:
             "rounds_terms": kernel.terms is not None,
         }
 
-    def _detection(self, task: HostTask, kernel: Detection) -> Fields:
+    def _detection(self, task: HostTask, kernel: PostProcessing) -> TaskFields:
         same_names = ("box_depth", "box_scale", "box_zero", "score_scale", "score_zero", "divisors")
         limits = ("most_detections", "least_score", "most_overlap")
         return {
@@ -124,7 +134,7 @@ class _TaskWriter:
             **{name: getattr(kernel, name) for name in same_names + limits},
         }
 
-    def _rows(self, task: HostTask, depth: int) -> Fields:
+    def _rows(self, task: HostTask, depth: int) -> TaskFields:
         for run in task.rows:
             self._check(run, depth * (2 if task.is_float else 1), task.size)
         fields = [
@@ -134,7 +144,7 @@ class _TaskWriter:
         runs = self._add(np.array(fields, np.int64))
         return {"runs": runs, "count": len(fields), "size": task.size, "depth": depth, "is_float": task.is_float}
 
-    def _check(self, run: Rows, row_bytes: int, size: int) -> None:
+    def _check(self, run: StoredRows, row_bytes: int, size: int) -> None:
         atom, lane = divmod(run.offset, ATOM_BYTES)
         end = (atom + run.pixels) * ATOM_BYTES + (ceil_div(lane + row_bytes, ATOM_BYTES) - 1) * run.surface_stride
         if end > self._mapping_bytes or run.first + (run.pixels - 1) * run.spacing >= size:

@@ -13,7 +13,7 @@ from pydelegate.compiler.frontend.masks import CLOSED
 from pydelegate.compiler.ir.network import Node
 from pydelegate.compiler.ir.values import MAX_FLOAT16, Value
 from pydelegate.compiler.ops.activations import Saturate
-from pydelegate.compiler.ops.attention import Block
+from pydelegate.compiler.ops.attention import AttentionBlock
 from pydelegate.compiler.plan import Partition, Settings
 from pydelegate.compiler.refusals import CompileError, NodesError
 from pydelegate.driver.device import Device, LoadedProgram
@@ -109,7 +109,7 @@ class PartitionCheck:
                 # A float32 node's inputs are rounded to half precision before it starts, which takes one step more.
                 bound=whole.bound + node.output.element.is_float,
                 is_exact=is_exact,
-                is_attention=isinstance(whole.op, Block),
+                is_attention=isinstance(whole.op, AttentionBlock),
                 is_written=node.output in rewritten.producers,
                 program=alone,
                 note=NOT_ALONE if alone is None else EXACT if is_exact else None,

@@ -5,13 +5,13 @@ import pytest
 
 from pydelegate.driver.packing._packing import ffi
 from pydelegate.driver.packing.head import Unpacker
-from pydelegate.head import Arithmetic, Detection, Expectation, Gather, RowMaximum
+from pydelegate.head import Arithmetic, Gather, PostProcessing, RowMaximum, SoftmaxSum
 from pydelegate.program import Region
 from synthetic import heads
 from synthetic.nets import Net
 from tests.support.running import delegated
 
-KINDS = (Arithmetic, RowMaximum, Expectation, Detection)  # in the order of run_transfers.c
+KINDS = (Arithmetic, RowMaximum, SoftmaxSum, PostProcessing)  # in the order of run_transfers.c
 
 
 def yolov10(net):
@@ -26,10 +26,10 @@ def odd_bins(net):
     ("dtype", "build", "kinds"),
     [
         *((dtype, yolov10, KINDS[:3]) for dtype in ("int8", "float32")),
-        *((dtype, odd_bins, (Arithmetic, Expectation)) for dtype in ("int8", "float32")),
+        *((dtype, odd_bins, (Arithmetic, SoftmaxSum)) for dtype in ("int8", "float32")),
         ("float32", lambda net: [heads.anchor_based(net)], (Arithmetic,)),
-        ("int8", heads.single_shot, (Detection,)),
-        ("uint8", lambda net: heads.single_shot(net, classes=3), (Detection,)),
+        ("int8", heads.single_shot, (PostProcessing,)),
+        ("uint8", lambda net: heads.single_shot(net, classes=3), (PostProcessing,)),
     ],
 )
 def test_each_task_gives_the_same_bytes(under_qemu, dtype, build, kinds):

@@ -13,7 +13,7 @@ typedef struct {
     float low[2], high[2];
 } Box;
 
-static Box decoded(const Detection *task, const uint8_t *memory, int64_t index) {
+static Box decoded(const PostProcessing *task, const uint8_t *memory, int64_t index) {
     const int8_t *encoding = (const int8_t *)memory + task->encodings + index * task->box_depth;
     const float *anchor = (const float *)(memory + task->anchors) + index * 4;
     Box box;
@@ -67,7 +67,7 @@ static int64_t first_class_with(uint8_t score, const RowOperand *rows, int64_t r
     return channel - lane;
 }
 
-int run_detection(const Conversions *with, const Detection *task, uint8_t *memory, uint8_t *mapping) {
+int run_detection(const Conversions *with, const PostProcessing *task, uint8_t *memory, uint8_t *mapping) {
     const RowOperand *rows = &task->best_scores.rows;
     const uint8_t *best = memory + task->best_scores.result, *end = best + rows->size;
     run_row_maximum(with, &task->best_scores, memory, mapping);

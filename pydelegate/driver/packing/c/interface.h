@@ -72,7 +72,7 @@ typedef struct {
     float weights[MOST_BINS], bias, gain;
     Rounding rounding, terms;
     int rounds_terms;
-} Expectation;
+} SoftmaxSum;
 
 typedef struct {
     RowMaximum best_scores;
@@ -80,10 +80,10 @@ typedef struct {
     int64_t box_depth, most_detections;
     float score_scale, box_scale, divisors[4], least_score, most_overlap;
     int score_zero, box_zero;
-} Detection;
+} PostProcessing;
 
 /* Each returns what `fetch` does. */
 int run_arithmetic(const Conversions *with, const Arithmetic *task, uint8_t *memory, uint8_t *mapping);
 int run_row_maximum(const Conversions *with, const RowMaximum *task, uint8_t *memory, uint8_t *mapping);
-int run_expectation(const Conversions *with, const Expectation *task, uint8_t *memory, uint8_t *mapping);
-int run_detection(const Conversions *with, const Detection *task, uint8_t *memory, uint8_t *mapping);
+int run_expectation(const Conversions *with, const SoftmaxSum *task, uint8_t *memory, uint8_t *mapping);
+int run_detection(const Conversions *with, const PostProcessing *task, uint8_t *memory, uint8_t *mapping);

@@ -152,7 +152,7 @@ static int exponentials_of_halves(const Block *block, int depth, const float *ex
     return extreme | look_up_halves((float *)lines, block->stage->converted, depth * BLOCK, exponentials);
 }
 
-INLINE Line weighted_sums(const Expectation *task, const Line *lines, int is_float, int rounds_terms) {
+INLINE Line weighted_sums(const SoftmaxSum *task, const Line *lines, int is_float, int rounds_terms) {
     Line results;
     for (int i = 0; i < LINE_VECTORS; i += CHAINS) {
         Floats factors[CHAINS] = {{0}}, sums[CHAINS] = {{0}};
@@ -175,7 +175,7 @@ INLINE Line weighted_sums(const Expectation *task, const Line *lines, int is_flo
     return results;
 }
 
-static void expect_bytes(const Block *block, const Expectation *task, uint8_t *memory) {
+static void expect_bytes(const Block *block, const SoftmaxSum *task, uint8_t *memory) {
     exponentials_of_bytes(block, task->rows.depth, (const float *)(memory + task->exponentials));
     const Line *lines = block->stage->lines;
     const Line sums = task->rounds_terms ? weighted_sums(task, lines, 0, 1) : weighted_sums(task, lines, 0, 0);
@@ -185,7 +185,7 @@ static void expect_bytes(const Block *block, const Expectation *task, uint8_t *m
     store_results(block, memory + task->result, results, 1);
 }
 
-static int expect_floats(const Block *block, const Expectation *task, uint8_t *memory) {
+static int expect_floats(const Block *block, const SoftmaxSum *task, uint8_t *memory) {
     const int extreme = exponentials_of_halves(block, task->rows.depth, (const float *)(memory + task->exponentials));
     Line sums = weighted_sums(task, block->stage->lines, 1, 0);
     for (int i = 0; i < BLOCK; i++)
@@ -194,7 +194,7 @@ static int expect_floats(const Block *block, const Expectation *task, uint8_t *m
     return extreme;
 }
 
-int run_expectation(const Conversions *with, const Expectation *task, uint8_t *memory, uint8_t *mapping) {
+int run_expectation(const Conversions *with, const SoftmaxSum *task, uint8_t *memory, uint8_t *mapping) {
     Stage stage;
     int extreme = 0;
     EACH_RUN(run, task->rows, memory)

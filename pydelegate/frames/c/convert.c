@@ -8,7 +8,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "arithmetic.h"
+#include "../arithmetic.h"
 
 #define KEPT_ROWS 32 /* converted rows, since neighbouring rows of the result share most of theirs */
 
