@@ -130,7 +130,7 @@ def _rows(result: Benchmark) -> list[list[str | Text]]:
         label = f"Inferences/s, {units.counted(result.streams, 'stream')}"
         rows.append(each(label, lambda column: f"{column.inferences_per_second:.1f}"))
     if result.partitions or len(result.columns) > 2:
-        rows.append(each("Outputs' mean error, of their deviation", lambda column: f"{column.difference:.1%}"))
+        rows.append(each("Outputs' RMS error, of their deviation", lambda column: f"{column.difference:.1%}"))
         rows.append(
             each("Layers", lambda column: "" if column is result.columns[0] else _VERDICTS[column.outputs_agree])
         )

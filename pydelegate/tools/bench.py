@@ -1,5 +1,6 @@
 """Times a model with the delegate and on the CPU, in one process and in turns, so that both meet the same noise."""
 
+import math
 import time
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -17,7 +18,7 @@ from pydelegate.errors import InputError
 from pydelegate.host import runtime
 from pydelegate.host.model import Feed, Kernels, invoke, load_external, open_model
 from pydelegate.options import resolve_options
-from pydelegate.tensor_error import error_in_steps
+from pydelegate.tensor_error import absolute_errors
 from pydelegate.tools.compare import Comparison, compare_on, tensor_values
 from pydelegate.tools.feeds import Feeds
 from pydelegate.tools.jobs import DelegateOptions
@@ -43,7 +44,7 @@ class BenchColumn:
     median_ms: float
     spread_ms: float  # between the quartiles
     inferences_per_second: float | None  # of all streams together
-    difference: float  # the worst output's mean error against the CPU column's, as a share of its deviation
+    difference: float  # the worst output's RMS error against the CPU column's, as a share of its deviation
     outputs_agree: bool | None  # `compare`'s verdict; None for another delegate, and where no layer was checked
     difference_limit: None = None  # the format keeps every key, though a whole model's error has no bound
 
@@ -255,6 +256,7 @@ def _column(contender: _Contender, cpu: _Contender, rate: float | None, agrees: 
         if found is not None and expected is not None:
             finite = expected[np.isfinite(expected)]
             deviation = float(finite.std(dtype=np.float64)) if finite.size else 0
-            difference = max(difference, error_in_steps(found, expected, deviation or 1).mean)
+            errors = absolute_errors(found, expected) if found.shape == expected.shape else np.array(np.inf)
+            difference = max(difference, math.sqrt(np.square(errors).sum() / max(errors.size, 1)) / (deviation or 1))
     first_run_ms = contender.times[0][0]
     return BenchColumn(contender.name, contender.setup_ms, first_run_ms, median, high - low, rate, difference, agrees)
