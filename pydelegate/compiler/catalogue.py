@@ -4,7 +4,7 @@ from pydelegate.compiler import modes
 from pydelegate.compiler.lower import basics, float16, functions, moves, rows
 from pydelegate.compiler.ops import SUPPORTS, attention, sums
 from pydelegate.compiler.passes import allocate, legalise, reuse, row_bands, row_pairs, schedule, tile
-from pydelegate.compiler.rewrites import decompositions, fusion, host_nodes, pads, tables
+from pydelegate.compiler.rewrites import decompositions, fusion, host_nodes, pads, siblings, tables
 
 _SHARED = (
     modes,
@@ -19,6 +19,7 @@ _SHARED = (
     decompositions,
     fusion,
     pads,
+    siblings,
     tables,
     host_nodes,
     legalise,

@@ -89,7 +89,7 @@ def test_a_detector_as_pytorch_exports_it_has_tasks_only_for_its_layers(target, 
     x = net.concat([net.reshape(net.transpose(head, (0, 3, 1, 2)), (1, 42, side**2 // 4)) for head in heads], 2)
     model = net.build(net.model.op("DEQUANTIZE", [x], net.tensor(x.shape, dtype="float32")))
     plan = assert_matches_reference(model, 0.1001, target=target)
-    assert {task.nodes for task in computing_tasks(plan)} == {(2,), (3,)}
+    assert {node for task in computing_tasks(plan) for node in task.nodes} == {2, 3}
     (image,) = plan.partitions[0].program.inputs[0].features
     assert image.blocks
 

@@ -111,3 +111,32 @@ def test_a_thin_residual_operand_is_not_copied_into_its_concatenation():
     total.scale = 0.05
     model = net.build(net.pool("MAX_POOL_2D", net.concat([first, second, total]), (2, 2), (2, 2)))
     assert len(layers_of(assert_matches_reference(model, 3, target="rknpu"))) == 3
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_convolutions_of_one_input_are_one_layer_whatever_their_scales(seed):
+    net = Net(seed, "float32" if seed % 4 == 3 else "int8")
+    x, size, activation = net.input((1, 20, 20, 128)), net.pick(1, 3), net.pick(NONE, RELU)
+    zero = -128 if activation else None
+    results = [net.conv(x, n, (size, size), activation=activation, zero=zero, spread=4) for n in (5, 16, 24)]
+    options = {"relative": net.dtype == "float32", "fp16": 1, "target": TARGETS[seed % 2]}
+    plan = assert_matches_reference(net.build(*results), 1, **options)
+    assert {task.nodes for task in computing_tasks(plan)} == {(0, 1, 2)}
+
+
+def test_convolutions_with_other_bounds_stay_apart():
+    net = Net(0, "int8")
+    x = net.input((1, 20, 20, 128))
+    results = [net.conv(x, 16, (1, 1), activation=RELU, zero=zero, spread=4) for zero in (-128, -20)]
+    assert "merged-siblings" not in used(assert_matches_reference(net.build(*results), 1, target="rknpu"))
+
+
+@pytest.mark.parametrize("cores", ["0", "0,1,2"])
+def test_a_merged_result_still_ends_its_concatenation_in_place(cores):
+    net = Net(0, "float32")
+    x = net.input((1, 40, 40, 128))
+    first, second = (net.silu(net.conv(x, 32, (1, 1))) for _ in range(2))
+    model = net.build(net.conv(net.concat([net.conv(first, 32), second]), 16, (1, 1)))
+    plan = assert_matches_reference(model, 3, relative=True, fp16=1, target="rknpu", cores=cores)
+    assert "merged-siblings" in used(plan) and not plan.partitions[0].program.sharing_failure
+    assert cores != "0" or "copy" not in used(plan)

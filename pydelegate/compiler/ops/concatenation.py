@@ -58,9 +58,12 @@ class Concatenation(Movement):
         runs = _joined_neighbours(sources, starts, [value.quant for value in node.inputs])
         for index, (source, start, quant) in enumerate(runs):
             part, size = whole.channel_range(start, source.channels), source.atoms * whole.surface * ATOM_BYTES
-            fills_its_storage = (source.offset, source.surface, source.storage.size) == (0, whole.surface, size)
+            # The rest of a slice's tensor can lie past the concatenation's end.
+            is_last_slice = index + 1 == len(runs) and source.channels % source.lanes == 0
+            fits = source.storage.size == size or is_last_slice
+            may_merge = fits and (source.offset, source.surface) == (0, whole.surface)
             merge = Merge(source.storage, whole.storage, part.offset, size if index + 1 < len(runs) else None)
-            requantize(builder, source, part, quant, node.output.quant, merge if fills_its_storage else None)
+            requantize(builder, source, part, quant, node.output.quant, merge if may_merge else None)
         if not in_place:
             select(builder, whole, output, indices, node.output.quant.zero)
 

@@ -13,6 +13,7 @@ from pydelegate.compiler.lower.relayout import Placed
 from pydelegate.compiler.passes.overflows import values_to_watch
 from pydelegate.compiler.refusals import Blame
 from pydelegate.compiler.rewrites.edges import Edges
+from pydelegate.compiler.rewrites.siblings import merge_siblings
 from pydelegate.compiler.target import Target
 
 
@@ -39,7 +40,7 @@ def lower(edges: Edges, images: Mapping[Value, ImageForm], target: Target) -> Lo
     sliced = [value for value, parts in fetched.items() if sum(part.span.size for part in parts) < value.size]
     watched = values_to_watch(edges.core, sliced)
     alarms: list[Crossing] = []
-    for node in edges.core.nodes:
+    for node in merge_siblings(edges.core, target).nodes:
         with blame.on(node.origins):
             builder.begin(node.origins, frozenset(node.strategies))
             node.op.lower(builder, node)

@@ -14,6 +14,7 @@ from pydelegate.compiler.plan.grouping import group_nodes
 from pydelegate.compiler.plan.mincut import cheapest_side
 from pydelegate.compiler.plan.processor import crossing_ms, host_ms, node_ms, run_ms
 from pydelegate.compiler.refusals import Refusal, Rule
+from pydelegate.compiler.rewrites.siblings import MERGED_SIBLINGS
 from pydelegate.graph import Operation
 
 _ANYWAY = "For speed under this kernel driver, leave it there. To free the CPU for other work, pass policy:all."
@@ -50,11 +51,15 @@ class _Costs:
         self.cpu_ms = {op.index: node_ms(op, self._target) for op in plan.graph.operations}
         self.npu_ms: dict[int, float] = defaultdict(float)  # as that plan runs each node
         self._partitions: dict[int, tuple[Partition, float]] = {}
+        kinds = {op.index: op.op for op in plan.graph.operations}
         for part in plan.partitions:
             estimate = program_estimate(part.program, self._target)
             for task, cost in zip(part.program.tasks, estimate.tasks, strict=True):
-                if task.nodes:
-                    self.npu_ms[task.nodes[0]] += cost.ms
+                payers = task.nodes[:1]
+                if MERGED_SIBLINGS.name in task.strategies:
+                    payers = tuple(index for index in task.nodes if kinds[index] == kinds[task.nodes[0]])
+                for index in payers:
+                    self.npu_ms[index] += cost.ms / len(payers)
             self._partitions[id(part)] = part, estimate.ms + host_ms(part.program, self._target)
 
     def partition_ms(self, part: Partition) -> float:

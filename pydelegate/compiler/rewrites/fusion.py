@@ -115,9 +115,13 @@ def fuse_additions(network: Network, target: Target) -> Network:
 
 
 def fuse_gates(network: Network, target: Target) -> Network:
-    """Hand a float SiLU or GELU to the dense layer that it alone reads, whose lowering may then save a pass."""
+    """Hand a float SiLU or GELU to the dense layer that it alone reads, whose lowering may then save a pass.
+
+    That is left out where each task needs a start of its own, as on rocket. The CPU computes a gate more quickly there,
+    and the smaller loss would only tip policy:fast towards keeping it on the NPU.
+    """
     changes: dict[Node, list[Node]] = {}
-    for node in network.nodes if target.allows(CONVOLVED_TWICE) else ():
+    for node in network.nodes if target.allows(CONVOLVED_TWICE) and target.kernel.chains_tasks else ():
         gate = node.op.definition.in_float16 if isinstance(node.op, Lookup) and node.source.element.is_float else None
         if isinstance(gate, Gate) and (layer := _feeding(network, node)) and isinstance(layer.op, Weighted):
             is_depthwise = isinstance(layer.op, Conv2D) and layer.op.depthwise

@@ -228,6 +228,7 @@ CASES_BY_STRATEGY: dict[str, tuple[Case, ...]] = {
     ),
     "folded-relu": (Case("float16 convolution with folded ReLU", "float32", graphs.convolution_and_relu),),
     "table-then-add": (Case("convolution with fused hard-swish and add", "int8", graphs.residual_hard_swish),),
+    "merged-siblings": (Case("two convolutions of one input", "int8", graphs.siblings),),
     "shared-table": (Case("two layers with one table", "int8", graphs.two_layers_with_one_table),),
     "interlaced-rows": (
         Case("convolution in interlaced rows", "int8", graphs.convolution((1, 48, 48, 256), 16, dilation=12)),

@@ -256,6 +256,12 @@ def pad_and_pool(op: str, zero: int) -> Build:
     return build
 
 
+def siblings(b: GraphBuilder) -> Tensor:
+    x = b.value((1, 20, 20, 128))
+    first, second = (b.convolve(x, 16, 1, spread=2) for _ in range(2))
+    return b.node("SUB", [first, second], b.value(first.shape, 1.6 * scale_of(first)))
+
+
 def convolution_and_relu(b: GraphBuilder) -> Tensor:
     return b.node("RELU", [b.convolve(b.value(), 32, 1)], b.value())
 
