@@ -14,6 +14,8 @@ from pydelegate.tools.session import plan_model
 
 ESTIMATES = True
 
+_YOLO_MS = 4.8
+
 
 def _plans(path: Path, **options: str) -> list[Plan]:
     return list(plan_model(path, {"device": "sim", "target": "rknpu", **options}))
@@ -49,6 +51,7 @@ def measure(setup: Setup) -> Iterator[Row | Unmeasured]:
     if not SHARED.is_dir():
         yield Unmeasured("YOLOv8n, DeiT and the corpus on three cores")
         return
-    yield _gain(Model("YOLOv8n", shared_model("yolov8n_640_int8")), 1 / 1.7)
+    yield (yolo := _gain(Model("YOLOv8n", shared_model("yolov8n_640_int8")), 1 / 1.7))
+    yield Row(yolo.what, yolo.ours, "the goal", _YOLO_MS, "ms", 1)
     yield _gain(Model("DeiT-tiny", shared_model("deit_tiny_int8")), 0.76, fp16="1", policy="all")
     yield _least_gain()

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from pathlib import Path
 
 from benchmarks.goals import Row, Setup, Unmeasured
 from benchmarks.networks import SHARED, shared_model
@@ -15,6 +16,7 @@ from pydelegate.streams.capture import load_capture
 from pydelegate.tools.jobs import capture_jobs, program_jobs
 from pydelegate.tools.partition import report_plans
 from pydelegate.tools.session import plan_model
+from synthetic.nets import Net
 
 ESTIMATES = True
 
@@ -22,19 +24,21 @@ _V1, _V2_INT8 = "mobilenet_v1_1.0_224_quant", "tf2_mobilenet_v2_1.0_224_ptq"
 _MOBILEDET, _EFFICIENTDET = "ssdlite_mobiledet_coco_qat_postprocess", "efficientdet_tflite_lite0_int8_v1"
 # The network, our model, Rockchip's program, the limit and the goal.
 _NETWORKS = (
-    ("MobileNetV1", _V1, _V1, 0.95, 0.92),
+    ("MobileNetV1", _V1, _V1, 0.92, 0.92),
     ("MobileNetV2 int8", _V2_INT8, "mobilenet_v2", 0.98, 0.98),
     ("MobileDet", _MOBILEDET, _MOBILEDET, 0.67, 0.67),
     ("EfficientDet-Lite0", _EFFICIENTDET, _EFFICIENTDET, 0.64, 0.64),
-    ("YOLOv8n", "yolov8n_640_int8", "yolov8n_zoo", 0.62, 0.58),
-    ("YOLO11n", "yolo11n_640_int8", "yolo11n_zoo", 0.56, 0.52),
+    ("YOLOv8n", "yolov8n_640_int8", "yolov8n_zoo", 0.58, 0.58),
+    ("YOLO11n", "yolo11n_640_int8", "yolo11n_zoo", 0.52, 0.52),
     ("DeiT-tiny", "deit_tiny_int8", "deit_tiny", 0.51, 0.5),
 )
 _WHISPER_MS = 110  # we have no program of Rockchip's for it
+_FLOAT_YOLO_MS = 21  # nor for this
 
 
-def _ours(model: str, target: KernelDriver) -> Estimate:
-    (plan,) = plan_model(shared_model(model), {"device": "sim", "target": target})
+def _ours(model: str | Path, target: KernelDriver, **options: str) -> Estimate:
+    path = shared_model(model) if isinstance(model, str) else model
+    (plan,) = plan_model(path, {"device": "sim", "target": target, **options})
     return estimate(
         [job for partition in plan.partitions for job in program_jobs(partition.program)], stock_timing(target)
     )
@@ -50,6 +54,14 @@ def measure(setup: Setup) -> Iterator[Row | Unmeasured]:
 
     whisper = _ours("whisper_tiny_encoder_int8", KernelDriver.RKNPU)
     yield Row("Whisper's encoder on rknpu", whisper.ms, "the goal", _WHISPER_MS, "ms", 1.02, 1)
+
+    yolo = _ours("yolov5n_640_fp16", KernelDriver.RKNPU, fp16="1")
+    yield Row("YOLOv5n float on rknpu", yolo.ms, "the goal", _FLOAT_YOLO_MS, "ms", 1)
+
+    net = Net(0, "int8")
+    stem = setup.saved("stem", net.build(net.conv(net.input((1, 224, 224, 3)), 64, (7, 7), (2, 2), spread=4)))
+    rknpu, rocket = (_ours(stem, target, policy="all").cycles for target in (KernelDriver.RKNPU, KernelDriver.ROCKET))
+    yield Row("A 7×7 first layer on rknpu: cycles", rknpu, "on rocket", rocket, "", 1)
 
     ours, vendor = _ours(_V2_INT8, KernelDriver.RKNPU), vendor_estimate("mobilenet_v2")
     name = "MobileNetV2 int8 on rknpu"
