@@ -40,6 +40,14 @@ def test_in_the_simulator(path):
     assert WHOLE or any(any(program.job_cores) for program in programs(three))
 
 
+@needs_shared
+@pytest.mark.parametrize("path", CORPUS if WHOLE else RECENT[:1], ids=lambda path: path.stem)
+def test_in_rockets_files(path):
+    _, three = assert_same_bytes(path, ["0,1,2"], target="rocket", policy="fast")
+    assert not any(program.sharing_failure for program in programs(three))
+    assert WHOLE or any(program.exchange for program in programs(three))
+
+
 def assert_same_through_emulate(paths, options=""):
     command = [sys.executable, "-m", "pydelegate", "emulate", "-o", f"target:rknpu;{options}", "--"]
     command += [sys.executable, "-c", THROUGH_EMULATE, *paths]

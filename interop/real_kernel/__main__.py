@@ -13,8 +13,11 @@ from interop.real_kernel import inputs
 from interop.real_kernel.build import GUEST_SCRIPTS, OLD_SOURCE, ROOT, Guest
 from interop.real_kernel.qemu import boot
 
-OLD_KILL = "kill-on-7.2"
-SCENARIOS = ("ioctls", "demo", "doctor", "three-interpreters", "hang", "dead-core", "memory-limit", "kill", OLD_KILL)
+_ON_OLD_DRIVER = "-on-7.2"  # after a scenario's name
+SCENARIOS = (
+    *("ioctls", "demo", "doctor", "three-interpreters", "three-cores", "hang", "dead-core", "memory-limit"),
+    *("kill", "kill-on-7.2", "kill-three-cores-on-7.2"),
+)
 _POISON = "slub_debug=FZP"
 _UNSIGNED_MODULE = "12288"  # the taint of a module from outside the tree. A warning would add to it.
 _COMPLAINT = re.compile(r"WARNING:|BUG\b|Oops|Call trace|Kernel panic|not clean during takedown")
@@ -27,10 +30,9 @@ def run_scenario(guest: Guest, name: str, driver: Path, folder: Path) -> list[st
     shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir(parents=True)
     inputs.write_all(folder)
-    if name == OLD_KILL:
+    if name.endswith(_ON_OLD_DRIVER):
         (folder / "osrelease").write_text("7.2.0\n")
-    kills = name.startswith("kill")
-    boot(guest, driver, folder, "kill" if kills else name, _POISON if kills else "")
+    boot(guest, driver, folder, name.removesuffix(_ON_OLD_DRIVER), _POISON if name.startswith("kill") else "")
     results = {file: _text(folder / file) for file in ("console", "output", "status", "tainted", "events")}
     problems = [line for line in results["console"].splitlines() if _COMPLAINT.search(line)]
     problems += [line for line in results["events"].splitlines() if line.startswith("hang") and "injected" not in line]
@@ -90,7 +92,7 @@ def main() -> int:
     for name in args.scenarios or SCENARIOS:
         print(f"{name}:")
         start, folder = _clocks(), guest.folder / "runs" / name
-        module = guest.old_driver() if name == OLD_KILL else driver
+        module = guest.old_driver() if name.endswith(_ON_OLD_DRIVER) else driver
         if module is None:
             print(f"  skipped, since Debian no longer has {OLD_SOURCE}")
         elif problems := run_scenario(guest, name, module, folder):

@@ -25,7 +25,9 @@ from synthetic.nets import Net
 def write_all(folder: Path) -> None:
     (folder / "demo.json").write_bytes(_demo_report())
     (folder / "copy.json").write_text(json.dumps(_copy_task()))
-    _write_small_model(folder)
+    _write_model(folder / "small", (1, 16, 16, 16), [(32, 1), (16, 1)])
+    # Its first layers are shared by rows, and its last by kernels, with a barrier before each.
+    _write_model(folder / "staged", (1, 160, 160, 16), [(16, 1), (16, 1), (32, 4), (384, 4), (384, 1), (512, 1)])
 
 
 @cache
@@ -47,14 +49,18 @@ def _copy_task() -> list[int]:
     return program.linked_commands(addresses)[task.offset // WORD_BYTES :][: task.words].tolist()
 
 
-def _write_small_model(folder: Path) -> None:
-    net, shape = Net(seed=0, dtype="int8"), (1, 16, 16, 16)
-    (folder / "small.tflite").write_bytes(net.build(net.conv(net.conv(net.input(shape), kernels=32), kernels=16)))
+def _write_model(stem: Path, shape: tuple[int, ...], layers: list[tuple[int, int]]) -> None:
+    """Write convolutions with these kernels and strides, and three inputs with the outputs that one core gives."""
+    net = Net(seed=0, dtype="int8")
+    value = net.input(shape)
+    for kernels, stride in layers:
+        value = net.conv(value, kernels, (3, 3), stride=(stride, stride))
+    stem.with_suffix(".tflite").write_bytes(net.build(value))
     delegate = pydelegate.load(device="sim", target="rocket", policy="all")
-    interpreter = open_model(folder / "small.tflite", delegates=[delegate])
+    interpreter = open_model(stem.with_suffix(".tflite"), delegates=[delegate])
     inputs, outputs = np.random.default_rng(0).integers(-128, 128, (3, *shape), np.int8), []
     for values in inputs:
         interpreter.set_tensor(interpreter.get_input_details()[0]["index"], values)
         interpreter.invoke()
         outputs.append(interpreter.get_tensor(interpreter.get_output_details()[0]["index"]))
-    np.savez(folder / "small.npz", inputs=inputs, outputs=outputs)
+    np.savez(stem.with_suffix(".npz"), inputs=inputs, outputs=outputs)

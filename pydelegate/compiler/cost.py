@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from pydelegate.compiler import host_cost
 from pydelegate.compiler.ir.layers import Conv, Elementwise, Layer, MaxPool, PostOps, Unpool, Weights
 from pydelegate.compiler.ir.views import Pair, View
 from pydelegate.compiler.ir.weights import weight_bytes
@@ -26,6 +27,7 @@ _CONVOLUTION_WORDS, _POOL_WORDS, _DPU_WORDS = 130, 30, 74  # the commands of one
 _OPERAND_BYTES = 8  # for each channel of a convolution: its bias, multiplier and weight offset
 _WEIGHT_BANKS = 2  # the fewest that a convolution's weights take from its input
 _NEAR_TIE = 0.01
+LEAST_GAIN_FROM_CORES = 0.05  # the estimates are a few percent off, so a smaller gain might turn out a loss
 
 UPLOAD = Workload(0, (_DPU_WORDS + 2 * (TABLE_ENTRIES + 1)) * WORD_BYTES, uploads_table=True)
 
@@ -142,6 +144,24 @@ def upload_ms(target: Target) -> float:
 def stage_ms(target: Target, cores: int) -> float:
     """Return what a stage costs beyond its layers: its submit, and the task that writes each job's receipt."""
     return target.timing.barrier_ms(cores) + target.timing.task_ms
+
+
+def shared_stage_ms(target: Target, cores: int) -> float:
+    """Return `stage_ms` in a program for several cores. Where each has a file, the host also tends each job."""
+    tending = 0 if target.kernel.shares_buffers else cores * host_cost.job_bytes()
+    return stage_ms(target, cores) + host_cost.copying_ms(tending, target)
+
+
+def crossing_stages_ms(size: int, target: Target, cores: int) -> float:
+    """Return what a result of so many bytes costs if a later stage reads it: on rocket, longer syncs in each file."""
+    longer = host_cost.syncs_bytes(size) - host_cost.syncs_bytes(0)
+    return 0 if target.kernel.shares_buffers else host_cost.copying_ms(cores * longer, target)
+
+
+def repays_its_copies(in_files: Program, alone: Program, target: Target) -> bool:
+    """Tell whether a program in several files, with all that the host does for it, beats the one for one core."""
+    shared_ms = program_estimate(in_files, target).ms + host_cost.copying_ms(host_cost.exchange_bytes(in_files), target)
+    return shared_ms < (1 - LEAST_GAIN_FROM_CORES) * program_estimate(alone, target).ms
 
 
 def share_of_job(task: Layer, target: Target) -> float:

@@ -9,6 +9,7 @@ from pydelegate.compiler.ir.head import HostNode
 from pydelegate.compiler.ir.spans import Part
 from pydelegate.compiler.target import Target
 from pydelegate.head import Arithmetic, HostKernel, PostProcessing, RowMaximum, SoftmaxSum
+from pydelegate.program import Program, buffer_bytes
 
 COPY_BYTES_PER_MS = 9.66e6  # memcpy on a ROCK 5B, by sbc-bench
 
@@ -21,14 +22,42 @@ _FOR_EACH_GATHERED_BYTE = 2
 _FOR_EACH_RUN = 16  # of neighbouring values, in a gather
 _FOR_EACH_PLACE = 96  # apart from the others, that such runs are written to
 
+# Where each core has a file. These two are assumed.
+_FOR_EACH_IOCTL = 0.02 * COPY_BYTES_PER_MS  # a fifth of what a partition costs, with its five
+_FOR_EACH_COPY = 0.003 * COPY_BYTES_PER_MS  # a call to NumPy
+_CACHE_LINE_BYTES = 64
+
 
 def copying_ms(copied_bytes: float, target: Target) -> float:
     return copied_bytes / COPY_BYTES_PER_MS / target.timing.cpu_speed
 
 
-def handing_bytes(host_bytes: int, stored_bytes: int) -> int:
+def handing_bytes(host_bytes: int, stored_bytes: int, is_synced: bool = True) -> int:
     """Price handing tensors over. Packing is taken to be half as quick as memcpy, and the kernel syncs the buffer."""
-    return host_bytes + 2 * stored_bytes
+    return host_bytes + (2 if is_synced else 1) * stored_bytes
+
+
+def exchange_bytes(program: Program) -> float:
+    """Price every copy, sync and submit of a run in several files."""
+    if not (exchange := program.exchange):
+        return 0
+    copies = (copy for handover in exchange.handovers for copy in handover)
+    synced = (buffer for handover in exchange.handovers for buffer in exchange.synced_for(handover))
+    return (
+        len(program.jobs) * _FOR_EACH_IOCTL
+        + sum(_FOR_EACH_COPY + copy.runs * max(copy.size, _CACHE_LINE_BYTES) for copy in copies)
+        + sum(syncs_bytes(buffer_bytes(buffer)) for buffer in synced)
+    )
+
+
+def job_bytes() -> float:
+    """Price the least that one file's job takes: its submit, and fetching its receipt."""
+    return _FOR_EACH_IOCTL + syncs_bytes(0) + _FOR_EACH_COPY
+
+
+def syncs_bytes(size: int) -> float:
+    """Price the syncs before and after the host touches a buffer. Each passes over all of it, as quickly as memcpy."""
+    return 2 * (_FOR_EACH_IOCTL + size)
 
 
 def task_bytes(kernel: HostKernel, is_float: bool, size: int) -> float:

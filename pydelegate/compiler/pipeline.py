@@ -3,7 +3,9 @@
 from dataclasses import replace
 from typing import NamedTuple
 
+from pydelegate.compiler import cost
 from pydelegate.compiler.emit import emit
+from pydelegate.compiler.emit.exchange import plan_exchange
 from pydelegate.compiler.emit.link import link
 from pydelegate.compiler.emit.races import check_races
 from pydelegate.compiler.ir.layers import ScheduledTask
@@ -70,19 +72,23 @@ def prepare(network: Network, target: Target, fp16: bool) -> Prepared:
 
 def finish(prepared: Prepared, target: Target, cores: int) -> Program:
     """Make the program for so many cores. It uses one if more would not gain, or if their program does not compile."""
-    failure = ""
+    failure, in_files = "", None
     try:
         if shared := schedule(prepared.layers, cores, target):
             program = _assemble(shared, prepared.lowered, target)
-            check_races(program)
-            return program
+            check_races(program)  # in one memory, since in files a race would be a silent read of stale bytes
+            if target.kernel.shares_buffers:
+                return program
+            in_files = _assemble(shared, prepared.lowered, target, in_files=True)
     except Exception as error:  # whatever it is, one core is better than the CPU
         failure = refusal_for(error).value
-    return replace(_assemble(prepared.layers, prepared.lowered, target), sharing_failure=failure)
+    alone = replace(_assemble(prepared.layers, prepared.lowered, target), sharing_failure=failure)
+    return in_files if in_files and cost.repays_its_copies(in_files, alone, target) else alone
 
 
-def _assemble(layers: list[ScheduledTask], lowered: Lowered, target: Target) -> Program:
+def _assemble(layers: list[ScheduledTask], lowered: Lowered, target: Target, in_files: bool = False) -> Program:
     tasks = tile(fill_thin_layers(layers, target), target)
-    tasks, memory = allocate(tasks, lowered.boundary, target)
+    tasks, memory = allocate(tasks, lowered.boundary, target, in_files)
     jobs = [keep_weights(job, target) for job in cut_into_jobs(tasks, target)]
-    return link(emit(jobs, memory, target), lowered, memory, target)
+    program = link(emit(jobs, memory, target), lowered, memory, target)
+    return replace(program, exchange=plan_exchange(program, memory)) if in_files else program

@@ -1,37 +1,21 @@
-"""Tests each core on rocket, where no job can name its core.
-
-The kernel gives a file's next job to the first of the least loaded cores. So when three files each submit a job before
-any of them waits, the first gets core 0, the second core 1 and the third core 2. In between, the first file stays on
-core 0. Another program that has the NPU open shifts those numbers.
-"""
+"""Tests each core on rocket, through a file for each. `verify/busy_files.py` says why that reaches them all."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
+from functools import partial
 
 from pydelegate.doctor.answers import FAILED, HUNG, NOT_RUN, PASSED, WRONG, Answer, ask
 from pydelegate.driver.base import Dispatch
 from pydelegate.driver.device import Device
-from pydelegate.driver.probe import Probe
-from pydelegate.driver.system import System
 from pydelegate.errors import DeviceError
-from pydelegate.npu import abi
-from pydelegate.npu.commands import KernelDriver
 from pydelegate.program import Program
+from pydelegate.verify.busy_files import run_together
 from pydelegate.verify.cases import Case
 from pydelegate.verify.cases.builder import compile_graph
-from pydelegate.verify.hangs import HangBudget, HangError, is_hang
+from pydelegate.verify.hangs import HangBudget
 from pydelegate.verify.layers import in_layers
-from pydelegate.verify.values import Tensors, blank_outputs, runs_agree, seeded_inputs
+from pydelegate.verify.values import Tensors, outputs_of, runs_agree
 from pydelegate.verify.verifier import VerifierResult
-
-
-def count_cores(system: System) -> int:
-    """Count the cores that rocket has taken, or assume three where sysfs does not say."""
-    with suppress(OSError):
-        if count := sum(name.endswith(".npu") for name in system.entries(abi.DRIVER_FOLDERS[KernelDriver.ROCKET])):
-            return count
-    return abi.RKNPU_CORES
 
 
 def answers_from_busy_files(
@@ -74,28 +58,5 @@ def _ask_all(
 
 def _run_together(files: Sequence[Device], budget: HangBudget, name: str, program: Program) -> list[Tensors | str]:
     """Run the program through every file at once. Return each file's outputs, or else the message of its hang."""
-    results: list[Tensors | str] = []
-
-    def run() -> None:
-        hang = None
-        for submission in submissions:  # with nothing in between, so that each finds the earlier ones still busy
-            submission.submit()
-        for probe in probes:
-            try:
-                probe.wait(program.jobs)
-                probe.read_outputs(outputs := blank_outputs(program))
-                results.append(outputs)
-            except DeviceError as error:
-                if not is_hang(error):
-                    raise
-                results.append(str(hang := error))
-        if hang:
-            raise hang
-
-    with ExitStack() as held, suppress(HangError):
-        probes = [held.enter_context(closing(Probe(file, program, Dispatch()))) for file in files]
-        for probe in probes:
-            probe.write_inputs(seeded_inputs(program))
-        submissions = [held.enter_context(closing(probe.prepare(program.jobs, Dispatch()))) for probe in probes]
-        budget.attempt(f"together {name}", run)
-    return results
+    with run_together(files, program, partial(budget.attempt, f"together {name}")) as results:
+        return [each if isinstance(each, str) else outputs_of(each, program) for each in results]

@@ -3,14 +3,13 @@
 import importlib
 import platform
 from collections.abc import Callable
-from contextlib import ExitStack, closing
+from contextlib import closing
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import pydelegate
 from pydelegate.delegate.devices import open_simulator, open_system
 from pydelegate.doctor.answers import NOT_RUN, PASSED, Answer
-from pydelegate.doctor.busy_files import count_cores
 from pydelegate.doctor.cores import ABSENT, CoreResult, worst_answers
 from pydelegate.doctor.examination import Examination, examine
 from pydelegate.driver.chip import npu_names, read_compatible
@@ -73,11 +72,11 @@ def check_machine(options: Options, system: System) -> tuple[Checkup, Path | Non
         findings.append(Finding("support", NOTE, f"the {device.chip} is experimental", "please send us this output"))
     found = Examination()
     if device:
-        with ExitStack() as held:
-            files = [held.enter_context(closing(device))]
-            if device.target == KernelDriver.ROCKET and device.chip.runs_jobs_at_once and not device.in_process:
-                files += [held.enter_context(closing(Device(system))) for _ in range(1, count_cores(system))]
-            found = examine(files, options)
+        with closing(device):
+            needs_files = (
+                device.target == KernelDriver.ROCKET and device.chip.runs_jobs_at_once and not device.in_process
+            )
+            found = examine(device.files() if needs_files else [device], options)
     elif chip_among(compatible) and not any(npu_names(system, each) for each in KernelDriver):
         findings += _kernel_without_driver()
     cores = found.cores

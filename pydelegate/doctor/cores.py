@@ -29,7 +29,7 @@ class CoreResult:
 
 def cores_to_test(device: Device, chosen: tuple[int, ...]) -> Sequence[int | None]:
     """Return the cores to ask for by name. rocket takes no names, so there None stands for the kernel's choice."""
-    return chosen or (range(device.chip.cores) if device.target == KernelDriver.RKNPU else (None,))
+    return (chosen or range(device.chip.cores)) if device.target == KernelDriver.RKNPU else (None,)
 
 
 def judge_cores(answers: Sequence[Answer]) -> list[CoreResult]:

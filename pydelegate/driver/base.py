@@ -45,16 +45,17 @@ class RefusedJobError(UnservedJobError):
 class Dispatch:
     """How a program's jobs are handed to the kernel."""
 
-    # None leaves the choice to the kernel. Where they are fewer than a submit's jobs, those take turns.
+    # Empty leaves the choice to the kernel. Where they are fewer than a submit's jobs, those take turns.
+    # rocket always chooses, so there they only say how many cores share a run.
     cores: tuple[int, ...] = ()
     plain: bool = False  # never let a core fetch one task's registers while the task before it runs
 
 
 def check_cores(cores: tuple[int, ...], target: KernelDriver, chip: Chip) -> None:
-    if cores and target != KernelDriver.RKNPU:
-        why = f"on {target} cores cannot share a tensor" if len(cores) > 1 else f"{target} chooses the core by itself"
+    if cores and target == KernelDriver.ROCKET and cores not in RKNPU_CORE_GROUPS:
         raise InputError(
-            f"option cores needs the rknpu driver, since {why}; leave it out, and run one interpreter for each core"
+            f"option cores needs the rknpu driver to choose cores, since {target} chooses them by itself; give 0,1 or "
+            "0,1,2 to share each inference, or leave it out, and run one interpreter for each core"
         )
     if max(cores, default=0) >= chip.cores:
         raise InputError(f"option cores cannot name core {max(cores)}; the {chip} has {chip.cores} cores, from 0")
@@ -87,6 +88,8 @@ class BufferObject:
 
 class Submission(abc.ABC):
     """A program's jobs, described once in the kernel's terms."""
+
+    copying_seconds = 0.0  # how much of the last `submit` was the host's own work on tensors
 
     @abc.abstractmethod
     def submit(self) -> None:

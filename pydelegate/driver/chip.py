@@ -34,6 +34,14 @@ def npu_names(system: System, target: KernelDriver, node: str = "") -> list[str]
     return list(dict.fromkeys(name for key, name in entries if key.rstrip("0123456789") == "OF_COMPATIBLE_"))
 
 
+def rocket_cores(system: System) -> int:
+    """Count the cores that rocket has taken, or assume three where sysfs does not say."""
+    with suppress(OSError):
+        if count := sum(name.endswith(".npu") for name in system.entries(abi.DRIVER_FOLDERS[KernelDriver.ROCKET])):
+            return count
+    return abi.RKNPU_CORES
+
+
 def listed_driver(system: System, node: str) -> str:
     """Return the driver that sysfs gives for a node that will not open."""
     if node == abi.RKNPU_HEAP_NODE:

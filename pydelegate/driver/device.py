@@ -5,16 +5,19 @@ import struct
 import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack, suppress
-from typing import Any
+from contextlib import ExitStack, closing, suppress
+from typing import Any, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
-from pydelegate.driver.base import BufferObject, Dispatch, UnfinishedJobError, check_cores
+from pydelegate.driver.base import BufferObject, Dispatch, Driver, UnfinishedJobError, check_cores
+from pydelegate.driver.chip import rocket_cores
 from pydelegate.driver.discovery import find_npu
+from pydelegate.driver.files import FileGroup
 from pydelegate.driver.packing import Port, fill_gaps
 from pydelegate.driver.packing.head import Unpacker
+from pydelegate.driver.rocket import RocketDriver
 from pydelegate.driver.system import System
 from pydelegate.errors import DeviceError, InputError
 from pydelegate.host.memory import available_bytes
@@ -32,7 +35,7 @@ def require_free_memory(user: str, size: int) -> None:
 
 
 class Device:
-    """One open file, which keeps one core busy. Any thread may use it; calls take turns.
+    """One open file, which on rocket opens more if several cores share a run. Any thread may use it; calls take turns.
 
     `clock` times the wait for the NPU. The simulator's own runs only while it computes. `cores` is where programs
     run, unless `load` says otherwise; none leaves the choice to the kernel.
@@ -50,8 +53,11 @@ class Device:
         self.programs: set[LoadedProgram] = set()
         self._process = os.getpid()
         self._closed = False
+        self._further_files: list[Device] = []
         try:
             check_cores(cores, self.target, self.chip)
+            if cores and not self.target.shares_buffers and len(cores) > (count := rocket_cores(system)):
+                raise InputError(f"option cores names {len(cores)} cores, and on this board rocket has {count}")
         except InputError:
             self.close()
             raise
@@ -66,6 +72,14 @@ class Device:
             raise DeviceError("the NPU was opened before this process was forked; create the interpreter in the child")
         if self._closed:
             raise DeviceError("the NPU has been closed")
+
+    def files(self, count: int | None = None) -> list["Device"]:
+        """Return this and further files of rocket, by default one for each core. They are closed with this one."""
+        count = count or rocket_cores(self.system)
+        with self.lock:
+            while len(self._further_files) < count - 1:
+                self._further_files.append(Device(self.system, self.clock))
+            return [self, *self._further_files[: count - 1]]
 
     def load(self, program: Program, *, cores: tuple[int, ...] = (), plain: bool = False) -> "LoadedProgram":
         """Copy a program into the NPU's memory. `plain` submits it most cautiously: on rknpu, without ping-pong."""
@@ -84,7 +98,7 @@ class Device:
     def _check_room(self, program: Program) -> None:
         """Refuse a program that does not fit the free memory. rknpu would try, and wake the OOM killer."""
         copies = 2 if self.simulated else 1  # the simulator has one for the CPU and one for the NPU
-        require_free_memory("the program", sum(program.sizes.values()) * copies)
+        require_free_memory("the program", program.memory_bytes * copies)
 
     def _create(self, program: Program, dispatch: Dispatch) -> "LoadedProgram":
         return LoadedProgram(self, program, dispatch)
@@ -96,6 +110,8 @@ class Device:
             if not self._closed:
                 self._closed = True
                 cleanup.callback(self.driver.close)
+                for file in self._further_files:
+                    cleanup.callback(file.close)
                 for program in self.programs:
                     cleanup.callback(program.close)
 
@@ -110,6 +126,9 @@ class LoadedProgram:
         self._job_count = len(program.jobs)
         with ExitStack() as cleanup:
             try:
+                if program.exchange:
+                    drivers = [cast(RocketDriver, file.driver) for file in device.files(program.files)]
+                    self._driver = cleanup.enter_context(closing(FileGroup(drivers, program, device.clock)))
                 self._buffers = {region: self._allocate(region, program.sizes[region], cleanup) for region in Region}
                 self._input, self._output = self._buffers[Region.INPUT], self._buffers[Region.OUTPUT]
                 self._fill(program)
@@ -146,6 +165,11 @@ class LoadedProgram:
         self._receipts = [outputs[job.receipt_offset :][:TOKEN_BYTES].data for job in program.jobs]
 
     @property
+    def driver(self) -> Driver:
+        """What `buffers` belong to."""
+        return self._driver
+
+    @property
     def buffers(self) -> Mapping[Region, BufferObject]:
         return self._buffers
 
@@ -161,7 +185,7 @@ class LoadedProgram:
             started = self._device.clock()
             self._submission.submit()
             self._driver.begin_read(self._output, self._job_count)
-            self.device_seconds += self._device.clock() - started
+            self.device_seconds += self._device.clock() - started - self._submission.copying_seconds
             unfinished = [index for index, receipt in enumerate(self._receipts) if receipt != token]
             if not unfinished:
                 self._fetch()

@@ -20,8 +20,8 @@ _TOKEN = struct.Struct("<8sq")
 
 class Probe:
     def __init__(self, device: Device, program: Program, dispatch: Dispatch) -> None:
-        self._driver, self._program, self._runs = device.driver, program, 0
         self.loaded = device.load(program, cores=dispatch.cores, plain=dispatch.plain)
+        self._driver, self._program, self._runs = self.loaded.driver, program, 0
         self._buffers = self.loaded.buffers
         self._mappings: dict[Region, NDArray[np.uint8]] = {}
         self.addresses = {region: buffer.address for region, buffer in self._buffers.items()}

@@ -4,8 +4,7 @@ import ctypes
 import errno
 import math
 import time
-from collections.abc import Mapping
-from dataclasses import replace
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -25,7 +24,7 @@ from pydelegate.driver.system import DeviceFile
 from pydelegate.errors import DeviceError
 from pydelegate.npu import abi
 from pydelegate.npu.chip import Chip
-from pydelegate.program import Program, Region
+from pydelegate.program import Job, Program, Region
 
 QUEUE_SECONDS = 4  # for other processes' jobs, which may be ahead of ours
 _MAX_BUFFER_BYTES = 0xFFFF_FFFF - SLACK_BYTES
@@ -90,11 +89,20 @@ class RocketDriver(Driver):
 
     def describe(self, program: Program, buffers: Mapping[Region, BufferObject], dispatch: Dispatch) -> Submission:
         """Describe the jobs. `dispatch` has no say: the kernel chooses the core, and starts each task by itself."""
-        if len(program.jobs) > self._most_jobs:
-            self._guard_jobs(len(program.jobs))
+        reads = [buffers[region] for region in (Region.COMMANDS, Region.CONSTANTS, Region.INPUT)]
+        writes = [buffers[region] for region in (Region.SCRATCH, Region.OUTPUT)]
+        return self.describe_jobs(program.jobs, buffers[Region.COMMANDS], reads, writes)
+
+    def describe_jobs(
+        self, jobs: Sequence[Job], commands: BufferObject, reads: Sequence[BufferObject], writes: Sequence[BufferObject]
+    ) -> Submission:
+        """Describe jobs that use these buffers. One that is in both lists would have the kernel drop the job."""
+        if len(jobs) > self._most_jobs:
+            self._guard_jobs(len(jobs))
+        handles = [[buffer.handle for buffer in buffers] for buffers in (reads, writes)]
         if self.chip.runs_jobs_at_once:
-            return _RocketSubmission(self.file, program, buffers)
-        return _ExclusiveSubmission(self, program, buffers)
+            return _RocketSubmission(self.file, jobs, commands.address, *handles)
+        return _ExclusiveSubmission(self, jobs, commands.address, *handles)
 
     def close(self) -> None:
         if self._most_jobs > 1:
@@ -112,19 +120,12 @@ class RocketDriver(Driver):
 class _RocketSubmission(Submission):
     """Owns the arrays that describe the jobs, which the kernel reads through pointers."""
 
-    def __init__(
-        self, file: DeviceFile, program: Program, buffers: Mapping[Region, BufferObject], *fences: BufferObject
-    ) -> None:
+    def __init__(self, file: DeviceFile, jobs: Sequence[Job], base: int, reads: list[int], writes: list[int]) -> None:
         self._file = file
-        # A job that lists a handle twice is dropped, so what is both read and written counts as an output.
-        reads = [buffers[region].handle for region in (Region.COMMANDS, Region.CONSTANTS, Region.INPUT)]
-        writes = [buffers[region].handle for region in (Region.SCRATCH, Region.OUTPUT)]
-        writes += [fence.handle for fence in fences]
         self._reads, self._writes = (ctypes.c_uint32 * len(reads))(*reads), (ctypes.c_uint32 * len(writes))(*writes)
-        base = buffers[Region.COMMANDS].address
         self._tasks = [
             (abi.RocketTask * len(job.tasks))(*(abi.RocketTask(base + task.offset, task.words) for task in job.tasks))
-            for job in program.jobs
+            for job in jobs
         ]
         self._jobs = (abi.RocketJob * len(self._tasks))(*(self._job(tasks) for tasks in self._tasks))
         self._argument = abi.RocketSubmit(ctypes.addressof(self._jobs), len(self._jobs), ctypes.sizeof(abi.RocketJob))
@@ -147,11 +148,12 @@ class _RocketSubmission(Submission):
 class _ExclusiveSubmission(Submission):
     """Runs each job while no other does, in any process. The kernel itself would start one on each core."""
 
-    def __init__(self, driver: RocketDriver, program: Program, buffers: Mapping[Region, BufferObject]) -> None:
+    def __init__(
+        self, driver: RocketDriver, jobs: Sequence[Job], base: int, reads: list[int], writes: list[int]
+    ) -> None:
         self._driver, self._leases = driver, CoreLeases(driver.file.lock_descriptor())
         self._fence = driver.allocate(1)  # every job lists it as an output, so that waiting syncs next to nothing
-        alone = (replace(program, jobs=(job,)) for job in program.jobs)
-        self._jobs = [_RocketSubmission(driver.file, each, buffers, self._fence) for each in alone]
+        self._jobs = [_RocketSubmission(driver.file, [job], base, reads, [*writes, self._fence.handle]) for job in jobs]
 
     def submit(self) -> None:
         for job in self._jobs:

@@ -23,7 +23,9 @@ def measure_board(
     `status` is from before this process gave the NPU any work.
     """
     check_idle(status)
-    first = cores[:1] or ((0,) if device.target.chains_tasks else ())
+    first = cores[:1] or (0,)
+    if not device.target.shares_buffers:  # rocket neither takes a core's name nor starts cores together
+        first = together = ()
     dispatch = Dispatch(first, plain=bool(budget.verdicts.everywhere.ping_pong))
     stock = stock_timing(device.target, device.chip)
     measurements = as_measurements(measure_npu(device, watch, budget, dispatch, together, stock), stock)

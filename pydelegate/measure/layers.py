@@ -25,7 +25,7 @@ def time_tasks(
     """
     layered, layers = in_layers(program)
     jobs = [*layered.jobs, *(layer.job for layer in layers)]
-    one_core = Dispatch(dispatch.cores[:1], dispatch.plain)
+    one_core = Dispatch(dispatch.cores[:1] if device.target.shares_buffers else (), dispatch.plain)
     governor, rounds = Governor(device), []
     with closing(Probe(device, layered, one_core)) as probe:
         probe.write_inputs(seeded_inputs(program))

@@ -58,6 +58,21 @@ class ByteSet:
     def __or__(self, other: "ByteSet") -> "ByteSet":
         return ByteSet(_merge(np.concatenate([self.ranges, other.ranges])))
 
+    def __and__(self, other: "ByteSet") -> "ByteSet":
+        return self._where(other, holds=True)
+
+    def __sub__(self, other: "ByteSet") -> "ByteSet":
+        return self._where(other, holds=False)
+
+    def _where(self, other: "ByteSet", holds: bool) -> "ByteSet":
+        """Return the bytes that the other set holds too, or those that it does not."""
+        if not (self.ranges.size and other.ranges.size):
+            return ByteSet(self.ranges[:0]) if holds else self
+        cuts = np.union1d(self.ranges, other.ranges)
+        # A piece lies in a set if an odd number of that set's starts and stops come before it.
+        ours, theirs = (each.ranges.ravel().searchsorted(cuts[:-1], "right") % 2 == 1 for each in (self, other))
+        return ByteSet(_merge(np.column_stack([cuts[:-1], cuts[1:]])[ours & (theirs == holds)]))
+
     @property
     def size(self) -> int:
         return int((self.ranges[:, 1] - self.ranges[:, 0]).sum())

@@ -31,6 +31,11 @@ class KernelDriver(str, enum.Enum):
         return self is KernelDriver.RKNPU
 
     @property
+    def shares_buffers(self) -> bool:
+        """Whether cores that run at once can use the same buffer. Otherwise each needs a file, with its own memory."""
+        return self is KernelDriver.RKNPU
+
+    @property
     def runs_pools(self) -> bool:
         """Whether the kernel hears that the pooling unit has finished (hazard 29)."""
         return self is KernelDriver.RKNPU

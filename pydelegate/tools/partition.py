@@ -222,7 +222,7 @@ def _details(
         macs=sum(operation.macs for operation in part.operations),
         bytes_in=sum(tensor.bytes for tensor in _infos(part.inputs)),
         bytes_out=sum(tensor.bytes for tensor in _infos(part.outputs)),
-        npu_memory_bytes=sum(part.program.sizes.values()),
+        npu_memory_bytes=part.program.memory_bytes,
         jobs=len(cost.jobs),
         tasks=len(cost.tasks),
         estimated_cycles=cost.cycles,

@@ -81,7 +81,8 @@ def in_layers(program: Program) -> tuple[Program, list[LayerJob]]:
             layers.append(LayerJob(len(layers), link(*borrowed, *own), job.core, own, program.chip))
     commands, relocations = linker.finish()
     sizes = {**program.sizes, Region.COMMANDS: commands.nbytes}
-    return replace(program, commands=commands, relocations=relocations, sizes=sizes, jobs=(token_job,)), layers
+    layered = replace(program.in_one_file, commands=commands, relocations=relocations, sizes=sizes, jobs=(token_job,))
+    return layered, layers
 
 
 def _layers_of(job: Job) -> Iterator[tuple[list[Task], list[Task]]]:

@@ -104,6 +104,7 @@ class _PlanVerifier:
             return VerifiedPlan(self._plan, self._dispatch, {})
         try:
             self._read()
+            self._apply_verdicts()
             if self._unverified():
                 with self._store.locked():
                     self._read()  # another process may have done the work meanwhile
@@ -136,16 +137,18 @@ class _PlanVerifier:
         """Verify and compile in turn until every program has passed, or else give all the nodes to the CPU."""
         with closing(self._services.open_device(replace(self._options, dump=None))) as device:
             for _ in range(MAX_ROUNDS):
+                self._apply_verdicts()
                 if not (programs := self._unverified()):
                     return
                 for program in programs:
                     if any(failure.subject is not Subject.LAYER for failure in self._verify(device, program, budget)):
                         break  # the other programs are about to be submitted in another way
                 budget.save()
+        self._apply_verdicts()
         if self._unverified():
             self._own.nodes = dict.fromkeys(self._nodes, f"{MAX_ROUNDS} compiles did not pass") | self._own.nodes
             budget.save()
-            self._unverified()
+            self._apply_verdicts()
 
     def _verify(self, device: Device, program: Program, budget: HangBudget) -> list[Failure]:
         """Verify one program, and record that it passed, or how to work around its failures."""
@@ -164,39 +167,42 @@ class _PlanVerifier:
         budget.save()
         return result.failures
 
-    def _unverified(self) -> list[Program]:
-        """Bring the plan up to date with all that is known, and list its programs that have not passed."""
+    def _apply_verdicts(self) -> None:
+        """Compile the plan again, if what is known of it or of the board has changed."""
         if self._verdicts.hang_count >= MAX_HANGS:
             raise OutOfHangsError(SPENT)
         self._replan(self._combined(boards_strategies=False))
         used = {name for part in self._plan.partitions for task in part.program.tasks for name in task.strategies}
         if not used.isdisjoint(self._verdicts.everywhere.strategies):  # other plans need no second compile
             self._replan(self._combined(boards_strategies=True))
+
+    def _unverified(self) -> list[Program]:
         passed = set(self._verdicts.passed)
         return [part.program for part in self._plan.partitions if self._digest(part.program) not in passed]
 
     def _combined(self, boards_strategies: bool) -> Workaround:
         """Merge the plan's own workaround with the board's. The board's cores count only if the plan may meet one."""
         own, board, chosen = self._own, self._verdicts.everywhere, self._options.cores
-        may_meet_one = not chosen or own.cores or not board.cores.keys().isdisjoint(chosen)
+        kernel_chooses = not chosen or self._kernel == KernelDriver.ROCKET
+        may_meet_one = kernel_chooses or own.cores or not board.cores.keys().isdisjoint(chosen)
         cores = (board.cores if may_meet_one else {}) | own.cores
         strategies = (board.strategies if boards_strategies else {}) | own.strategies
         return Workaround(strategies, own.nodes, cores, board.ping_pong or own.ping_pong, failures=own.failures)
 
     def _replan(self, workaround: Workaround) -> None:
         self._in_force = workaround
-        kernel = self._first.partitions[0].program.target
-        if (
-            cores := workarounds.usable_cores(
-                kernel, self._options.cores, workaround.cores, self._first.settings.target.chip
-            )
-        ) is None:
+        kernel, chip = self._kernel, self._first.settings.target.chip
+        if (cores := workarounds.usable_cores(kernel, self._options.cores, workaround.cores, chip)) is None:
             left = "rocket cannot keep jobs off a core" if kernel == KernelDriver.ROCKET else "no core is left"
             raise _NoCoreLeft(f"{'; '.join(workaround.cores.values())}, and {left}")
         self._dispatch = Dispatch(cores, plain=bool(workaround.ping_pong))
         declined = {node: PASSES_THE_CHECK.refusal(why) for node, why in workaround.nodes.items()}
         if (request := PlanRequest(cores, frozenset(workaround.strategies), declined)) != self._request:
             self._request, self._plan = request, self._services.compile(request)
+
+    @property
+    def _kernel(self) -> KernelDriver:
+        return self._first.partitions[0].program.target
 
     def _digest(self, program: Program) -> str:
         if (key := (program, self._dispatch)) not in self._digests:

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from pydelegate.driver.probe import Probe
 from pydelegate.npu.access import cubes_read
 from pydelegate.npu.description import (
     SPARE_BYTE,
@@ -87,6 +88,11 @@ def seeded_inputs(program: Program) -> Tensors:
 
 def blank_outputs(program: Program) -> Tensors:
     return [np.empty(binding.shape, binding.dtype) for binding in program.outputs]
+
+
+def outputs_of(probe: Probe, program: Program) -> Tensors:
+    probe.read_outputs(outputs := blank_outputs(program))
+    return outputs
 
 
 def runs_agree(found: Tensors, expected: Tensors, exactly: bool) -> bool:

@@ -5,6 +5,9 @@
 2. Each layer runs as a job of its own, on the board and in the shadow memory, from the same bytes. The results must
    agree within one quantisation step.
 3. The whole program runs as an invoke submits it, and must give what its layers gave. So must each other core.
+
+On rocket the kernel chooses the core. A lone file reaches cores 0 and 1 by running a job twice. Where cores share a
+run, steps 1 and 3 reach them all through `busy_files`, and step 2 has every core's layers in one file.
 """
 
 from collections.abc import Sequence
@@ -28,18 +31,21 @@ from pydelegate.npu.commands import KernelDriver
 from pydelegate.program import Program, Region
 from pydelegate.simulator.engines import EngineChoice
 from pydelegate.streams.capture import Capture
+from pydelegate.verify.busy_files import run_together
 from pydelegate.verify.hangs import HangBudget, HangError, SkippedJobError
 from pydelegate.verify.layers import LayerJob, in_layers
 from pydelegate.verify.rehearsal import rehearse
 from pydelegate.verify.report import layer_capture
 from pydelegate.verify.shadow import ENOUGH_VARIETY, WRITTEN, LayerDifference, ShadowMemory, ShadowRun
-from pydelegate.verify.values import Tensors, blank_outputs, runs_agree, seeded_inputs
+from pydelegate.verify.values import Tensors, blank_outputs, outputs_of, runs_agree, seeded_inputs
 from pydelegate.verify.verdicts import Failure, Outcome, Subject, program_digest
 
 OPTIONAL_CORE = RKNPU_CORES - 1  # a chip that lacks it refuses its jobs
 # A whole run takes so long that chance kills often fall in it, and each of its tasks has finished on this board before.
 _WHOLE_RUN_TRIES = 10
 _MOST_CAPTURES = 3  # for one program; each has other strategies than those before it
+
+_DISAGREES = "the whole run does not give what its layers gave"
 
 
 @dataclass
@@ -58,9 +64,12 @@ class VerifierResult:
 def cores_met(kernel: KernelDriver, dispatch: Dispatch, chip: Chip) -> tuple[int, ...]:
     """Return the cores that a program will meet, in the order in which the check's jobs reach them.
 
-    rocket alternates a lone file between two cores, whichever one a job asks for. A busy rknpu chooses among them all.
+    rocket alternates a lone file between two cores, whichever one a job asks for, but leaves it on the first once there
+    is a file for each. A busy rknpu chooses among them all.
     """
-    return (0, 1) if kernel == KernelDriver.ROCKET else dispatch.cores or tuple(range(chip.cores))
+    if kernel == KernelDriver.ROCKET:
+        return (0,) if dispatch.cores else (0, 1)
+    return dispatch.cores or tuple(range(chip.cores))
 
 
 class _Stop(Exception):
@@ -76,6 +85,7 @@ class Verifier:
         self._name = program_digest(program, dispatch)
         self._layered, self._layers = in_layers(self._program)
         self._inputs = seeded_inputs(program)
+        self._uses_files = bool(dispatch.cores) and not device.target.shares_buffers
 
     def run(self, cores: Sequence[int], explore: bool = True) -> VerifierResult:
         """Take the three steps on these cores. With `explore`, it risks a second hang to learn the cause of a first.
@@ -91,7 +101,10 @@ class Verifier:
                     self._blame_whole_run(Outcome.OUR_FAULT, detail)
             return self._result
         with suppress(_Stop), closing(Probe(self._device, self._layered, self._dispatch)) as self._probe:
-            self._verify_cores()
+            if self._uses_files:
+                self._verify_cores_through_files()
+            else:
+                self._verify_cores()
             self._probe.write_inputs(self._inputs)
             with closing(ShadowMemory(self._probe, self._layered, self._engine)) as self._shadow:
                 for layer in self._layers:
@@ -99,7 +112,10 @@ class Verifier:
             if not self._result.failures:
                 self._result.outputs, self._result.has_floats = blank_outputs(self._program), self._shadow.has_floats
                 self._probe.read_outputs(self._result.outputs)
+                self._sums = self._shadow.sums_in(self._shadow.buffers[Region.SCRATCH].data)
                 self._probe.close()  # the NPU may have no room for two
+                if self._uses_files:
+                    self._verify_whole_runs_through_files()
                 with closing(Probe(self._device, self._program, self._dispatch)) as self._probe:
                     self._verify_whole_runs()
         return self._result
@@ -117,6 +133,16 @@ class Verifier:
                 if self._dispatch.cores:
                     self._blame_core(Outcome.REFUSED, core, str(error))
                 self._cores.remove(core)  # the chip lacks it, and nobody has asked for it
+
+    def _verify_cores_through_files(self) -> None:
+        """Have a file for each core copy the token at once. Even two files that share a run move over all three."""
+        try:
+            with run_together(self._device.files(), self._layered, partial(self._budget.attempt, "cores")) as copies:
+                for core, copy in enumerate(copies):
+                    if isinstance(copy, str):
+                        self._blame_core(Outcome.DEAD, core, copy)
+        except SkippedJobError as error:
+            self._blame_core(Outcome.DEAD, None, str(error))
 
     def _blame_core(
         self,
@@ -243,22 +269,38 @@ class Verifier:
 
     def _verify_whole_runs(self) -> None:
         """Run the program as an invoke will. Where the kernel chooses the core, then run it on each other core too."""
-        scratch = self._shadow.buffers[Region.SCRATCH].data
-        expected = [*self._result.outputs, *self._shadow.sums_in(scratch)]  # outputs may be flat, as a softmax's are
-        exactly = bool(self._dispatch.cores) or not self._result.has_floats
         for core in (None, *([] if self._dispatch.cores else self._cores[1:])):
             try:
-                outputs = self._run_whole(core)
-                self._probe.read(Region.SCRATCH, scratch)
-                if runs_agree([*outputs, *self._shadow.sums_in(scratch)], expected, exactly):
+                if self._agrees_with_the_layers(self._probe, self._run_whole(core)):
                     continue
-                outcome, detail = Outcome.WRONG, "the whole run does not give what its layers gave"
+                outcome, detail = Outcome.WRONG, _DISAGREES
             except (HangError, SkippedJobError) as error:
                 outcome, detail = Outcome.HUNG, str(error)
             if core is not None:
                 self._blame_core(outcome, self._known(core), detail)
             self._blame_whole_run(outcome, detail)
             return
+
+    def _verify_whole_runs_through_files(self) -> None:
+        """Run every core's share on every core, since an invoke's files may meet any of them."""
+        attempt = partial(self._budget.attempt, f"{self._name} whole on each core", tries=_WHOLE_RUN_TRIES)
+        try:
+            with run_together(self._device.files(), self._program, attempt) as runs:
+                for run in runs:
+                    if isinstance(run, str):
+                        self._blame_core(Outcome.HUNG, None, run)
+                    if not self._agrees_with_the_layers(run, outputs_of(run, self._program)):
+                        self._blame_core(Outcome.WRONG, None, _DISAGREES)
+        except SkippedJobError as error:
+            self._blame_core(Outcome.HUNG, None, str(error))
+
+    def _agrees_with_the_layers(self, probe: Probe, outputs: Tensors) -> bool:
+        """Compare a whole run's outputs, and its convolutions' results too, since a softmax's outputs may be flat."""
+        scratch = self._shadow.buffers[Region.SCRATCH].data
+        probe.read(Region.SCRATCH, scratch)
+        names_cores = bool(self._dispatch.cores) and not self._uses_files
+        exactly = names_cores or not self._result.has_floats
+        return runs_agree([*outputs, *self._shadow.sums_in(scratch)], [*self._result.outputs, *self._sums], exactly)
 
     def _run_whole(self, core: int | None) -> Tensors:
         """Return the outputs of a run on this core, or with None, of one that is just like an invoke."""

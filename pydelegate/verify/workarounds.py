@@ -89,10 +89,10 @@ def usable_cores(
 
     No choice becomes one sound core, since the kernel would use a failed one too. rocket cannot avoid one.
     """
+    if failed and kernel == KernelDriver.ROCKET:
+        return None
     if not failed or (chosen and set(chosen).isdisjoint(failed)):
         return chosen
-    if kernel == KernelDriver.ROCKET:
-        return None
     groups = [group for group in RKNPU_CORE_GROUPS if set(group) <= set(chosen) - set(failed)]
     singles = [(core,) for core in (*chosen, *range(chip.cores)) if core not in failed]
     return max(groups + singles, key=len, default=None)

@@ -47,7 +47,7 @@ def test_a_value_may_hold_colons():
         ("cores:3", "cores cannot be '3'; choose from auto, 0, 1, 2"),
         ("cores:", "choose from auto, 0, 1, 2"),
         ("cores:2, 0", "cores cannot be 0,2; the kernel starts together only 0,1 or 0,1,2"),
-        ("cores:0,1;device:sim", "on rocket cores cannot share a tensor.*one interpreter for each core"),
+        ("cores:0,2;device:sim", "rocket chooses them by itself; give 0,1 or 0,1,2 to share each inference"),
         ("cores:1;device:sim", "cores needs the rknpu driver"),
         ("dump:", "give a folder"),
         ("cache:", "give a folder"),

@@ -1,6 +1,7 @@
 """Access sets, held to sets of addresses that are spelled out byte by byte."""
 
 import itertools
+import operator
 from dataclasses import replace
 
 import numpy as np
@@ -134,3 +135,16 @@ def test_a_task_changes_only_what_it_is_said_to_write_and_needs_only_what_it_is_
         run_task(memory, task)
         run_task(other, task)
         assert np.array_equal(all_bytes(other), np.where(inside, all_bytes(memory), before))
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_intersections_and_differences_are_those_of_sets(seed):
+    random = np.random.default_rng(seed)
+    sides = [
+        [Cube.of_bytes(*pair) for pair in random.integers(1, (60, 9), (count, 2)).tolist()] for count in (seed % 7, 5)
+    ]
+    for one, other in itertools.permutations(sides):
+        for operation in (operator.and_, operator.sub):
+            found = operation(ByteSet.of(one), ByteSet.of(other)).ranges
+            assert {a for each in found for a in range(*each)} == operation(addresses(*one), addresses(*other))
+            assert (np.diff(found.ravel()) > 0).all()

@@ -45,7 +45,8 @@ def test_the_report_leads_with_its_verdict(capsys):
     assert "on four CPU cores" in lines[1]
     assert lines[2].startswith("NPU") and len(re.findall(r"CONV_2D \(node \d+\)", lines[2])) == 3
     assert lines[4].startswith("CPU nodes") and "SOFTMAX (node 30)" in lines[4]
-    assert lines[6].startswith("Quicker with") and lines[7].endswith("-o 'device:sim;target:rknpu'")
+    assert lines[6].startswith("Quicker with") and lines[7].endswith("-o 'device:sim;cores:0,1,2'")
+    assert lines[8].endswith("-o 'device:sim;target:rknpu'")
 
 
 def test_a_plan_that_loses_says_so(tmp_path):

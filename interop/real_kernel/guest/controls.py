@@ -23,6 +23,10 @@ def record(shared: Path, event: str, core: int, detail: str = "") -> None:
 
 
 def count_by_core(shared: Path, event: str) -> Counter[int]:
-    """Count the tasks that have had this event, which is "start" or "hang"."""
+    return Counter(cores_of(shared, event))
+
+
+def cores_of(shared: Path, event: str) -> list[int]:
+    """List the core of each task that has had this event, which is "start" or "hang"."""
     lines = (shared / _EVENTS).read_text().splitlines() if (shared / _EVENTS).exists() else []
-    return Counter(int(line.split()[1]) for line in lines if line.startswith(event))
+    return [int(line.split()[1]) for line in lines if line.startswith(event)]

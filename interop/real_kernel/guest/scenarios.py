@@ -9,16 +9,19 @@ import signal
 import subprocess
 import sys
 import time
+from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager
 from dataclasses import replace
+from itertools import islice
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 from guest import DEMO_ARGUMENTS, controls
 
 SHARED, CHECKOUT = Path("/shared"), Path("/app/checkout")
-KILLS = 10
 
 
 def pydelegate(*arguments: str) -> tuple[Any, str]:
@@ -39,9 +42,9 @@ def hangs() -> int:
 
 
 class SmallModel:
-    """An interpreter that has all of the small model on the NPU."""
+    """An interpreter that has all of a small model on the NPU."""
 
-    def __init__(self, **options: object) -> None:
+    def __init__(self, name: str = "small", **options: object) -> None:
         import numpy as np
 
         import pydelegate
@@ -49,8 +52,9 @@ class SmallModel:
         from pydelegate.host.model import open_model
 
         delegate = pydelegate.load(device="npu", policy="all", **options)
-        self._interpreter = open_model(SHARED / "small.tflite", delegates=[delegate])
-        self._state, self._arrays = state_of(delegate), dict(np.load(SHARED / "small.npz"))
+        self._interpreter = open_model(SHARED / f"{name}.tflite", delegates=[delegate])
+        self._state, self._arrays = state_of(delegate), dict(np.load(SHARED / f"{name}.npz"))
+        (self.program,) = (partition.program for partition in self._state.plans[0].partitions)
 
     def invoke(self, case: int = 0) -> None:
         interpreter, seconds = self._interpreter, self._state.device_seconds
@@ -90,20 +94,61 @@ def three_interpreters() -> None:
     print(f"90 results were right; tasks by core: {dict(controls.count_by_core(SHARED, 'start'))}")
 
 
+def on_three_cores() -> SmallModel:
+    model = SmallModel("staged", cores="0,1,2")
+    assert model.program.files == 3 and len(model.program.submits) > 1, "the check has turned the sharing off"
+    return model
+
+
+def three_cores() -> None:
+    """Each stage's jobs must meet three cores, which the model of the kernel's scheduler only assumes."""
+    model = on_three_cores()
+    checked = _starts()
+    with _jobs_that_last():
+        for case in range(3):
+            model.invoke(case)
+    cores = iter(controls.cores_of(SHARED, "start")[checked:])
+    for jobs in model.program.submits * 3:
+        shares = sorted(len(job.tasks) for job in jobs)
+        tasks = Counter(islice(cores, sum(shares)))
+        assert sorted(tasks.values()) == shares, f"jobs of {shares} tasks ran as {tasks}"
+    _survive_a_hang(model)
+    print(f"{len(model.program.submits)} stages on three cores gave one core's bytes, also after a hang")
+
+
+def _jobs_that_last() -> AbstractContextManager[Any]:
+    """End no task between a submit and the next wait. Here a job takes so little time that it may miss the next one."""
+    from pydelegate.driver.system import LinuxFile
+    from pydelegate.npu.abi import Rocket
+
+    def ioctl(file: LinuxFile, request: int, argument: Any, real: Any = LinuxFile.ioctl) -> None:
+        if request == Rocket.SUBMIT:
+            (SHARED / controls.HOLD).touch()
+        else:
+            (SHARED / controls.HOLD).unlink(missing_ok=True)
+        real(file, request, argument)
+
+    return mock.patch.object(LinuxFile, "ioctl", ioctl)
+
+
 def hang() -> None:
     model = SmallModel()
     model.invoke()
+    _survive_a_hang(model)
+    print("the hang was an error, and the next invokes were right")
+
+
+def _survive_a_hang(model: SmallModel) -> None:
     (SHARED / controls.HANG_ONCE).touch()
     try:
         model.invoke(1)
     except RuntimeError as error:
-        assert "did not finish job 1 of 1" in str(error), error
+        assert f"did not finish job 1 of {len(model.program.jobs)}" in str(error), error
     else:
         raise AssertionError("the hang went unnoticed")
     for case in range(3):
         model.invoke(case)
     assert hangs() == 1
-    print("the hang was an error, and the next invokes were right")
 
 
 def dead_core() -> None:
@@ -143,28 +188,39 @@ def memory_limit() -> None:
         raise AssertionError("two programs of 60 MiB were loaded under a limit of 100 MiB")
 
 
-def kill() -> None:
-    """Each victim's process group is killed while one of its tasks is on a core. The host reads the kernel's log."""
-    SmallModel().invoke()
-    for number in (signal.SIGKILL, signal.SIGTERM) * (KILLS // 2):
+def kill_three_cores() -> None:
+    kill(on_three_cores, kills=4)
+
+
+def kill(load: Callable[[], SmallModel] = SmallModel, kills: int = 10) -> None:
+    """Each victim's process group is killed while each of its files has a task on a core. The host reads the log."""
+    model = load()
+    model.invoke()
+    files = model.program.files
+    del model
+    for number in (signal.SIGKILL, signal.SIGTERM) * (kills // 2):
         if not (victim := os.fork()):
             os.setsid()
-            _invoke_until_killed()
+            _invoke_until_killed(load)
         _wait_until((SHARED / controls.HOLD).exists)
-        _wait_until(lambda: controls.count_by_core(SHARED, "start").total() > int((SHARED / "started").read_text()))
+        _wait_until(lambda: _starts() >= int((SHARED / "started").read_text()) + files)
         os.killpg(victim, number)
         assert os.waitpid(victim, 0)[1] == number
         (SHARED / controls.HOLD).unlink()
     time.sleep(4)  # for the last file to be closed
-    SmallModel().invoke()
-    print(f"{KILLS} kills during a job")
+    load().invoke()
+    print(f"{kills} kills during a job")
 
 
-def _invoke_until_killed() -> None:
+def _starts() -> int:
+    return controls.count_by_core(SHARED, "start").total()
+
+
+def _invoke_until_killed(load: Callable[[], SmallModel]) -> None:
     try:
-        model = SmallModel()
+        model = load()
         time.sleep(0.1)  # for the last victim's job
-        (SHARED / "started").write_text(str(controls.count_by_core(SHARED, "start").total()))
+        (SHARED / "started").write_text(str(_starts()))
         (SHARED / controls.HOLD).touch()
         model.invoke()
     finally:

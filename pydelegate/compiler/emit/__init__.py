@@ -60,11 +60,12 @@ class Emitted:
 def emit(jobs: Sequence[Sequence[ScheduledTask]], memory: MemoryMap, target: Target) -> Emitted:
     """Write each job's tasks, with a task before them that uploads a table where needed, and one for the receipt."""
     constants, blame, emitted = Constants(memory), Blame(), []
-    token, idle_atoms = _atom(memory, Region.INPUT), dict[int, View]()
+    token, idle_atoms = _atom(memory, Region.INPUT), dict[tuple[int, int], View]()
     for job in jobs:
         written, loaded = [], None  # another process may have used the core since the last job
         slot = job[0].slot if job else Slot()
-        idle = idle_atoms[slot.core] = idle_atoms.get(slot.core) or _atom(memory, Region.SCRATCH)  # each core's own
+        owner = slot.core, slot.file
+        idle = idle_atoms[owner] = idle_atoms.get(owner) or _atom(memory, Region.SCRATCH)
         for task in job:
             with blame.on(task.nodes):
                 table = table_of(task.layer)

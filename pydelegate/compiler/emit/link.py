@@ -29,7 +29,10 @@ from pydelegate.program import Job, Program, Region, Task, TaskBody
 
 def link(emitted: Emitted, lowered: Lowered, memory: MemoryMap, target: Target) -> Program:
     linker = Linker(target.kernel)
-    linked = [Job(_add_job(job, linker), job.receipt_offset, job.slot.core, job.slot.shared_by) for job in emitted.jobs]
+    linked = [
+        Job(_add_job(job, linker), job.receipt_offset, job.slot.core, job.slot.shared_by, job.slot.file)
+        for job in emitted.jobs
+    ]
     commands, relocations = linker.finish()
     sizes = {region: max(size, ALIGNMENT) for region, size in memory.sizes.items()}
     sizes[Region.COMMANDS] = commands.nbytes

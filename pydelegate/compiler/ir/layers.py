@@ -185,6 +185,7 @@ class Slot(NamedTuple):
     stage: int = 0
     core: int = 0
     shared_by: str = ""  # as in a Job
+    file: int = 0  # likewise. Allocation sets it, and it stays when the cores are numbered afresh
 
 
 class ScheduledTask(NamedTuple):

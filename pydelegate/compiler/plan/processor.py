@@ -9,7 +9,7 @@ from collections.abc import Iterable, Mapping
 
 import numpy as np
 
-from pydelegate.compiler.host_cost import COPY_BYTES_PER_MS, copying_ms, handing_bytes
+from pydelegate.compiler.host_cost import COPY_BYTES_PER_MS, copying_ms, exchange_bytes, handing_bytes
 from pydelegate.compiler.target import Target
 from pydelegate.graph import Operation, Tensor
 from pydelegate.npu.alignment import round_up
@@ -142,7 +142,9 @@ def run_ms(target: Target) -> float:
 def host_ms(program: Program, target: Target) -> float:
     """Return all that one run costs beside the NPU's time."""
     tensors = sum(b.size * np.dtype(b.dtype).itemsize for b in program.inputs + program.outputs)
-    handing = handing_bytes(tensors, program.sizes[Region.INPUT] + program.sizes[Region.OUTPUT])
+    stored = program.sizes[Region.INPUT] + program.sizes[Region.OUTPUT]
+    # With several files the host packs into memory of its own, and the exchange has all the syncs.
+    handing = handing_bytes(tensors, stored, is_synced=not program.exchange) + exchange_bytes(program)
     return run_ms(target) + copying_ms(handing + (program.head.copied_bytes if program.head else 0), target)
 
 

@@ -18,7 +18,9 @@ other. No layer's arithmetic changes, so the results are the same on any number 
     candidates.py  the stages that are being tried, with each core's pieces and time
     search.py      chooses the stages
 
-This file writes the chosen stages out as layers.
+This file writes the chosen stages out as layers. They are not yet tiled or placed, and later passes finish the job:
+`allocate` keeps the cores' memory apart, `jobs` cuts long stages and numbers stages and cores afresh, and
+`emit/races.py` checks the result. On rocket, `emit/exchange.py` then lists what the host copies at each barrier.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
@@ -37,7 +39,8 @@ SEVERAL_CORES = Strategy(
     "several-cores",
     "Cores that start together each take a band of rows, some of the kernels, or a branch.",
     Proof.COMBINED,
-    "Published board results for element-wise tasks and a matrix product on three cores. All tasks are ordinary.",
+    "Published board results for element-wise tasks and a matrix product on three cores, and on rocket for three "
+    "files at once. All tasks are ordinary.",
     otherwise="One core",
 )
 STRATEGIES = (SEVERAL_CORES,)

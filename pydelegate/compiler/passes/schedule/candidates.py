@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from pydelegate.compiler import cost
 from pydelegate.compiler.ir.views import Storage
 from pydelegate.compiler.passes.schedule.boxes import NOWHERE, Boxes, Flags, Rectangle, cores_overlap, rectangles, sizes
-from pydelegate.compiler.passes.schedule.footprints import Pattern, footprint, writers
+from pydelegate.compiler.passes.schedule.footprints import IS_EMPTY, Pattern, footprint, writers
 from pydelegate.compiler.passes.schedule.grids import Grid
 from pydelegate.compiler.passes.schedule.sharings import shares, sharings
 from pydelegate.compiler.passes.schedule.storages import Usage, copy_of_share
@@ -44,6 +44,8 @@ class PricedLayer(NamedTuple):
     grid: Grid
     whole_ms: float  # on one core
     table: int | None  # the same number for equal lookup tables
+    last_reader: int  # the last layer that uses its result
+    crossing_ms: float  # what the host adds if that layer is in a later stage
 
 
 class _Writes(NamedTuple):
@@ -75,7 +77,7 @@ class Candidates:
         self._count, running = takes_part.shape[1], takes_part.sum(axis=0)
         self._left_out = np.where(takes_part, 0, np.inf)
         self._running = np.tile(running, cores)  # how many cores share the memory
-        self._barrier_ms = np.array([cost.stage_ms(target, count) for count in running])
+        self._barrier_ms = np.array([cost.shared_stage_ms(target, count) for count in running])
         self._upload_ms = cost.upload_ms(target)
         self._all, self._none = np.ones(self._count, bool), np.zeros(self._count, bool)
         self._nowhere = np.full((4, takes_part.size), NOWHERE)
@@ -112,8 +114,8 @@ class Candidates:
         for access in grid.inputs:
             if access.view.storage in self._usage:
                 self._touch(access.view.storage, index, Pattern.of(access, grid.axis), pieces)
-        has_piece = 1 - pieces[4]
-        boxes = pieces[:4] * has_piece
+        has_piece = 1 - pieces[IS_EMPTY]
+        boxes = pieces[:IS_EMPTY] * has_piece
         self._history[index] = (boxes.astype(np.int32), self._settle(index) if may_start else {})
         self._charge(layer, boxes, has_piece.reshape(self._core_ms.shape))
 
@@ -205,7 +207,9 @@ class Candidates:
         return writes._replace(is_private=writes.is_private | new)
 
     def _charge(self, layer: PricedLayer, pieces: Boxes, has_piece: Boxes) -> None:
-        """Add the time of each core's piece, and of uploading its table."""
+        """Add the time of each core's piece, of uploading its table, and of handing its result to a later stage."""
+        if layer.crossing_ms:
+            self._rest_ms += (self._stops <= layer.last_reader) * layer.crossing_ms
         if cost.is_mostly_overhead(layer.whole_ms, self._target):
             self._core_ms += has_piece * layer.whole_ms
         else:

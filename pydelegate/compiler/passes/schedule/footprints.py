@@ -14,6 +14,7 @@ from pydelegate.compiler.passes.schedule.grids import Access, IndexMap
 from pydelegate.npu.elements import ATOM_BYTES
 
 _CACHED = 1024
+IS_EMPTY = 4  # the row that follows a piece's four sides, in what `Writers.of` returns
 
 
 class Dimension(NamedTuple):
@@ -104,7 +105,7 @@ class Writers(NamedTuple):
         """Return a piece for each box: its four sides, then 1 if it is empty, then a 1 for the matrix's constants."""
         pieces = np.ones((6, wanted.shape[1]))
         np.maximum(np.ceil((wanted + self.shift) / self.unit), self.bounds, out=pieces[:4])
-        pieces[4] = is_empty(pieces[:4])
+        pieces[IS_EMPTY] = is_empty(pieces[:4])
         if self.undivided is not None:
             pieces[:4] = self.undivided
         return pieces

@@ -59,7 +59,7 @@ class Access(NamedTuple):
 class Grid(NamedTuple):
     layer: Layer
     groups: int  # 1 if the layer cannot be cut by channels
-    lines: int  # likewise
+    lines: int  # 1 if it cannot be cut by rows or columns
     axis: int  # whether its lines are ROWS or COLUMNS
     output: Access  # with the spare surfaces that a convolution may write
     inputs: tuple[Access, ...]  # the source first

@@ -20,9 +20,8 @@ from pydelegate.compiler.passes.schedule.candidates import Candidates, PricedLay
 from pydelegate.compiler.passes.schedule.grids import Grid
 from pydelegate.compiler.passes.schedule.storages import Usage
 from pydelegate.compiler.target import Target
+from pydelegate.program import Region
 
-# Tiling and allocation come later, so times here are a few percent off. A smaller gain might turn out a loss.
-_LEAST_GAIN = 0.05
 _TINY = 0.15  # of a barrier; shorter work gets no stage of its own to try, which halves the search for a transformer
 # Layers that are searched together: more than most networks have, and three of DeiT's blocks. Each takes some 5 kB.
 _WINDOW, _LONGEST_WINDOW = 288, 2048
@@ -39,10 +38,10 @@ class _Route(NamedTuple):
 
 def find_stages(grids: Sequence[Grid], usage: Mapping[Storage, Usage], cores: int, target: Target) -> list[Stage]:
     """Split the layers into stages for several cores. Returns no stages if one core is about as quick."""
-    layers, one_core = _priced(grids, target), _Route(cost.stage_ms(target, 1), len(grids))
+    layers, one_core = _priced(grids, usage, cores, target), _Route(cost.stage_ms(target, 1), len(grids))
     for layer in reversed(layers):
         one_core = _extended(one_core, layer, target)
-    if one_core.ms <= 2 * cost.stage_ms(target, 2):  # too short to repay a barrier
+    if one_core.ms <= 2 * cost.shared_stage_ms(target, 2):  # too short to repay a barrier
         return []
 
     stages: list[Stage] = []
@@ -56,17 +55,22 @@ def find_stages(grids: Sequence[Grid], usage: Mapping[Storage, Usage], cores: in
         # A window's first stage starts only where the window happens to, so its layers are left to the next window.
         stages[:0] = found[1:] if window.start and len(found) > 1 else found
         stop, size = stages[0].layers.start, _WINDOW
-    return _joined(stages) if sum(stage.ms for stage in stages) < one_core.ms * (1 - _LEAST_GAIN) else []
+    gains = sum(stage.ms for stage in stages) < one_core.ms * (1 - cost.LEAST_GAIN_FROM_CORES)
+    return _joined(stages) if gains else []
 
 
-def _priced(grids: Sequence[Grid], target: Target) -> list[PricedLayer]:
+def _priced(grids: Sequence[Grid], usage: Mapping[Storage, Usage], cores: int, target: Target) -> list[PricedLayer]:
     tables: dict[bytes, int] = {}
     priced = []
-    for grid in grids:
+    for index, grid in enumerate(grids):
         layer, table = grid.layer, table_of(grid.layer)
         is_dropped = isinstance(layer, Elementwise) and layer.merge is not None  # most likely, by allocation
         number = None if table is None else tables.setdefault(table.tobytes(), len(tables))
-        priced.append(PricedLayer(grid, 0 if is_dropped else float(cost.layer_ms(layer, target)), number))
+        whole_ms, result = 0 if is_dropped else float(cost.layer_ms(layer, target)), usage[grid.result]
+        # The host fetches an output however the stages fall.
+        may_cross = index == result.last_write and grid.result.region is Region.SCRATCH
+        crossing_ms = cost.crossing_stages_ms(grid.result.size, target, cores) if may_cross else 0
+        priced.append(PricedLayer(grid, whole_ms, number, result.last_use, crossing_ms))
     return priced
 
 
@@ -78,7 +82,8 @@ def _search(layers: Sequence[PricedLayer], window: range, candidates: Candidates
     for index in reversed(window):
         if following := routes.get(index + 1):  # a stage may end after this layer
             candidates.open(index + 1, following.ms)
-            on_one_core = min(on_one_core, _Route(following.ms + cost.stage_ms(target, 1), index + 1), key=by_time)
+            new_stage = _Route(following.ms + cost.shared_stage_ms(target, 1), index + 1)
+            on_one_core = min(on_one_core, new_stage, key=by_time)
         candidates.prepend(index, layers[index], index in starts)
         on_one_core = _extended(on_one_core, layers[index], target)
         if index in starts:
@@ -108,9 +113,12 @@ def _possible_starts(layers: Sequence[PricedLayer], window: range, target: Targe
 
 def _extended(route: _Route, layer: PricedLayer, target: Target) -> _Route:
     """Extend a route whose first stage runs on one core backwards, by one more layer on that core."""
+    ms = route.ms + layer.whole_ms
+    if route.stop <= layer.last_reader:
+        ms += layer.crossing_ms
     if layer.table in (None, route.table):
-        return route._replace(ms=route.ms + layer.whole_ms)
-    return route._replace(ms=route.ms + layer.whole_ms + cost.upload_ms(target), table=layer.table)
+        return route._replace(ms=ms)
+    return route._replace(ms=ms + cost.upload_ms(target), table=layer.table)
 
 
 def _joined(stages: Sequence[Stage]) -> list[Stage]:

@@ -16,7 +16,7 @@ class Usage(NamedTuple):
     pitch: int  # pixels in each surface
     unit: tuple[int, int]  # the surfaces and pixels that its largest writer makes together; shares are cut at multiples
     size: tuple[int, int]  # past the last surface and pixel that any layer writes
-    first_write: int  # each the index of a layer
+    first_write: int  # each the index of a layer; -1 and the number of layers stand for the host
     last_write: int
     first_use: int
     last_use: int
