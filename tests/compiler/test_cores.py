@@ -187,7 +187,7 @@ def test_a_node_that_fails_only_in_emission_stays_on_the_cpu_on_any_number_of_co
 
     net = Net(0, "int8")
     model = net.build(net.conv(net.conv(net.input((1, 60, 60, 64)), 64), 16, (5, 5)))
-    monkeypatch.setattr(emit, "emit_convolution", overflowing)
+    monkeypatch.setitem(emit._EMITTERS, "rk3588", emit._EMITTERS["rk3588"]._replace(convolution=overflowing))
     *_, three = assert_same_bytes(model, ["0,1,2"], runs=1, policy="fast")
     assert (list(three.refusals), programs(three)[0].job_cores) == ([1], (0, 1, 2))
 
