@@ -157,7 +157,7 @@ FIELDS += [
     Difference(
         "rk3576/first_*",
         "packed* fold_columns argb_in group_line_off cvt_* data_sign weight_* *_entries dma_* *_stride fetched_atoms "
-        "width_?_m1 datain_* row_width pad_*",
+        "width_?_m1 datain_*",
         "An image is an ordinary tensor, or comes in blocks of 2x2 pixels.",
     ),
     Difference(

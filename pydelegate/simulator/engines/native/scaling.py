@@ -32,13 +32,29 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from pydelegate.npu.description import AffineOp, Combine, Convolution, Cube, DpuTask, ElementwiseOp, PerChannel
-from pydelegate.npu.elements import INT8
+from pydelegate.npu.description import (
+    TABLE_LIMIT,
+    AffineOp,
+    Combine,
+    Convolution,
+    Cube,
+    DpuTask,
+    ElementwiseOp,
+    PerChannel,
+    Table,
+)
+from pydelegate.npu.elements import INT8, INT32
 from pydelegate.simulator.constants import read_operand
 from pydelegate.simulator.engines.native._kernels import lib
 from pydelegate.simulator.engines.native.fields import StructFields, aligned
 from pydelegate.simulator.engines.native.stepwise import INT32_MAX, INT32_MIN, clamps
-from pydelegate.simulator.engines.native.tables import INTERVAL_PEAK, TABLE_LEAD, live_intervals, wide_table
+from pydelegate.simulator.engines.native.tables import (
+    INTERVAL_PEAK,
+    TABLE_LEAD,
+    live_intervals,
+    looked_up_values,
+    wide_table,
+)
 from pydelegate.simulator.engines.reference.numbers import round_shift
 from pydelegate.simulator.memory import Memory
 
@@ -47,6 +63,7 @@ ROUNDER_SPAN = 2**22  # the rounder plus or minus this has no fraction bits
 FLOAT_INTEGERS = 2**24  # float32 holds every integer up to here
 # Where BS only adds, BN's addend can join it: a sum that saturated between the two is far past FLOAT_INTEGERS anyway.
 _HARMLESS_ADDEND = 2**30
+_MOST_ENTRIES = 1 << 16  # of a table before an operand
 
 _NO_STAGE = AffineOp(None, None, 0, 0, prelu=False, relu=False, limit=None)
 
@@ -103,7 +120,9 @@ def _find_scaling(memory: Memory, task: DpuTask, sum_bound: NDArray[np.int64], i
     line = _Line((1 if bn.multiplier is None else bn.multiplier) / 2**bn.shift, (bn.addend or 0) / 2**bn.shift)
     _require(line.slope)
     peak = ((sum_bound + abs(addends)) * abs(scales)).max() + 1
-    if task.table:
+    if task.table and task.elementwise and isinstance(task.elementwise.operand, Cube):
+        fields, live = _ending_in_table_and_operand(task, task.table, task.elementwise, line)
+    elif task.table:
         fields, live = _ending_in_table(task, bs, bn, line, interpolates)
     elif task.elementwise:
         fields, live = _ending_in_operand(task, task.elementwise, bs, bn, line, peak)
@@ -160,7 +179,6 @@ def _ending_in_table(
     """Describe an ending in a table. Returns its fields, and the size of y past which the output no longer changes."""
     # A whole intercept joins the rounder, so that the sum is still rounded once.
     _require(not line.intercept % 1 and abs(line.intercept) < ROUNDER_SPAN // 2)
-    _require(not (task.elementwise and isinstance(task.elementwise.operand, Cube)))
     from_index = replace(task, bs=None, bn=replace(_NO_STAGE, relu=bn.relu, limit=bn.limit))
     table = wide_table(from_index)
     if table is None:
@@ -199,6 +217,20 @@ def _ending_in_operand(
     scaling |= {"bn_multiplier": line.slope, "bn_addend": line.intercept, **_float_clamps(low, high)}
     scaling |= {"operand_offset": step.offset, "operand_scale": scale, "operand_rounder": rounder}
     return {"finish": lib.SCALE_AND_COMBINE, "scaling": scaling}, (live + abs(line.intercept)) / abs(line.slope)
+
+
+def _ending_in_table_and_operand(
+    task: DpuTask, table: Table, step: ElementwiseOp, line: _Line
+) -> tuple[StructFields, float]:
+    """Describe an ending in a table and then an operand. BN and the table become one table, which y indexes."""
+    _require(line.slope > 0 and not (table.span or table.slope_below[0] or table.slope_above[0]))
+    first, last = (math.floor((end - line.intercept) / line.slope) for end in (-TABLE_LIMIT, TABLE_LIMIT))
+    scaled, live = range(first, last + 2), max(-first, last) + 2
+    _require(len(scaled) <= _MOST_ENTRIES and live * INT32.bytes < ROUNDER_SPAN)
+    fields, _ = _ending_in_operand(task, step, _NO_STAGE, _NO_STAGE, _Line(1, 0), INTERVAL_PEAK)
+    offsets = {"bn_multiplier": INT32.bytes, "bn_addend": -first * INT32.bytes}
+    fields["scaling"] |= offsets | _float_clamps(0, (len(scaled) - 1) * INT32.bytes)
+    return fields | {"table": looked_up_values(task, scaled)}, live
 
 
 def _output(task: DpuTask, peak: float, bounds: list[int]) -> tuple[StructFields, float]:

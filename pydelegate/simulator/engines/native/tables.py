@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from pydelegate.npu.access import arrays_read, cubes_read
 from pydelegate.npu.alignment import round_up
 from pydelegate.npu.description import TABLE_LIMIT, TABLE_STEP_BITS, Cube, DpuTask, Fetch, Table
-from pydelegate.npu.elements import ATOM_BYTES
+from pydelegate.npu.elements import ATOM_BYTES, INT32
 from pydelegate.simulator.engines.native._kernels import lib
 from pydelegate.simulator.engines.native.fields import aligned
 from pydelegate.simulator.engines.native.stepwise import INT32_MAX, INT32_MIN
@@ -60,6 +60,15 @@ def _wide_table(task: DpuTask) -> tuple[int, NDArray[np.int8]] | None:
             return None
         ends.append(int(settled[0]))
     return ends[0], _evaluate(task, np.arange(ends[0] - TABLE_LEAD, ends[1] + ATOM_BYTES - TABLE_LEAD))
+
+
+def looked_up_values(task: DpuTask, scaled: range) -> NDArray[np.int32]:
+    """Tabulate what comes out of a task's table, for each of these results of BS's product."""
+    bs = task.bs and replace(task.bs, addend=None, multiplier=None, shift=0, negative_shift=0)
+    unconverted = replace(task, types=replace(task.types, output=INT32), out_scale=1, out_shift=0, out_offset=0)
+    up_to_table = replace(unconverted, bs=bs, elementwise=None, relu=False)
+    inputs = np.arange(scaled.start, scaled.start + round_up(len(scaled), ATOM_BYTES))
+    return aligned(_evaluate(_arithmetic(up_to_table), inputs), np.int32)
 
 
 class Intervals(NamedTuple):

@@ -88,6 +88,8 @@ INLINE void combine_and_store(const Operation *op, const Tile *tile, int surface
             Ints bytes = widen(operands + scratch->operand.offsets[pixel + index / PARTS] + part * LANES);
             Floats operand = fused(to_floats(bytes + offset), scale, rounder) - rounder;
             Floats value = clamp_floats(fused(scale_channels(&c, sums[index], part), multiplier, addend), low, high);
+            if (op->table) /* the value so far is the offset of a 32-bit entry */
+                value = to_floats(gather(op->table, (Ints)(value + splat_float(ROUNDER)) - splat(ROUNDER_BITS)));
             values[index] = scale_output(&c, combine_floats(combine, value, operand));
         }
         Quad quad;
