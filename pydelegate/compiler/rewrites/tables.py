@@ -66,6 +66,7 @@ TABLE_THEN_ADD = Strategy(
 STRATEGIES = (FUSED_TABLE, SHARED_TABLE, TABLE_THEN_ADD)
 
 _BY_TIME = attrgetter("ms")
+_LOSES_A_TIE_MS = 1e-6  # for a choice that rounds the convolution less exactly
 
 
 class _Site(NamedTuple):
@@ -187,7 +188,7 @@ def _choices_at(site: _Site, tables: list[SharedTable], target: Target) -> Itera
         if fused and fused.can_share(table):
             yield _Option(True, replace(fused, shared=table)), 0
         elif clamped and clamped.can_share(table):
-            yield _Option(True, replace(clamped, shared=table)), 0
+            yield _Option(True, replace(clamped, shared=table)), _LOSES_A_TIE_MS
         elif apart and apart.can_share(table):
             yield _Option(False, replace(apart, shared=table)), apart_ms
 
