@@ -4,7 +4,7 @@ import json
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import ExitStack, closing
 
 import pytest
 
@@ -15,9 +15,12 @@ from pydelegate.compiler.catalogue import STRATEGIES
 from pydelegate.compiler.evidence import evidence_on
 from pydelegate.compiler.refusals import HALF_PRECISION_IS_SAFE
 from pydelegate.driver import leases
+from pydelegate.driver.base import Dispatch
 from pydelegate.driver.device import Device
+from pydelegate.driver.probe import Probe
 from pydelegate.errors import PydelegateError
-from pydelegate.npu.chip import RK3576
+from pydelegate.npu.chip import RK3576, RK3588
+from pydelegate.npu.commands import KernelDriver
 from pydelegate.npu.timing import stock_timing
 from pydelegate.options import resolve_options
 from synthetic.nets import Net
@@ -102,3 +105,14 @@ def test_the_demo_names_its_photo_under_emulate_in_two_processes_at_once(target,
     for name in ("first", "second"):
         report = json.loads((tmp_path / f"{name}.json").read_text())
         assert report["images"][0]["top"][0]["label"] == "military uniform" and "1 partition" in report["ran_on"]
+
+
+def test_the_virtual_board_drops_a_job_that_would_run_beside_another():
+    board, program = WatchedBoard(KernelDriver.ROCKET, chip=RK3576), program_for(KernelDriver.ROCKET, chip=RK3576)
+    with ExitStack() as held:
+        for _ in range(2):
+            device = held.enter_context(closing(Device(board)))
+            device.driver.chip = RK3588  # so that it takes no turns
+            probe = held.enter_context(closing(Probe(device, program, Dispatch())))
+            probe.prepare(program.jobs, Dispatch()).submit()
+        assert any("hazard 102" in line for line in board.log)
