@@ -65,7 +65,7 @@ def test_a_dump_that_fills_its_disk(tmp_path):
 @running_commands
 @pytest.mark.parametrize("target", ["rocket", "rknpu"])
 def test_a_device_that_fails_while_running_exits_3(words, target, tmp_path, capfd, monkeypatch):
-    monkeypatch.setattr(devices, "Environment", lambda choice: Environment(choice, Faults(hangs=99)))
+    monkeypatch.setattr(devices, "Environment", lambda choice, chip: Environment(choice, Faults(hangs=99)))
     ran = command(capfd, *words, classifier(tmp_path / "model.tflite"), *FLAGS, "-o", f"target:{target}")
     assert (ran.status, ran.out) == (3, "")
     assert "NPU" in ran.err.splitlines()[-1] and "Node number" not in ran.err

@@ -67,7 +67,7 @@ def opened(monkeypatch):
     """The simulator's environment for each device that is opened."""
     environments = []
     monkeypatch.setattr(
-        devices, "Environment", lambda choice: environments.append(Environment(choice)) or environments[-1]
+        devices, "Environment", lambda choice, chip: environments.append(Environment(choice)) or environments[-1]
     )
     return environments
 
@@ -212,7 +212,7 @@ def test_a_job_that_never_finishes_fails_the_invoke_and_the_next_one_works(opene
 
 
 def test_a_program_that_the_npu_has_no_room_for_runs_on_the_cpu(monkeypatch, capsys):
-    monkeypatch.setattr(devices, "Environment", lambda choice: Environment(choice, Faults(allocations_left=2)))
+    monkeypatch.setattr(devices, "Environment", lambda choice, chip: Environment(choice, Faults(allocations_left=2)))
     delegate = simulator()
     assert_close(
         resize_and_invoke(interpreter_for(tiny_model(), delegate), random_values()), on_cpu(0, random_values()), steps=0

@@ -44,7 +44,7 @@ def test_each_buffer_has_a_page_of_its_own_after_it(target):
 def test_every_page_of_a_fresh_rknpu_buffer_is_written():
     """The model loses results in the others, and this output has many."""
     board = WatchedBoard(KernelDriver.RKNPU)
-    check_a_run(Device(board), program_for(KernelDriver.RKNPU, "nearest resize by 4"))
+    check_a_run(Device(board), program_for(KernelDriver.RKNPU, "nearest resize by 3"))
     assert board.log == []
 
 

@@ -111,7 +111,9 @@ def test_state_is_reset_between_inputs():
 def test_every_corpus_model_is_within_its_bounds(path):
     result = compare(path, options=OPTIONS, samples=1)
     assert [layer for layer in result.layers if layer.beyond_bound] == []
-    assert all(layer.isolated for layer in result.layers if layer.delegated)
+    # The nodes inside a chain that is one operation have no bound of their own.
+    assert all(layer.isolated for layer in result.layers if layer.delegated and layer.op != "DEQUANTIZE")
+    assert all(layer.isolated for layer in result.layers if layer.bound is not None)
     assert all(output.error for output in result.outputs)
 
 

@@ -73,8 +73,9 @@ def _magnified(operations: list[Operation]) -> Iterator[tuple[int, str]]:
     unbounded: set[Tensor] = set()
     later_gains: dict[Tensor, float] = defaultdict(float)  # of the constant factors that follow, multiplied together
     for op in reversed(operations):
-        gain = max(later_gains[op.output], 1.0)
+        gain = 1.0
         if op.op in ("MUL", "DIV") and (factor := _constant_factor(op)):
+            gain = max(later_gains[op.output], 1.0)
             for tensor in _computed_floats(op):
                 later_gains[tensor] = max(later_gains[tensor], gain * _gain(op, factor))
         needs = [floors[tensor] for tensor in op.outputs if tensor in floors]

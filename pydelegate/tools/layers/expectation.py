@@ -12,7 +12,17 @@ import numpy as np
 
 from pydelegate.graph import Operation, Tensor
 from pydelegate.tensor_error import HALF_STEP
-from pydelegate.tools.layers.arithmetic import BLENDS, FUNCTIONS, PRODUCTS, Array, activated, parts, real, stored
+from pydelegate.tools.layers.arithmetic import (
+    BLENDS,
+    FUNCTIONS,
+    POINTWISE,
+    PRODUCTS,
+    Array,
+    activated,
+    parts,
+    real,
+    stored,
+)
 
 TensorReader = Callable[[Tensor], Array]  # gives the reference's values
 
@@ -77,8 +87,10 @@ class _Chain:
     def value(self, tensor: Tensor) -> Array:
         if tensor not in self._values:
             op = self._producers.get(tensor)
-            if op and op.op in FUNCTIONS:
-                self._values[tensor] = activated(op, FUNCTIONS[op.op](op, self._operands(op)))
+            # A function that is fused with a layer gets that layer's exact result, and not TFLite's.
+            is_fused = op is not None and op.inputs[0] in self._producers
+            if op and (formula := FUNCTIONS.get(op.op) or (POINTWISE.get(op.op) if is_fused else None)):
+                self._values[tensor] = activated(op, formula(op, self._operands(op)))
             else:
                 self._values[tensor] = self.given(tensor)
         return self._values[tensor]
