@@ -99,7 +99,9 @@ def test_a_model_whose_activations_overflow_gives_the_cpus_result_and_says_so(ta
 
 
 @needs_shared
-@pytest.mark.parametrize("name", ["face_landmark", "minilm_2_layers_hybrid", "minilm_2_layers_int8", "yamnet_int8"])
+@pytest.mark.parametrize(
+    "name", ["face_landmark", "minilm_2_layers_hybrid", "minilm_2_layers_int8", "yamnet_int8", "yolov8n_320_nchw_int8"]
+)
 def test_compare_passes(name):
     """TFLite's reference kernels need minutes for all the models, so `python -m benchmarks.recent` has the others."""
     result = compare(recent(name), options=OPTIONS | {"fp16": "1", "target": "rknpu"}, samples=1)

@@ -23,7 +23,7 @@ from pydelegate.tensor_error import HALF_STEP, TensorError, error_in_steps
 from pydelegate.tools.layers.arithmetic import Array
 from pydelegate.tools.layers.attention import expect_attention
 from pydelegate.tools.layers.expectation import expect
-from pydelegate.tools.layers.fused_tables import nearest_allowed
+from pydelegate.tools.layers.fused_tables import effect_of_one_step, nearest_allowed
 
 Source = Callable[[int], Array]  # gives a tensor's values, by its index
 
@@ -149,8 +149,14 @@ class PartitionCheck:
         # Handing an int16 over rounds it, which it is not inside the partition. So a step is no less than that does.
         is_rounded = any(binding.dtype == "int16" for binding in run.program.inputs)
         dithered = run(lambda index: _dithered(inputs(index))) if is_rounded else {}
+        # To share a table, a layer in its place may round its sums a little otherwise than it does alone.
+        slack = effect_of_one_step(layer.operations)
         for index, values in alone.items():
             steps = None
+            if slack:
+                values = np.clip(
+                    own[index].reshape(values.shape), values.astype(int) - slack, values.astype(int) + slack
+                )
             if dithered:
                 reals = values.astype(np.float32)
                 steps = np.maximum(np.abs(reals).max() * HALF_STEP, np.abs(dithered[index] - reals).max() / 2)
