@@ -44,7 +44,7 @@ def effect_of_one_step(operations: Sequence[Operation]) -> int:
     if (fused := _fused_function(operations)) is None:
         return 0
     gain = fused.result.scales[0] / fused.addition.output.scales[0] if fused.addition else 1
-    return math.ceil(np.abs(np.diff(fused.table.astype(int))).max() * gain)
+    return math.ceil(float(np.abs(np.diff(fused.table.astype(int))).max() * gain))
 
 
 def _fused_function(operations: Sequence[Operation]) -> _FusedFunction | None:
