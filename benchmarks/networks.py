@@ -75,5 +75,5 @@ def cut_chain(partitions: int) -> bytes:
     x = net.input((1, 8, 8, 16))
     for _ in range(partitions):
         x = net.conv(x, kernels=16, spread=4)
-        x = net.model.op("L2_NORMALIZATION", [x], net.tensor(x.shape, 1 / 128, 0))
+        x = net.model.op("LOG_SOFTMAX", [x], net.tensor(x.shape, 1 / 16, 127))
     return net.build(x)

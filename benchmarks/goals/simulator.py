@@ -41,5 +41,5 @@ def measure(setup: Setup) -> Iterator[Row | Unmeasured]:
     yield Row(f"{name}: simulated, 2 threads", two.invoke, "1 thread", one.invoke, "ms", _NO_LOSS, goal=1 / 1.6)
     yield Row(f"{name}: in the engine, 2 threads", two.device, "1 thread", one.device, "ms", _NO_LOSS, goal=1 / 1.6)
     yield _against_two_interpreters(models.mobiledet, setup.rounds)
-    extra = peak_megabytes(model.paths.mobiledet, "--simulate") - peak_megabytes(model.paths.mobiledet)
+    extra = peak_megabytes(models.mobiledet.path, "--simulate") - peak_megabytes(models.mobiledet.path)
     yield Row(f"{name}: peak memory above the CPU's", extra, "allowed", 60, "MB", 1)
