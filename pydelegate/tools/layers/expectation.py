@@ -60,11 +60,6 @@ def expect(operations: Sequence[Operation], result: Tensor, read: TensorReader, 
     return Expectation(values, steps if result.dtype == "float32" else np.maximum(steps / result.scales[0], 1))
 
 
-def exact_result(operations: Sequence[Operation], result: Tensor, read: TensorReader) -> Array:
-    with np.errstate(all="ignore"):
-        return stored(result, _Chain(operations, _as_reals(operations, read, np.float64)).value(result))
-
-
 def _as_reals(operations: Sequence[Operation], read: TensorReader, dtype: type) -> TensorReader:
     """Return a reader of real values. TFLite counts an integer bias in units of the sums, whatever its own scale."""
     biases = {}
