@@ -107,12 +107,23 @@ def test_layers_of_many_weights_are_shared_by_kernels():
     assert programs(three)[0].constants.size == programs(one)[0].constants.size
 
 
-def test_each_core_takes_a_branch():
+def branches(inputs):
+    """Three branches of two layers, which read so many inputs between them."""
     net = Net(0, "int8")
-    x = net.input((1, 1, 1, 768))
-    model = net.build(*(net.conv(net.conv(x, 768, (1, 1)), 768, (1, 1)) for _ in range(3)))
-    (submit,) = nodes_by_core(assert_same_bytes(model, ["0,1,2"])[1])
+    sources = [net.input((1, 1, 1, 768)) for _ in range(inputs)]
+    firsts = (net.conv(sources[branch % inputs], 768, (1, 1)) for branch in range(3))
+    return net.build(*(net.conv(first, 768, (1, 1)) for first in firsts))
+
+
+def test_each_core_takes_a_branch():
+    (submit,) = nodes_by_core(assert_same_bytes(branches(inputs=3), ["0,1,2"])[1])
     assert sorted(submit) == [[0, 1], [2, 3], [4, 5]]
+
+
+def test_branches_whose_first_layers_merge_are_shared_as_well():
+    merged, apart = (assert_same_bytes(branches(inputs), ["0,1,2"])[1] for inputs in (1, 3))
+    assert [len(submit) for submit in nodes_by_core(merged)] == [3]
+    assert estimated_ms(merged) <= estimated_ms(apart)
 
 
 @pytest.mark.parametrize("kind", ["batch", "heads"])
