@@ -145,16 +145,20 @@ def test_memory_and_descriptors_stay_flat():
         for step, count in ((cycle, 1000), (interpreter.invoke, 10000), (on_a_new_thread, 1000), (resize, 200)):
             for _ in range(100):
                 step()
-            before = usage()
-            for _ in range(count):
-                step()
-            time.sleep(0.01)  # a joined thread takes a moment to leave the kernel's list
-            print(*usage() - before)
+            readings = [usage()]
+            for _ in range(5):
+                for _ in range(count // 5):
+                    step()
+                time.sleep(0.01)  # a joined thread takes a moment to leave the kernel's list
+                readings.append(usage())
+            # A leak grows in every fifth. Python's own tables grow once, by up to a megabyte, whatever the count.
+            resident, *counts = np.diff(readings, axis=0).T
+            print(5 * int(np.median(resident)), *np.sum(counts, axis=1))
     """)
     growth = np.array([line.split() for line in output.splitlines()], int)
     resident, objects, descriptors, threads = growth.max(axis=0)
-    # The heap settles by some 600 kB whatever the count. One object lost in each cycle would be 1,000.
-    assert len(growth) == 4 and resident < 1_500_000 and objects < 100 and max(descriptors, threads) <= 0, output
+    # One object lost in each cycle would be 1,000.
+    assert len(growth) == 4 and resident < 750_000 and objects < 100 and max(descriptors, threads) <= 0, output
 
 
 def test_a_forked_child_works_and_leaves_its_parent_working():
