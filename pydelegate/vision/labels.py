@@ -35,6 +35,8 @@ def label_of(labels: Sequence[str] | None, index: int) -> str:
 
 
 def _parse(text: str, classes: int | None) -> list[str]:
+    if _JSON_OR_YAML.search(text):
+        text = re.sub(r"(?m)^//.*", "", text).expandtabs(2)  # editors allow both, and the parsers neither
     if (value := parse_literal(text)) or _JSON_OR_YAML.search(text):
         return _fit_numbered(_from_value(value or parse_yaml(text)), classes)
     tables = [list(rows.values()) for rows in splittings(text, spaced=r"(\d+)(?: *[:=] *|[.)]? +)(.+)")]
@@ -99,7 +101,9 @@ def _from_table(table: list[list[str]], may_be_plain: bool) -> dict[int, str] | 
 def _fit_numbered(numbered: dict[int, str], classes: int | None) -> list[str]:
     first, last = min(numbered), max(numbered)
     names = [numbered.get(index, "") for index in range(first, min(last + 1, MAX_BYTES))]
-    if any(names) and first <= (1 if classes else 0) and (fitted := _fit(names, classes)):
+    if not any(names):
+        raise InputError("has numbers, but no names")
+    if first <= (1 if classes else 0) and (fitted := _fit(names, classes)):
         return fitted
     known = f"has {classes} classes" if classes else "does not tell its classes"
     raise InputError(f"numbers its names from {first} to {last}, but the model {known}; number them from 0, as it does")

@@ -13,6 +13,7 @@ from pydelegate.vision.photos import some_names
 from pydelegate.vision.tables import TableColumn, columns_of, splittings, text_of, whole_number
 
 _CLASS_HEADING = re.compile(r"label|class|categor|target|truth|^y$|^gt$", re.IGNORECASE)
+_COUNTING_HEADING = re.compile(r"(?:label|class)[\s_-]*(\d{1,9})", re.IGNORECASE)  # as "label_1001"
 
 
 class Truth(NamedTuple):
@@ -36,9 +37,8 @@ def read_truth(path: Path, photos: list[Path], names: ClassNames) -> Truth:
         for ending in {*_endings(str(photo.absolute())), *_endings(str(photo.absolute().with_suffix("")))}:
             index.setdefault(ending, []).append(photo)
 
-    def weight(
-        column: Iterable[str],
-    ) -> int:  # a suffix counts, since a row's own number could pass for a name without one
+    def weight(column: Iterable[str]) -> int:
+        """Count the photos named. A suffix adds to that, since a row's own number could pass for a name without one."""
         return sum(1 + ("." in cell) for cell in column if _endings(cell)[0] in index)
 
     with text_of(path, "truth") as text:
@@ -107,7 +107,7 @@ def _endings(path: str) -> list[str]:
 
 def _class_column(columns: list[TableColumn], first: int, names: ClassNames) -> tuple[str, TableColumn]:
     """Return the heading and the cells of the column that holds the classes. The cells start at row `first`."""
-    headed = [(next(filter(None, reversed(column[:first])), ""), column[first:]) for column in columns]
+    headed = [(_heading(column[:first]), column[first:]) for column in columns]
 
     def rank(heading: str, cells: TableColumn) -> tuple[bool, ...]:
         has_numbers = 2 * sum(whole_number(cell) is not None for cell in cells) >= len(cells)
@@ -120,6 +120,11 @@ def _class_column(columns: list[TableColumn], first: int, names: ClassNames) -> 
     if len(best) > 1:
         raise InputError(f"has {len(best)} columns that may hold the classes; give only one the heading 'label'")
     return best[0]
+
+
+def _heading(cells: TableColumn) -> str:
+    """Return the lowest of the cells above a column's values, unless a higher one counts the classes."""
+    return max(filter(None, reversed(cells)), key=lambda cell: bool(_COUNTING_HEADING.fullmatch(cell)), default="")
 
 
 def _pair(numbers: dict[_Entry, int], index: dict[str, list[Path]]) -> dict[Path, _Entry]:

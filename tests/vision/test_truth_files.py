@@ -31,6 +31,7 @@ def read(tmp_path):
         ",file,y\n0,1.jpg,7\n1,café 2.jpg,0\n2,c.png,1000\n",
         "id,file,width,class_id,class_name\n1,1.jpg,640,7,cock\n2,café 2.jpg,640,0,none\n3,c.png,320,1000,paper\n",
         "file,label_1000,label_1001\n1.jpg,6,7\ncafé 2.jpg,0,0\nc.png,999,1000\n",
+        "file,label_1000,label_1001\n,(from 0),(from 0)\n1.jpg,6,7\ncafé 2.jpg,0,0\nc.png,999,1000\n",
         "C:\\val\\1.JPG,7\n./val/cafe\u0301\u00a02.jpg,0\n/data/c.png,1000\n",
         "image,label\n1,7\ncafé 2,0\nc,1000\n",
         "```csv\n# checked\n1.jpg , 7\n\ncafé 2.jpg , 0\nc.png , 1000\n1.jpg , 7\n```\n",
