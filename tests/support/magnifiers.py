@@ -50,7 +50,49 @@ def log_plus(net, x, epsilon):
     return net.unary("LOG", net.binary("ADD", x, net.scalar(epsilon)))
 
 
+def cosine(net, x, divide):
+    """The cosine between x and |x|, where `divide` gets their dot product and their two sums of squares."""
+    other = net.unary("ABS", x)
+    dot = net.reduce("SUM", net.binary("MUL", x, other), (len(x.shape) - 1,))
+    return divide(net, dot, net.binary("MUL", squares_summed(net, x), squares_summed(net, other)))
+
+
+def by_root(net, x, squares):
+    return quotient(net, x, net.unary("SQRT", squares))
+
+
+def by_inverse_root(net, x, squares):
+    return net.binary("MUL", net.unary("RSQRT", squares), x)
+
+
+def by_reciprocal(net, x, squares):
+    reciprocal = net.model.op("DIV", [net.scalar(1), net.unary("SQRT", squares)], net.tensor(squares.shape))
+    return net.binary("MUL", x, net.transpose(reciprocal, (0, 1, 2, 3)))
+
+
+def by_power(net, x, squares):
+    return net.binary("MUL", x, net.model.op("POW", [squares, net.scalar(-0.5)], net.tensor(squares.shape)))
+
+
+def linear_attention(net, x):
+    """Weighs x by products of tiny queries, each of which is made twice, as an exporter may leave it."""
+    queries = net.unary("RELU", scaled(net, x, 1e-4))
+    weights, same_weights = (net.matmul(queries, queries, adj_y=True) for _ in range(2))
+    total = net.binary("ADD", net.reduce("SUM", same_weights, (3,)), net.scalar(1e-15))
+    return quotient(net, net.matmul(weights, x), total)
+
+
 MAGNIFIERS = {
+    "linear attention": linear_attention,
+    "cosine by a root": lambda net, x: cosine(net, scaled(net, x, 1e-4), by_root),
+    "cosine by an inverse root": lambda net, x: cosine(net, scaled(net, x, 1e-4), by_inverse_root),
+    "cosine by a reciprocal": lambda net, x: cosine(net, scaled(net, x, 1e-4), by_reciprocal),
+    "cosine by a power": lambda net, x: cosine(net, scaled(net, x, 1e-4), by_power),
+    "square over a small value": lambda net, x: quotient(
+        net,
+        net.unary("SQUARE", small := scaled(net, x, 1e-4)),
+        net.binary("ADD", net.unary("ABS", small), net.scalar(1e-5)),
+    ),
     "log of a softmax": lambda net, x: net.unary("LOG", net.softmax(x, 4.0)),
     "log of a sigmoid": lambda net, x: net.unary("LOG", net.unary("LOGISTIC", scaled(net, x, 8))),
     "log of a moved exponential": lambda net, x: net.unary(

@@ -1,7 +1,7 @@
 """Finds the float nodes that half precision would spoil, because a later node magnifies what it loses.
 
 Half precision is coarse near zero, and has nothing below 3e-8. That is harmless beside values near 1, but a logarithm,
-a root or a division slots it into a large error. So each tensor gets a *floor*: the smallest magnitude that
+a root or a division turns it into a large error. So each tensor gets a *floor*: the smallest magnitude that
 must still be right to a small share of itself. A magnifier sets the floor of its operand to zero, an added epsilon
 raises it, and it passes backwards from node to node. A node whose floor is too low stays on the CPU.
 """
@@ -21,7 +21,8 @@ from pydelegate.graph import Graph, Operation, Tensor
 
 NOT_MAGNIFIED = Rule(
     "A float stays on the CPU where a later node would magnify what half precision loses of it: before a logarithm, "
-    "a root or a division with an epsilon below 6e-6, before a huge factor, and in a difference of moments.",
+    "a root or a division with an epsilon below 6e-6, before a factor that may be huge, and in a difference of "
+    "moments.",
     "Nothing: half precision would make the result wrong.",
 )
 
@@ -31,10 +32,11 @@ _LOWEST_REMAINDER = 0.05  # likewise, as a share of the constant that a result h
 _HUGE_FACTOR = 2.0**14
 _TABLES = ("LOGISTIC", "SOFTMAX", "TANH", "ELU", "GELU")
 # These make a small result from an operand that is not small, so the floor ends at them.
-_SHRINKING = (*_TABLES, "EXP", "LOG", "LOG_SOFTMAX", "RSQRT", "SQUARED_DIFFERENCE", "BATCH_MATMUL")
+_SHRINKING = (*_TABLES, "EXP", "LOG", "LOG_SOFTMAX", "RSQRT", "SQUARED_DIFFERENCE")
 _WEIGHTED = ("CONV_2D", "DEPTHWISE_CONV_2D", "TRANSPOSE_CONV", "FULLY_CONNECTED", "BATCH_MATMUL")
 _MEANS = ("MEAN", "SUM")
 _KEEPING_A_BOUND = (*RESHAPES, *_MEANS, "TRANSPOSE", "ABS", "RELU", "REDUCE_MAX", "AVERAGE_POOL_2D", "MAX_POOL_2D")
+_MOVING = (*RESHAPES, "TRANSPOSE", "TILE", "BROADCAST_TO")
 _SELECTING = ("RELU6", "LEAKY_RELU", "PRELU", "CONCATENATION", "PAD", "SLICE", "STRIDED_SLICE", "GATHER")
 
 
@@ -63,6 +65,7 @@ def _magnified(operations: list[Operation]) -> Iterator[tuple[int, str]]:
     """Walk backwards with each tensor's floor and its magnifier, and yield the nodes whose floor is too low."""
     ranges = find_ranges(operations)
     least, remainders = _lower_bounds(operations, ranges), _remainders(operations)
+    inverses = _huge_inverses(operations, least)
     floors: dict[Tensor, tuple[float, int]] = {}
 
     def lower_floor(tensor: Tensor, floor: float, magnifier: int) -> float:
@@ -70,7 +73,6 @@ def _magnified(operations: list[Operation]) -> Iterator[tuple[int, str]]:
         floors[tensor] = min(floors.get(tensor, (math.inf, magnifier)), (floor, magnifier))
         return floor
 
-    unbounded: set[Tensor] = set()
     later_gains: dict[Tensor, float] = defaultdict(float)  # of the constant factors that follow, multiplied together
     for op in reversed(operations):
         gain = 1.0
@@ -86,17 +88,13 @@ def _magnified(operations: list[Operation]) -> Iterator[tuple[int, str]]:
             if floor < (_LOWEST_TABLE_FLOOR if op.op in _TABLES else _LOWEST_FLOOR):
                 yield op.index, f"node {magnifier} magnifies its smallest results"
             for tensor in _computed_floats(op):
-                weighs = op.op == "BATCH_MATMUL" and tensor in ranges and _constant_factor(op) is None
-                if lower_floor(tensor, floor if weighs else _floor_of_operand(op, floor), magnifier) < _LOWEST_FLOOR:
+                if lower_floor(tensor, _floor_of_operand(op, floor), magnifier) < _LOWEST_FLOOR:
                     yield op.index, f"node {magnifier} magnifies its smallest operands"
-        for tensor in _magnified_operands(op, gain):
+        for tensor in (*_magnified_operands(op, gain), *_dividends(op, least, inverses)):
             if lower_floor(tensor, 0.0, op.index) < _LOWEST_FLOOR:
                 yield op.index, "it magnifies an operand that may be tiny"
-                unbounded.update(op.outputs if op.op == "RSQRT" else ())
-    # An inverse root of a tiny number is past half precision's range, until it has been multiplied.
-    for op in operations:
-        if op.op == "MUL" and not unbounded.isdisjoint(op.inputs):
-            yield op.index, "it multiplies by the inverse root of a value that may be tiny"
+        if op.op == "MUL" and not inverses.isdisjoint(op.inputs):  # which may be past half precision's range
+            yield op.index, "it multiplies by the inverse of a value that may be tiny"
 
 
 def _lower_bounds(operations: list[Operation], ranges: dict[Tensor, Range]) -> dict[Tensor, float]:
@@ -143,10 +141,38 @@ def _magnified_operands(op: Operation, later_gain: float) -> list[Tensor]:
     return floats if factor is not None and later_gain * _gain(op, factor) >= _HUGE_FACTOR else []
 
 
+def _huge_inverses(operations: list[Operation], least: dict[Tensor, float]) -> set[Tensor]:
+    """Return the tensors that are the inverse of a computed value, or of its root, and so may be a huge factor."""
+    found: set[Tensor] = set()
+    for op in operations:
+        if not (operands := _computed_floats(op)):
+            continue
+        if op.op == "RSQRT" or (op.op == "POW" and _exponent(op) < 0):
+            is_huge = least[operands[0]] ** (-_exponent(op) if op.op == "POW" else 0.5) * _HUGE_FACTOR <= 1
+        elif op.op == "DIV" and op.input(0).data is not None:
+            is_huge = least[operands[0]] * _HUGE_FACTOR <= _peak(op.input(0))
+        else:
+            passes_it_on = op.op in _MOVING or (op.op in ("MUL", "DIV") and _constant_factor(op) is not None)
+            is_huge = passes_it_on and operands[0] in found
+        if is_huge:
+            found.update(op.outputs)
+    return found
+
+
+def _dividends(op: Operation, least: dict[Tensor, float], inverses: set[Tensor]) -> list[Tensor]:
+    """Return the computed floats that this node divides by a value that may be tiny, as in a cosine."""
+    floats = _computed_floats(op)
+    if op.op == "DIV" and len(floats) == 2:
+        return floats[:1] if least[floats[1]] * _HUGE_FACTOR <= 1 else []
+    if op.op == "MUL" and not inverses.isdisjoint(floats):
+        return [tensor for tensor in floats if tensor not in inverses]
+    return []
+
+
 def _floor_of_operand(op: Operation, floor: float) -> float:
     """Return the floor that a node's operands need for this floor of its result. Infinity stands for none."""
     factor = _constant_factor(op)
-    if op.op in _SHRINKING and factor is None:
+    if op.op in _SHRINKING:
         return math.inf
     if _is_square(op) or (op.op == "POW" and _exponent(op) > 1):
         # Powers are summed, and the largest decide the sum. So only operands that are all tiny matter.
