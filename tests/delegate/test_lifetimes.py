@@ -124,11 +124,19 @@ def test_an_invoke_from_an_exit_handler_works():
 
 def test_memory_and_descriptors_stay_flat():
     output = script("""
+        import ctypes
+        mallinfo = ctypes.CDLL(None).mallinfo
+        mallinfo.restype = type("Info", (ctypes.Structure,), {"_fields_": [("ints", ctypes.c_int * 10)]})
+        MAPPED_BLOCKS, IN_USE = 4, 7
+
+        # Not the resident size, which also grows whenever malloc first touches pages that it already had.
         def usage():
             gc.collect()
-            resident = int(open("/proc/self/statm").read().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+            mapped = int(open("/proc/self/statm").read().split()[0]) * os.sysconf("SC_PAGE_SIZE")
+            heap = mallinfo().ints
+            sizes = mapped, heap[MAPPED_BLOCKS] + heap[IN_USE], sys.getallocatedblocks()
             counts = [len(os.listdir(f"/proc/self/{name}")) for name in ("fd", "task")]
-            return np.array([resident, len(gc.get_objects()), *counts])
+            return np.array([*sizes, len(gc.get_objects()), *counts])
 
         def cycle():
             interpreter_for(content, simulator(threads=2)).invoke()
@@ -152,13 +160,14 @@ def test_memory_and_descriptors_stay_flat():
                 time.sleep(0.01)  # a joined thread takes a moment to leave the kernel's list
                 readings.append(usage())
             # A leak grows in every fifth. Python's own tables grow once, by up to a megabyte, whatever the count.
-            resident, *counts = np.diff(readings, axis=0).T
-            print(5 * int(np.median(resident)), *np.sum(counts, axis=1))
+            steps = np.diff(readings, axis=0).T
+            print(*5 * np.median(steps[:3], axis=1).astype(int), *steps[3:].sum(axis=1))
     """)
     growth = np.array([line.split() for line in output.splitlines()], int)
-    resident, objects, descriptors, threads = growth.max(axis=0)
+    mapped, heap, blocks, objects, descriptors, threads = growth.max(axis=0)
+    assert len(growth) == 4 and mapped < 750_000 and heap < 100_000, output
     # One object lost in each cycle would be 1,000.
-    assert len(growth) == 4 and resident < 750_000 and objects < 100 and max(descriptors, threads) <= 0, output
+    assert blocks < 750 and objects < 100 and max(descriptors, threads) <= 0, output
 
 
 def test_a_forked_child_works_and_leaves_its_parent_working():
