@@ -1,11 +1,17 @@
 import itertools
+from contextlib import closing
 
 import numpy as np
 import pytest
 
 import pydelegate
 from pydelegate.delegate import state_of
+from pydelegate.delegate.devices import open_simulator
 from pydelegate.host.model import open_model
+from pydelegate.npu.commands import KernelDriver
+from pydelegate.options import Options
+from pydelegate.verify.cases import CASES
+from tests.support.boards import program_for, run
 from tests.support.opencl import needs_opencl
 from tests.support.shared import corpus_model, needs_shared
 
@@ -50,3 +56,14 @@ def test_a_network_gives_the_native_engines_bytes(name, target):
     assert any(np.ptp(output) for output in expected)
     for output, wanted in zip(ours, expected, strict=True):
         assert np.array_equal(output, wanted)
+
+
+@needs_opencl
+@pytest.mark.parametrize("case", [name for name, case in CASES.items() if case.dtype != "float32"])
+def test_each_8_bit_case_of_the_doctor_gives_the_native_engines_bytes(case):
+    program = program_for(KernelDriver.RKNPU, case, CASES[case].cores)
+    cores, outputs = tuple(range(CASES[case].cores)), []
+    for engine in ("opencl", "native"):
+        with closing(open_simulator(Options(target=KernelDriver.RKNPU, engine=engine, cores=cores))) as device:
+            outputs.append(run(device.load(program), program))
+    assert np.array_equal(*outputs)
