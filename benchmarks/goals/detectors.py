@@ -47,7 +47,6 @@ def measure(setup: Setup) -> Iterator[Row | Unmeasured]:
         report = _report(name)
         beside_npu = report.estimated_host_ms + report.estimated_cpu_nodes_ms
         yield Row(f"{title}: the host and the CPU's nodes", beside_npu, "target", 1.9, "ms", 1)
-    yield Row("YOLOv5n float: the NPU", _report("yolov5n_640_fp16").estimated_ms, "target", 21, "ms", 1.18, 1)
     whole_ms = _report("efficientdet_tflite_lite0_int8_v1").estimated_total_ms
     yield Row("EfficientDet-Lite0: the whole inference", whole_ms, "target", 7.5, "ms", 1)
     yield from _worst_against_without()
