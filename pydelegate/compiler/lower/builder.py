@@ -1,7 +1,7 @@
 """The state of lowering: where each value lies, and the layers so far."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -39,6 +39,16 @@ class Builder(LayerList):
         self._places: dict[Value, Placed] = {}
         self._placed_by: dict[Value, tuple[int, ...]] = {}
         self._moved: dict[tuple[Placed, Layout], View] = {}
+
+    def trial_ms(self, way: Callable[[], object]) -> float:
+        """Also forget the values that the trial placed or moved, which are each table's newest entries."""
+        tables: list[dict[Any, Any]] = [self.inputs, self._places, self._placed_by, self._moved]
+        sizes = list(map(len, tables))
+        ms = super().trial_ms(way)
+        for table, size in zip(tables, sizes, strict=True):
+            while len(table) > size:
+                table.popitem()
+        return ms
 
     def placed(self, value: Value) -> Placed:
         if value not in self._places:

@@ -1,5 +1,6 @@
 """The layers so far, each marked with the nodes and strategies that it comes from."""
 
+import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TypeVar
@@ -59,18 +60,19 @@ class LayerList:
             self.nodes = outer
 
     def cheapest(self, *ways: Callable[[], _Result]) -> _Result:
-        """Try each way to add some layers. Keep those of the quickest, or of the first in a tie, and return its result.
+        """Add some layers in the quickest of these ways, or the first in a tie, and return its result."""
+        return (min(ways, key=self.trial_ms) if len(ways) > 1 else ways[0])()
 
-        A way must change nothing but this list.
-        """
-        start, tried = len(self.entries), []
-        for way in ways:
-            result = way()
-            added, self.entries[start:] = self.entries[start:], []
-            tried.append((sum(cost.layer_ms(each.layer, self.target) for each in added), added, result))
-        _, added, result = min(tried, key=lambda trial: trial[0])
-        self.entries += added
-        return result
+    def trial_ms(self, way: Callable[[], object]) -> float:
+        """Return the time of the layers that `way` adds, or infinity if it is refused, and take them back."""
+        start = len(self.entries)
+        try:
+            way()
+            return float(sum(cost.layer_ms(each.layer, self.target) for each in self.entries[start:]))
+        except CompileError:
+            return math.inf
+        finally:
+            del self.entries[start:]
 
     def expect(self, layers: int) -> None:
         """Refuse a node that is about to add too many layers, before the time goes into making them."""

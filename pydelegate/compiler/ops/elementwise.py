@@ -2,10 +2,13 @@
 
 import math
 from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 
+from pydelegate.compiler import cost
 from pydelegate.compiler.ir.layers import Affine, Elementwise, PostOps, SecondInput
 from pydelegate.compiler.ir.layout import Order
 from pydelegate.compiler.ir.network import Node, Operator
@@ -29,7 +32,6 @@ _ONE = 1 << 14  # the unit in which the vendor adds: a step of the coarser opera
 _SQUARES_ROOM = 4  # 510² over this fits half precision
 SMALLEST_FACTOR = 2.0**-24  # that two half-precision multipliers make, as they do its inverse
 _MOST_TERMS = 16  # of ADD_N, which each pass through four roundings
-_FEWEST_BROADCAST_PIXELS = 64  # for each task; with fewer, copies that repeat the values take fewer tasks
 
 ADD = Strategy(
     "add",
@@ -96,23 +98,49 @@ class Binary(Operator):
             operands = source, expanded(builder, second, shape, order)
             output, relu = added_by_convolution(builder, operands, (first.quant, second.quant, quant), signs), False
         else:
-            parts = _broadcast_parts(second, shape, order) if builder.allows(BROADCAST) else None
-            other, output = expanded(builder, second, parts or shape, order), like(source)
-            count = other.pixels if parts else 1
-            strategies = [
-                float16.FLOAT16_ARITHMETIC if in_float16 else _STRATEGIES[self.combine],
-                *([BROADCAST] if parts else []),
-            ]
-            builder.expect(count)
-            for image, part, result in zip(*(_in_parts(view, count) for view in (source, other, output)), strict=True):
-                operand = SecondInput(broadcast(builder, part) if parts else part, self.combine, broadcast=bool(parts))
-                builder.add(
-                    Elementwise(image, result, _post(operand, (first.quant, second.quant, quant), signs, relu)),
-                    *strategies,
-                )
+            post_for = partial(_post, quants=(first.quant, second.quant, quant), signs=signs, relu=relu)
+            output = self._in_one_pass(builder, source, second, shape, order, post_for)
         if self.squared and in_float16:
             output = float16.combined(builder, output, Combine.MULTIPLY, output)
         builder.assign(node.output, output if relu else clamped(builder, output, quant, self.activation), order)
+
+    def _in_one_pass(
+        self,
+        builder: Builder,
+        source: View,
+        second: Value,
+        shape: Shape,
+        order: Order,
+        post_for: Callable[[SecondInput], PostOps],
+    ) -> View:
+        """Combine with the second operand. A smaller one is broadcast, in a task for each pixel, or first repeated."""
+        strategy = float16.FLOAT16_ARITHMETIC if source.element.is_float else _STRATEGIES[self.combine]
+        output = like(source)
+
+        def repeat() -> View:
+            operand = SecondInput(expanded(builder, second, shape, order), self.combine)
+            builder.add(Elementwise(source, output, post_for(operand)), strategy)
+            return output
+
+        if second.size == math.prod(shape) or not builder.allows(BROADCAST):
+            return repeat()
+        parts = _broadcast_parts(second, shape, order)
+        count = math.prod(parts[axis] for axis in order.pixels)
+
+        def broadcast_each() -> View:
+            builder.expect(count)
+            views = source, expanded(builder, second, parts, order), output
+            for image, pixel, result in zip(*(_in_parts(view, count) for view in views), strict=True):
+                operand = SecondInput(broadcast(builder, pixel), self.combine, broadcast=True)
+                builder.add(Elementwise(image, result, post_for(operand)), strategy, BROADCAST)
+            return output
+
+        if count == 1:
+            return broadcast_each()
+        one_part = new_view(1, source.pixels // count, source.channels, source.element)
+        if count * cost.pass_ms(one_part, builder.target) >= builder.trial_ms(repeat):  # too many even to try
+            return repeat()
+        return builder.cheapest(repeat, broadcast_each)
 
     def _with_number(self, number: float, signs: tuple[int, int]) -> PostOps | None:
         """Return post-ops that apply a constant, if they can. BS and BN hold it more exactly than a tensor could."""
@@ -193,14 +221,11 @@ def _with_rank(shape: Shape, rank: int) -> Shape:
     return (1,) * (rank - len(shape)) + shape
 
 
-def _broadcast_parts(value: Value, shape: Shape, order: Order) -> Shape | None:
-    """Return the shape to expand a value to, if each of its pixels then serves a whole run of the result's."""
+def _broadcast_parts(value: Value, shape: Shape, order: Order) -> Shape:
+    """Return the shape to expand a value to, so that each of its pixels serves a whole run of the result's."""
     own = _with_rank(value.shape, len(shape))
     varying = max((place + 1 for place, axis in enumerate(order.pixels) if own[axis] > 1), default=0)
     repeated = order.pixels[varying:]
-    run = math.prod(shape[axis] for axis in repeated)
-    if value.size == math.prod(shape) or (varying and run < _FEWEST_BROADCAST_PIXELS):
-        return None
     return tuple(1 if axis in repeated else size for axis, size in enumerate(shape))
 
 

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
@@ -23,8 +24,6 @@ from pydelegate.compiler.strategy import Proof, Strategy
 from pydelegate.graph import Operation
 from pydelegate.npu.description import Combine
 from pydelegate.npu.elements import FLOAT16
-
-_MOST_IMAGES_APART = 4  # a sum by channels takes about as many tasks for a whole batch
 
 HALVING = Strategy(
     "halving",
@@ -81,6 +80,19 @@ class Sum(Operator):
 
 
 @dataclass(frozen=True)
+class ImageMean(Average):
+    """A mean over rows or columns. Averaging takes a task for each image, so a large batch is summed instead."""
+
+    axes: tuple[int, ...] = ()
+
+    def lower(self, builder: Builder, node: Node) -> None:
+        ways = [partial(super().lower, builder, node)]
+        if Image.of(node.source.shape).batch > 1 and self.padding is None:
+            ways.append(partial(Sum(self.axes, self.gain / math.prod(self.window)).lower, builder, node))
+        builder.cheapest(*ways)
+
+
+@dataclass(frozen=True)
 class Maximum(Operator):
     """Takes the maximum of the stored values, as in TFLite."""
 
@@ -124,8 +136,8 @@ def _read_sum(op: Operation) -> Operator:
     window = (image.height if -3 in from_the_end else 1, image.width if -2 in from_the_end else 1)
     size = (image.height // window[0], image.width // window[1])
     direct = max(window) <= DIRECT_WINDOW or (size == (1, 1) and gain <= FINEST_TILED_RESULT)
-    if math.prod(window) == count > 1 and direct and image.batch <= _MOST_IMAGES_APART:
-        return Average(window, (1, 1), size, (before.zero, after.zero), gain)
+    if math.prod(window) == count > 1 and direct:
+        return ImageMean(window, (1, 1), size, (before.zero, after.zero), gain, axes=axes)
     return Sum(axes, gain / count)
 
 
