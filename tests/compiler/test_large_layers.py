@@ -135,6 +135,20 @@ def test_a_stride_or_dilation_that_is_never_taken_is_not_written(stride):
     assert (tasks[0][CNA.CONV_CON3].conv_y_stride, tasks[0][CNA.CONV_CON3].atrous_x_dilation) == (1, 0)
 
 
+@pytest.mark.parametrize(
+    ("chip", "shape", "stride"),
+    [
+        ("rk3588", (1, 4, 64, 1498), (2, 2)),
+        ("rk3588", (1, 1, 2050, 16), (1, 7)),
+        ("rk3576", (1, 4, 64, 1498), (2, 2)),
+        ("rk3576", (1, 21, 1025, 8), (7, 1)),
+    ],
+)
+def test_one_task_is_not_given_the_last_inputs_that_its_stride_skips_and_that_do_not_fit(chip, shape, stride):
+    net = Net(0)
+    assert_matches_reference(net.build(net.conv(net.input(shape), 262, (1, 1), stride, same=False)), 1, chip=chip)
+
+
 def test_row_tiles_keep_resident_weights():
     net = Net(0)
     _, plan = delegated(net.build(CASES["rows"][1](net)), policy="all")

@@ -141,7 +141,7 @@ def _tiles(layer: Layer, splits: list[Split]) -> Iterator[tuple[Layer, Sequence[
     # Channels go in rising order, so that each group overwrites the spare surfaces of the one before.
     first = 0
     for split in splits:
-        is_whole = len(splits) == split.tasks == 1
+        is_whole = len(splits) == split.tasks == 1 and not _drops_inputs(layer, split)
         for rows, columns in itertools.product(split.rows, split.columns):
             task = layer if is_whole else cut(layer, range(first, first + split.channels), rows, columns)
             if isinstance(layer, Conv) and isinstance(task, Conv):
@@ -149,6 +149,13 @@ def _tiles(layer: Layer, splits: list[Split]) -> Iterator[tuple[Layer, Sequence[
             else:
                 yield task, ()
         first += split.channels
+
+
+def _drops_inputs(layer: Layer, split: Split) -> bool:
+    """Tell whether a convolution's one task fits only without the last rows or columns, which its stride skips."""
+    (rows,), (columns,) = split.rows, split.columns
+    read = len(rows.inputs), len(columns.inputs)
+    return isinstance(layer, Conv) and read != (layer.source.height, layer.source.width)
 
 
 def _programmed(task: Conv, data_banks: int) -> Conv:
