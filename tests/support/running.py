@@ -7,7 +7,7 @@ from PIL import Image
 import pydelegate
 from pydelegate.delegate import state_of
 from pydelegate.host.runtime import Interpreter, OpResolverType
-from pydelegate.npu.chip import CHIPS, RK3588
+from pydelegate.npu.chip import CHIPS
 from pydelegate.npu.core_state import CoreState
 from pydelegate.npu.decode import load_job
 from pydelegate.tools.jobs import REGION_ADDRESSES
@@ -94,7 +94,7 @@ def assert_matches_reference(model, bound, inputs=None, relative=False, **option
     reference = interpreter_for(model)
     interpreter, plan = delegated(model, policy="all", **options)
     assert {index: str(refusal) for index, refusal in plan.refusals.items()} == {}
-    for partition in plan.partitions if plan.settings.target.chip is RK3588 else ():  # the reports are of that chip
+    for partition in plan.partitions:
         tasks = (task for job in registers_of(partition.program) for task in job)
         assert [number for task in tasks for number in broken_as_reported(task)] == []
     inputs = noise(reference) if inputs is None else inputs

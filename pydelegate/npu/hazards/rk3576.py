@@ -2,19 +2,21 @@
 
 from collections.abc import Callable, Iterator
 
-from pydelegate.npu.alignment import ceil_div, round_up
+from pydelegate.npu.alignment import ceil_div
 from pydelegate.npu.chip import RK3576
 from pydelegate.npu.commands import Enable
 from pydelegate.npu.core_state import TaskRegisters
 from pydelegate.npu.elements import ATOM_BYTES, INT8
 from pydelegate.npu.fields import Register
 from pydelegate.npu.groups import KERNEL_GROUP
+from pydelegate.npu.hazards.rk3576_usual import unusual_settings
 from pydelegate.npu.hazards.table import Match, Report, Standing, Treatment
 from pydelegate.npu.modes import PACKED_CHANNELS_BASE
 from pydelegate.npu.rk3576.modes import ALL_LANES, BnMode, BnSettings, BsMode, BsSettings
 from pydelegate.npu.rk3576.registers import CNA, DPU, DPU_RDMA, PPU
 
 _LARGEST_SIZE = 8192
+_ENTRY_BYTES = RK3576.bank_bytes // RK3576.bank_entries
 _BS_SETTINGS, _BN_SETTINGS = {mode.value for mode in BsMode}, {mode.value for mode in BnMode}
 
 REPORTS = {
@@ -54,10 +56,10 @@ REPORTS = {
         tolerated="Any mode whose operands are fetched. Our programs keep to the settings in `npu/rk3576/modes.py`.",
     ),
     111: Report(
-        "The sizes of the last group of surfaces are wrong: hang", tolerated="In a task that interleaves its pixels."
+        "The sizes of the groups of surfaces are wrong: hang", tolerated="In a task that interleaves its pixels."
     ),
     112: Report(
-        "A size that follows from the others has another value than in every known stream: unknown",
+        "A constant, or a setting that follows from the others, has another value than in every known stream: unknown",
         treatment=Treatment.TOLERATED,
         tolerated="Always, since the simulator has no use for it.",
     ),
@@ -79,44 +81,43 @@ def _buffer(task: TaskRegisters) -> Iterator[Match]:
     if end != split.first_weight_bank * RK3576.bank_entries:
         yield Match(104, CNA.CBUF_CON0, "the rows do not end where the weights start", Standing.TOLERATED)
 
-    banks = task[CNA.CBUF_WEIGHTS].end_weight_bank - ceil_div(end, RK3576.bank_entries)
+    weight_entries = task[CNA.CBUF_WEIGHTS].end_weight_bank * RK3576.bank_entries - end
+    banks = weight_entries // RK3576.bank_entries
     total, per_kernel = task[CNA.WEIGHT_SIZE0].weight_bytes, task[CNA.WEIGHT_SIZE1].weight_bytes_per_kernel
     group = min(total, KERNEL_GROUP * per_kernel)
-    if group > banks * RK3576.bank_bytes and not task[CNA.CONV_CON1].depthwise:
+    if group > weight_entries * _ENTRY_BYTES and not task[CNA.CONV_CON1].depthwise:
         yield Match(104, CNA.CBUF_WEIGHTS, f"the weight banks cannot hold one group of kernels, {group} bytes")
     elif not RK3576.holds_group(banks, group, total > group):
         yield Match(104, CNA.CBUF_WEIGHTS, f"no board has run {group} bytes in {banks} banks", Standing.TOLERATED)
-    if split.keep_rows and task.buffered is None:
+
+
+def _reuse(task: TaskRegisters) -> Iterator[Match]:
+    """Find rows and weights that the task takes from the buffer, and that the convolution before has not left there."""
+    keeps_rows, weights, before = task[CNA.CBUF_SPLIT].keep_rows, task[CNA.CBUF_WEIGHTS], task.buffered
+    if keeps_rows and before is None:
         yield Match(26, CNA.CBUF_SPLIT, "the convolution buffer does not keep its contents between jobs")
+    elif keeps_rows and before and _end_of_fetch(before) != task.only_field(CNA.FEATURE_DATA_ADDR):
+        yield Match(26, CNA.CBUF_SPLIT, "the last convolution's rows end somewhere else", Standing.TOLERATED)
+    # The vendor's dummy convolutions, whose results nobody reads, set the other bit too.
+    keeps_weights = weights.weight_reuse and not weights.unknown_30
+    if keeps_weights and (before or {}).get(CNA.DCOMP_ADDR0) != task.only_field(CNA.DCOMP_ADDR0):
+        yield Match(26, CNA.CBUF_WEIGHTS, "the last convolution has not left these weights", Standing.TOLERATED)
+
+
+def _end_of_fetch(values: dict[Register, int]) -> int:
+    """Return the address of the row after the last that a convolution fetched."""
+    mode, size, pitch, start = (
+        register.unpack(values.get(register, 0))
+        for register in (CNA.CONV_CON1, CNA.DMA_SIZE0, CNA.DMA_CON1, CNA.FEATURE_DATA_ADDR)
+    )
+    row_atoms = pitch.line_stride if mode.group_line_off else pitch.line_stride // 4
+    return start.feature_base_addr + (size.dma_height_m1 + 1) * row_atoms * ATOM_BYTES
 
 
 def _packing(task: TaskRegisters) -> Iterator[Match]:
     if task[CNA.CONV_CON1].packed:
         channels = task[CNA.CONV_CON1].argb_in - PACKED_CHANNELS_BASE
         yield Match(105, CNA.CONV_CON1, f"packed images of {channels} channels are in doubt", Standing.TOLERATED)
-
-
-def _derived_sizes(task: TaskRegisters) -> Iterator[Match]:
-    if task[CNA.CONV_CON1].packed:
-        return
-    width, rows = task[CNA.DATA_SIZE0].datain_width_m1 + 1, task[CNA.DMA_SIZE0].dma_height_m1 + 1
-    entries = RK3576.row_entries(width, ceil_div(task[CNA.DATA_SIZE1].datain_channel_m1 + 1, INT8.lanes))
-    if task[CNA.CONV_CON1].depthwise:
-        group_bytes = task[CNA.WEIGHT_SIZE0].weight_bytes
-    else:
-        group_bytes = KERNEL_GROUP * task[CNA.WEIGHT_SIZE1].weight_bytes_per_kernel
-    expected = {
-        CNA.DATA_SIZE1: {"fetched_entries": entries * rows},
-        CNA.DATA_SIZE2: {"weight_group_atoms": group_bytes // ATOM_BYTES},
-        CNA.CBUF_CON1: {"data_entries": entries},
-        CNA.CBUF_CON2: {"row_entries": entries, "row_width": width},
-        CNA.DMA_CON3: {"fetched_atoms": round_up(width * rows, 4) if width * rows > 1 else 1},
-        CNA.DMA_SIZE2: {"width_a_m1": width - 1, "width_b_m1": width - 1},
-    }
-    for register, fields in expected.items():
-        for name, value in fields.items():
-            if getattr(task[register], name) != value:
-                yield Match(112, register, f"{name.upper()} is {value} in every known stream", Standing.TOLERATED)
 
 
 def _last_group(task: TaskRegisters) -> Iterator[Match]:
@@ -130,14 +131,26 @@ def _last_group(task: TaskRegisters) -> Iterator[Match]:
         yield Match(111, DPU.BS_CFG_2, f"SIZE_E_LAST must be {last}, or the core may hang", standing)
 
 
-def _dpu(task: TaskRegisters) -> Iterator[Match]:
-    def whole(*registers: Register) -> list[int]:
-        return [task.values[register] for register in registers if task[register]]
+def _lone_group(task: TaskRegisters) -> Iterator[Match]:
+    if task.has(Enable.CNA) or task[DPU.DATA_FORMAT].out_precision != INT8.precision:
+        return
+    sizes = task[DPU.BS_CFG_2]
+    has_groups = sizes.size_e_0 or sizes.size_e_1 or sizes.size_e_last or sizes.size_e_3
+    if has_groups and not task[DPU_RDMA.FEATURE_MODE_CFG].unpooling:
+        yield Match(111, DPU.BS_CFG_2, "each SIZE_E must be 0 where the DPU runs alone, or the core may hang")
 
+
+def _dpu(task: TaskRegisters) -> Iterator[Match]:
     if task[DPU.DATA_FORMAT].out_precision != INT8.precision:
         yield Match(101, DPU.DATA_FORMAT, "a mistake in an output wider than a byte spoils every later job")
     if task[DPU.UNKNOWN_40D0].value != ALL_LANES:
         yield Match(108, DPU.UNKNOWN_40D0, f"any value but {ALL_LANES:#x} leaves lanes unwritten")
+
+
+def _operands(task: TaskRegisters) -> Iterator[Match]:
+    def whole(*registers: Register) -> list[int]:
+        return [task.values[register] for register in registers if task[register]]
+
     config, shifting, multiplying, fetch = whole(DPU.BS_CFG, DPU.BS_CFG_1, DPU.BS_CFG_2, DPU_RDMA.BRDMA_CFG)
     if BsSettings(config, shifting, multiplying >> 16, fetch) not in _BS_SETTINGS:
         yield Match(110, DPU.BS_CFG, "no known layer sets BS up in this way", Standing.TOLERATED)
@@ -151,10 +164,13 @@ def _pool(task: TaskRegisters) -> Iterator[Match]:
 
 
 CHECKS: list[tuple[Enable, Callable[[TaskRegisters], Iterator[Match]]]] = [
-    (Enable.DPU_ALONE, _dpu),
+    (Enable.DPU, _dpu),
+    (Enable.DPU_ALONE, _operands),
+    (Enable.DPU_ALONE, _lone_group),
     (Enable.CNA, _buffer),
+    (Enable.CNA, _reuse),
     (Enable.CNA, _packing),
-    (Enable.CNA, _derived_sizes),
     (Enable.CNA, _last_group),
+    (Enable.DPU, unusual_settings),
     (Enable.PPU, _pool),
 ]

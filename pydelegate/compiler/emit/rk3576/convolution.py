@@ -4,7 +4,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pydelegate.compiler.emit.constants import Constants
-from pydelegate.compiler.emit.rk3576.dpu import emit_dpu, set_pointers
+from pydelegate.compiler.emit.rk3576.dpu import emit_dpu, set_pointers, skips_pixels
 from pydelegate.compiler.emit.rk3576.task import CONVOLUTION_TASK
 from pydelegate.compiler.emit.task import TaskWriter
 from pydelegate.compiler.emit.weights import pack_padded
@@ -30,7 +30,7 @@ def emit_convolution(conv: Conv, constants: Constants, chip: Chip) -> TaskWriter
         qd_en=not conv.depthwise,
         dw_en=conv.depthwise,
         dw_en_2=conv.depthwise,
-        unknown_28=output.column_pitch == 1,
+        unknown_28=not skips_pixels(output),
     )
     task.write(CORE.DATAOUT_SIZE_0, dataout_height=output.height - 1, dataout_width=output.width - 1)
     task.write(CORE.DATAOUT_SIZE_1, dataout_channel=output.channels - 1)

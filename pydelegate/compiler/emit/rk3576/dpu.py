@@ -64,7 +64,7 @@ def emit_dpu(task: TaskWriter, layer: Conv | Elementwise, constants: Constants) 
         depthwise=depthwise,
         unknown_3=alone or second is not None,
         mrdma_disable=not alone,
-        unknown_30=not alone and not _skips_pixels(output),
+        unknown_30=not alone and not skips_pixels(output),
     )
     task.write(DPU.UNKNOWN_40C0, value=_ALONE_40C0 if alone else _CONVOLUTION_40C0)
     task.write(DPU.UNKNOWN_40D0, value=ALL_LANES)
@@ -78,7 +78,7 @@ def emit_dpu(task: TaskWriter, layer: Conv | Elementwise, constants: Constants) 
         task.write(DPU_RDMA.ERDMA_CFG, erdma_disable=1, unknown_6=layer.post.bs is not None or not alone)
 
     group = 1 if alone else DEPTHWISE_GROUP_ATOMS if depthwise else DENSE_GROUP_ATOMS
-    last = group - 1 if _skips_pixels(output) else (output.atoms - 1) % group
+    last = group - 1 if skips_pixels(output) else (output.atoms - 1) % group
     sizes = DPU.BS_CFG_2.pack(size_e_0=group - 1, size_e_1=group - 1, size_e_last=last, size_e_3=group - 1)
     emit_post_ops(task, layer, sizes, constants)
     task.write_address(DPU.DST_BASE_ADDR, constants.memory.address(output))
@@ -87,7 +87,7 @@ def emit_dpu(task: TaskWriter, layer: Conv | Elementwise, constants: Constants) 
     )
 
 
-def _skips_pixels(output: View) -> bool:
+def skips_pixels(output: View) -> bool:
     return output.column_pitch > 1 and output.width > 1
 
 
@@ -105,7 +105,7 @@ def _operand(task: TaskWriter, second: SecondInput, alone: bool, constants: Cons
 
 
 def _destination(task: TaskWriter, output: View, channels: int, group: int, writer: int) -> None:
-    if not _skips_pixels(output):
+    if not skips_pixels(output):
         rows, columns, notch, block_pitch = output.height, output.width, line_notch(output), group * output.surface
     else:
         # To skip pixels, each row is written as a column with a notch, and counts as a group of surfaces.
