@@ -100,6 +100,13 @@ class WeightLayout(enum.Enum):
     FOLDED = "folded"  # of a packed image: [group of kernels][row][kernel][column][4 lanes], each row padded to atoms
 
 
+class LanePads(NamedTuple):
+    """A packed image's padding, for each channel. A row of padding includes its corners."""
+
+    rows: tuple[int, ...]
+    columns: tuple[int, ...]
+
+
 @dataclass(frozen=True)
 class Convolution:
     """The sums that CNA and CORE feed to the DPU. Pairs are (rows, columns)."""
@@ -124,6 +131,7 @@ class Convolution:
     keeps_features: bool
     kept_rows: int = 0  # the first so many, where it keeps only some
     layout: WeightLayout = WeightLayout.CHUNKED
+    lane_pads: LanePads | None = None  # in place of `pad_values`, where they are not all alike
 
 
 @dataclass(frozen=True)
@@ -304,5 +312,6 @@ def is_unusual(task: Description) -> bool:
     """Tell whether the task has a setting that only the reference engine computes. Our compiler emits none."""
     if isinstance(task, DpuTask):
         has_odd_stage = any(stage.floor is not None or stage.adds_first for stage in (task.bs, task.bn) if stage)
-        return has_odd_stage or bool(task.bounds or (task.table and task.table.span))
+        has_odd_pads = isinstance(task.source, Convolution) and task.source.lane_pads is not None
+        return has_odd_stage or has_odd_pads or bool(task.bounds or (task.table and task.table.span))
     return isinstance(task, PoolTask) and task.skips_padding

@@ -3,7 +3,7 @@
 from pydelegate.npu.alignment import ceil_div, round_up
 from pydelegate.npu.core_state import TaskRegisters
 from pydelegate.npu.decode.convolution import surfaces_overlap
-from pydelegate.npu.description import Convolution, Cube, InputConverter, Operand, WeightLayout
+from pydelegate.npu.description import Convolution, Cube, InputConverter, LanePads, Operand, WeightLayout
 from pydelegate.npu.elements import ATOM_BYTES, INT8
 from pydelegate.npu.fields import Register, signed
 from pydelegate.npu.modes import PACKED_CHANNELS_BASE
@@ -38,7 +38,7 @@ def decode_convolution(task: TaskRegisters, weight_offset: Operand) -> Convoluti
         task.require(weight_offset == 0, CNA.CONV_CON1, "a depthwise task has no sum for OW to multiply")
         weight_offset = _depthwise_offset(task, layout)
     pads, converter = task[CNA.PAD_CON0], _converter(task, features)
-    pad_value = _pad_value(task, features, converter)
+    pad_value, lane_pads = _padding(task, features, converter)
     conv = Convolution(
         features=features,
         converter=converter,
@@ -59,6 +59,7 @@ def decode_convolution(task: TaskRegisters, weight_offset: Operand) -> Convoluti
         keeps_features=False,
         kept_rows=_kept_rows(task),
         layout=layout,
+        lane_pads=lane_pads,
     )
     _check_trailing_pads(task, conv)
     return conv
@@ -140,23 +141,25 @@ def _depthwise_offset(task: TaskRegisters, layout: WeightLayout) -> int:
     return 128 if offset == -128 else offset
 
 
-def _pad_value(task: TaskRegisters, features: Cube, converter: InputConverter | None) -> int:
+def _padding(task: TaskRegisters, features: Cube, converter: InputConverter | None) -> tuple[int, LanePads | None]:
+    """Return the value of all the padding, or else each of a packed image's."""
     if not task[CNA.CONV_CON1].packed:
-        return _LOW_BYTE.read(task[CNA.PAD_CON1].pad_value)
+        return _LOW_BYTE.read(task[CNA.PAD_CON1].pad_value), None
 
-    def lanes(register: Register) -> list[int]:
-        return [_LOW_BYTE.read(task.only_field(register) >> 8 * lane) for lane in range(features.pixel_bytes)]
+    def lanes(register: Register) -> tuple[int, ...]:
+        return tuple(_LOW_BYTE.read(task.only_field(register) >> 8 * lane) for lane in range(features.pixel_bytes))
 
     # A packed image has a pad byte for each lane, and its columns have others than its rows.
-    pads, columns = task[CNA.PAD_CON0], lanes(CNA.PACKED_COLUMN_PAD)
+    pads, rows, columns = task[CNA.PAD_CON0], lanes(CNA.PAD_CON1), lanes(CNA.PACKED_COLUMN_PAD)
     if converter:  # the vendor's two pads agree only if that of the columns is converted
         settings = zip(columns, converter.offsets, converter.scales, converter.shifts, strict=True)
-        columns = [(pad % 256 + offset) * scale >> shift for pad, offset, scale, shift in settings]
-    values = set(lanes(CNA.PAD_CON1) if pads.pad_top or pads.pad_bottom else ())
+        columns = tuple((pad % 256 + offset) * scale >> shift for pad, offset, scale, shift in settings)
+    values = set(rows if pads.pad_top or pads.pad_bottom else ())
     values.update(columns if pads.pad_left or pads.pad_right else ())
     task.require(all(-128 <= value <= 127 for value in values), CNA.PACKED_COLUMN_PAD, "it converts to no 8-bit number")
-    task.require(len(values) <= 1, CNA.PAD_CON1, "a packed image is modelled only with one value for all its padding")
-    return values.pop() if values else 0
+    if len(values) > 1:
+        return 0, LanePads(rows, columns)
+    return values.pop() if values else 0, None
 
 
 def _converter(task: TaskRegisters, features: Cube) -> InputConverter | None:

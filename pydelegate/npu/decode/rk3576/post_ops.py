@@ -3,6 +3,7 @@
 import struct
 
 from pydelegate.errors import StreamError
+from pydelegate.npu.commands import Enable
 from pydelegate.npu.core_state import TaskRegisters
 from pydelegate.npu.decode.post_ops import MAX_SHIFT
 from pydelegate.npu.description import (
@@ -59,7 +60,8 @@ class FetchedOperands:
         return positive, negative
 
     def scalar(self, name: str) -> tuple[int, ...]:
-        address = self._task.atom_address(self._scalars) + self._place(name, SCALAR_BYTES)[0]
+        before, _ = self._place(name, SCALAR_BYTES)
+        address = self._task.atom_address(self._scalars) + before
         self.scalars_read.append(Cube.of_bytes(address, SCALAR_BYTES[name]))
         try:
             return struct.unpack_from(_SCALAR_FORMATS[name], self._read(address, SCALAR_BYTES[name]))
@@ -68,10 +70,24 @@ class FetchedOperands:
 
     def _place(self, name: str, sizes: dict[str, int]) -> tuple[int, int]:
         """Return the size of what is fetched before this item, and of all that is fetched with it."""
+        self._task.require(self._task.has(Enable.DPU_RDMA), DPU.FEATURE_MODE_CFG, "an operand needs DPU_RDMA")
         chosen = vars(self._task[self._selector])
         self._task.require(chosen.get(name), self._selector, f"the unit reads {name.upper()}, which is not fetched")
         fetched = [other for other in sizes if chosen.get(other)]
         return sum(sizes[other] for other in fetched[: fetched.index(name)]), sum(sizes[other] for other in fetched)
+
+
+def require_idle(task: TaskRegisters, mode: str) -> None:
+    """Require that no stage changes a value, in a mode that no known stream combines with arithmetic."""
+    why = f"{mode} with arithmetic is not modelled"
+    task.require(task[DPU.BS_CFG].bs_bypass, DPU.BS_CFG, why)
+    task.require(task[DPU.BN_CFG].bn_bypass, DPU.BN_CFG, why)
+    task.require(decode_elementwise_mode(task) == EwMode.OFF, DPU.EW_CFG, why)
+    for unit in ("BS", "BN", "EW"):
+        decode_clamp(task, unit, bypassed=True)
+    unscaled = task[DPU.OUT_CVT_SCALE].out_cvt_scale == 1 << task[DPU.OUT_CVT_SHIFT].out_cvt_shift
+    task.require(unscaled, DPU.OUT_CVT_SCALE, why)
+    task.require(not task[DPU.OUT_CVT_OFFSET].out_cvt_offset, DPU.OUT_CVT_OFFSET, why)
 
 
 def decode_weight_offset(task: TaskRegisters, fetched: FetchedOperands) -> Operand:
@@ -167,7 +183,7 @@ def decode_table(task: TaskRegisters) -> Table:
         above=_outer_value(task, DPU.LUT_OFLOW_VALUE_01, DPU.LUT_OFLOW_VALUE_23),
     )
     for length, bits in zip((-span.start, span.end), span.step_bits, strict=True):
-        fits = bits <= _LARGEST_STEP_BITS and 0 < length <= (TABLE_ENTRIES - 1) << bits
+        fits = bits <= _LARGEST_STEP_BITS and 0 <= length <= (TABLE_ENTRIES - 1) << bits
         task.require(fits, DPU.LUT_INFO, "at this step a table's entries do not reach its limit")
     usual = TableSpan(-TABLE_LIMIT, TABLE_LIMIT, (TABLE_STEP_BITS,) * 2, negative[0], positive[-1])
     below = (

@@ -39,6 +39,8 @@ def convolve(memory: Memory, task: DpuTask, conv: Convolution) -> TaskValues:
         x = load(memory, conv.features, element)
     channel = np.arange(x.shape[2])
     pad = np.where((channel % 2 == 1) & (channel % 64 < 32), conv.pad_values[1], conv.pad_values[0])
+    if conv.lane_pads:
+        pad = np.array([conv.lane_pads.columns] * x.shape[0] + [conv.lane_pads.rows])[:, None]
     # float64 holds every integer sum exactly, and lets BLAS do the work.
     x, weights = x.astype(np.float64), widen(read_weights(memory, task), element).astype(np.float64)
     offsets = read_operand(memory, conv.weight_offset, task.channels)
@@ -105,7 +107,7 @@ def _taps(
 ) -> Iterator[tuple[tuple[int, int], TaskValues]]:
     """Yield, for each kernel position, the input pixel that each output pixel reads there."""
     dilation, upsampling = (task.dilation, task.upsampling) if isinstance(task, Convolution) else ((1, 1), (1, 1))
-    # One more row and column stand for every position outside the input.
+    # One more row and column stand for every position outside the input. `pad` may have a value for each row.
     padded = np.empty((x.shape[0] + 1, x.shape[1] + 1, x.shape[2]), x.dtype)
     padded[...] = pad
     padded[:-1, :-1] = x
