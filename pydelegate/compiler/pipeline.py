@@ -18,7 +18,7 @@ from pydelegate.compiler.passes.lowering import Lowered, lower
 from pydelegate.compiler.passes.pair_tables import pair_tables
 from pydelegate.compiler.passes.reuse import keep_weights
 from pydelegate.compiler.passes.schedule import schedule
-from pydelegate.compiler.passes.thin import fill_thin_layers
+from pydelegate.compiler.passes.thin import fill_thin_layers, fill_thin_pieces
 from pydelegate.compiler.passes.tile import tile
 from pydelegate.compiler.refusals import refusal_for
 from pydelegate.compiler.rewrites.attention import fuse_attention
@@ -67,7 +67,8 @@ def prepare(network: Network, target: Target, fp16: bool) -> Prepared:
     network, edges = fold_heads(network, target, fp16)
     edges = replace(edges, core=drop_dead_rows(edges.core))
     lowered = lower(edges, choose_image_forms(edges.core, target), target)
-    return Prepared(network, lowered, legalise(pair_tables(lowered.layers, target), target))
+    layers = legalise(pair_tables(lowered.layers, target), target)
+    return Prepared(network, lowered, fill_thin_layers(layers, target))
 
 
 def finish(prepared: Prepared, target: Target, cores: int) -> Program:
@@ -87,7 +88,7 @@ def finish(prepared: Prepared, target: Target, cores: int) -> Program:
 
 
 def _assemble(layers: list[ScheduledTask], lowered: Lowered, target: Target, in_files: bool = False) -> Program:
-    tasks = tile(fill_thin_layers(layers, target), target)
+    tasks = tile(fill_thin_pieces(layers, target), target)
     tasks, memory = allocate(tasks, lowered.boundary, target, in_files)
     jobs = [keep_weights(job, target) for job in cut_into_jobs(tasks, target)]
     program = link(emit(jobs, memory, target), lowered, memory, target)

@@ -89,6 +89,15 @@ def test_each_kind_of_layer_gives_the_same_bytes_in_pieces(build, eager):
     assert shared
 
 
+@pytest.mark.parametrize(("channels", "kernels", "size", "stride"), [(3, 16, 3, 1), (3, 32, 7, 4), (8, 8, 3, 1)])
+def test_a_thin_float_layer_adds_its_terms_in_one_order_on_any_cores(channels, kernels, size, stride):
+    net = Net(0, "float32")
+    thin = net.conv(net.input((1, 130, 128, channels)), kernels, (size, size), (stride, stride))
+    for plan in assert_same_bytes(net.build(net.conv(net.conv(thin, 64), 64)), runs=1)[1:]:
+        (program,) = programs(plan)
+        assert any(program.job_cores) and any("row-pairs" in task.strategies for task in program.tasks)
+
+
 def nodes_by_core(plan):
     """For each submit and core, the nodes that it works on."""
     (program,) = programs(plan)

@@ -1,10 +1,10 @@
 """Fills the MAC array where a convolution has too few channels or kernels, by taking rows for channels.
 
-It runs after scheduling, on each core's own piece. `row_pairs.py` and `row_bands.py` offer the ways, and the quickest
-is taken. All give the same sums.
+`row_pairs.py` and `row_bands.py` offer the ways, and the quickest is taken. All sum the same terms. The choice is made
+after scheduling, for each core's own piece, unless the bytes could then depend on the number of cores.
 """
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 
 from pydelegate.compiler import cost
 from pydelegate.compiler.ir.access import reads
@@ -23,13 +23,30 @@ _WAYS = {ROW_PAIRS: in_row_pairs, ROW_BANDS: in_row_bands}
 
 
 def fill_thin_layers(layers: Sequence[ScheduledTask], target: Target) -> list[ScheduledTask]:
+    """Fill, before scheduling, the layers whose rounding depends on the way."""
+    return _filled(layers, target, _may_round_otherwise)
+
+
+def fill_thin_pieces(layers: Sequence[ScheduledTask], target: Target) -> list[ScheduledTask]:
+    """Fill, after scheduling, the layers that give the same bytes in every way."""
+    return _filled(layers, target, lambda conv: not _may_round_otherwise(conv))
+
+
+def _may_round_otherwise(conv: Conv) -> bool:
+    """Tell whether some way regroups a float layer's source, and so adds its terms in another order."""
+    pairs_source = conv.source.atoms == 1 and conv.kernel[0] > 1
+    bands_source = conv.output.atoms == 1 and conv.post.second is not None
+    return conv.source.element.is_float and not conv.depthwise and (pairs_source or bands_source)
+
+
+def _filled(layers: Sequence[ScheduledTask], target: Target, wanted: Callable[[Conv], bool]) -> list[ScheduledTask]:
     if not (target.allows(ROW_TILES) and target.allows(KERNEL_TILES)):  # the ways cut a layer as these do
         return list(layers)
     filled, without_gain = [], set[Hashable]()
     for each in layers:
         conv, found = each.layer, None
-        if isinstance(conv, Conv) and _is_plain(conv) and (key := shape_key(conv)) not in without_gain:
-            found = _quickest_way(conv, target)
+        if isinstance(conv, Conv) and each.strategies.isdisjoint(_WAYS) and wanted(conv) and _is_plain(conv):
+            found = None if (key := shape_key(conv)) in without_gain else _quickest_way(conv, target)
             if not found:
                 without_gain.add(key)
         if found:
