@@ -7,7 +7,7 @@ import pytest
 
 from pydelegate.compiler.ops.norm import Norm
 from pydelegate.tools.jobs import estimate_program
-from synthetic.nets import Net
+from synthetic.nets import RELU, Net
 from tests.support.generators import SEEDS, check_each_seed
 from tests.support.running import (
     HALF_STEP,
@@ -60,6 +60,22 @@ class Spelling:
         rest = self.op("SUB", self.offsets, self.op("MUL", mean, factor))
         return self.op("ADD", self.op("MUL", self.x, factor), rest)
 
+    def keras_corrected(self):
+        """Keras 3 takes the square of what rounding has left of the mean off the variance."""
+        self.gains = self.constant(self.net.rng.uniform(0.5, 1.5, self.depth))
+        mean = self.mean(self.x)
+        centred = self.op("SUB", self.x, mean)
+        left = self.mean(centred)
+        if self.net.dtype == "float32":
+            square = self.op("SQUARE", left)
+        else:  # which TFLite has no 8-bit kernel for
+            left = self.net.unary("DEQUANTIZE", left, "float32")
+            square = self.op("QUANTIZE", self.net.unary("SQUARE", left, "float32"))
+        squares = self.mean(self.op("SQUARED_DIFFERENCE", self.x, mean))
+        variance = self.op("SUB", squares, square, FusedActivationFunction=RELU)
+        factor = self.op("MUL", self.inverse_root(variance), self.gains)
+        return self.op("MUL", centred, factor)
+
     def rms(self):
         return self.op("MUL", self.x, self.inverse_root(self.mean(self.op("MUL", self.x, self.x))))
 
@@ -71,7 +87,7 @@ def real(values, tensor):
 
 
 @pytest.mark.parametrize("dtype", ["int8", "float32"])
-@pytest.mark.parametrize("name", ["torch", "keras", "rms"])
+@pytest.mark.parametrize("name", ["torch", "keras", "keras_corrected", "rms"])
 def test_a_norm_is_one_chain_within_its_bound_of_exact_arithmetic(name, dtype):
     for seed in SEEDS[:10]:
         net = Net(seed, dtype)
@@ -88,7 +104,9 @@ def test_a_norm_is_one_chain_within_its_bound_of_exact_arithmetic(name, dtype):
         d = real(values, x) - (0 if name == "rms" else real(values, x).mean(-1, keepdims=True))
         exact = d / np.sqrt((d * d).mean(-1, keepdims=True) + EPSILON)
         if spelling.gains:
-            exact = exact * real(spelling.gains.data, spelling.gains) + real(spelling.offsets.data, spelling.offsets)
+            exact = exact * real(spelling.gains.data, spelling.gains)
+        if spelling.offsets:
+            exact = exact + real(spelling.offsets.data, spelling.offsets)
         step = HALF_STEP * np.abs(exact).max() if dtype == "float32" else result.scale
         exact = exact if dtype == "float32" else np.clip(exact, -128 * step, 127 * step)
         (node,) = plan.partitions[0].network.nodes

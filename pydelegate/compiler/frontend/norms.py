@@ -1,7 +1,8 @@
 """Finds layer norms and RMS norms, in whatever order an exporter has spelled them out.
 
 From a tensor x on, each node's result is worked out as a polynomial in x, its mean, the mean of its squares, and an
-inverse square root. A norm is the first result of the form gains·(x - mean)·root + offsets.
+inverse square root. A norm is the first result of the form gains·(x - mean)·root + offsets. Terms that only
+correct for rounding, such as Keras's mean(x - mean), come out as zero.
 """
 
 import heapq
@@ -27,7 +28,7 @@ class Powers(NamedTuple):
     root: int = 0
 
 
-Polynomial = dict[Powers, Floats]  # a coefficient is one number, or one for each channel
+Polynomial = dict[Powers, Floats]  # a coefficient is one number, or one for each channel; zero has no terms
 _ONE = Powers()
 
 
@@ -95,7 +96,7 @@ class _Search:
         heapq.heapify(waiting)
         while waiting and len(self._known) <= _MOST_NODES:
             op = self._graph.operations[heapq.heappop(waiting)]
-            if len(op.outputs) != 1 or op.output in self._known or not (result := self._evaluate(op)):
+            if len(op.outputs) != 1 or op.output in self._known or (result := self._evaluate(op)) is None:
                 continue
             self._known[op.output] = result
             if attributes := self._as_norm(op.output, result):
@@ -164,7 +165,7 @@ class _Search:
     def _mean(self, op: Operation, factor: int) -> Polynomial | None:
         source, axes = op.input(0), op.input(1)
         terms = self._known.get(source)
-        if not terms or axes.data is None or not self._is_full(source):
+        if terms is None or axes.data is None or not self._is_full(source):
             return None
         last = len(source.shape) - 1
         if last not in (axis % len(source.shape) for axis in integers(axes)) or op.output.size == source.size:
