@@ -49,7 +49,7 @@ _ON_RK3576 = {
     **dict.fromkeys(("repeating-copies", "spread-by-copy", "pad-by-copy", "in-place-concatenation"), _COPIES),
     **dict.fromkeys(("image-blocks", "patches", "groups", "stacked-batch"), _CONVOLUTION),
     **dict.fromkeys(("folded-pad", "interlaced-rows", "tiled-mean", "mix"), _CONVOLUTION),
-    "extreme": Evidence(Proof.NONE, "The vendor's streams have the maximum. The minimum's code is the RK3588's."),
+    "extreme": Evidence(Proof.COMBINED, "The vendor's streams have the maximum. A minimum is one of negated values."),
 }
 _BY_CHIP = {RK3576.name: _ON_RK3576}
 

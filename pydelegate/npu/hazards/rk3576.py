@@ -12,7 +12,7 @@ from pydelegate.npu.groups import KERNEL_GROUP
 from pydelegate.npu.hazards.rk3576_usual import unusual_settings
 from pydelegate.npu.hazards.table import Match, Report, Standing, Treatment
 from pydelegate.npu.modes import PACKED_CHANNELS_BASE
-from pydelegate.npu.rk3576.modes import ALL_LANES, BnMode, BnSettings, BsMode, BsSettings
+from pydelegate.npu.rk3576.modes import ALL_LANES, BnMode, BnSettings, BsMode, BsSettings, EwMode
 from pydelegate.npu.rk3576.registers import CNA, DPU, DPU_RDMA, PPU
 
 _LARGEST_SIZE = 8192
@@ -145,6 +145,8 @@ def _dpu(task: TaskRegisters) -> Iterator[Match]:
         yield Match(101, DPU.DATA_FORMAT, "a mistake in an output wider than a byte spoils every later job")
     if task[DPU.UNKNOWN_40D0].value != ALL_LANES:
         yield Match(108, DPU.UNKNOWN_40D0, f"any value but {ALL_LANES:#x} leaves lanes unwritten")
+    if task.values.get(DPU.EW_CFG) == EwMode.MIN:
+        yield Match(112, DPU.EW_CFG, "no known stream takes a minimum", Standing.TOLERATED)
 
 
 def _operands(task: TaskRegisters) -> Iterator[Match]:

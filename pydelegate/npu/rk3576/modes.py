@@ -58,6 +58,6 @@ class EwMode(enum.IntEnum):
     OFF = 0x010041C1
     TABLE = 0x01004140
     MAX = 0x8000C0C0
-    MIN = 0x8001C0C0  # no stream shows it; the codes of the other operations are the RK3588's, and so is this
+    MIN = 0x8001C0C0  # the RK3588's code, as the others are; no stream shows it, so we never emit it
     ADD = 0x8002C0C0
     MULTIPLY = 0x810F4094

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from pydelegate.compiler.emit.arithmetic import negative_shift
 from pydelegate.compiler.emit.constants import Constants
 from pydelegate.compiler.emit.task import TaskWriter
-from pydelegate.compiler.ir.layers import Affine, Conv, Elementwise, PostOps
+from pydelegate.compiler.ir.layers import Affine, Conv, Elementwise, PostOps, Scale
 from pydelegate.npu.description import TABLE_LIMIT, TABLE_STEP_BITS, Combine
 from pydelegate.npu.fields import FieldOverflowError, Register
 from pydelegate.npu.modes import DataUse
@@ -18,7 +18,6 @@ from pydelegate.npu.rk3576.registers import DPU, DPU_RDMA
 
 _EW_MODES = {
     Combine.MAX: EwMode.MAX,
-    Combine.MIN: EwMode.MIN,
     Combine.ADD: EwMode.ADD,
     Combine.MULTIPLY: EwMode.MULTIPLY,
 }
@@ -48,10 +47,18 @@ def emit_post_ops(task: TaskWriter, layer: Conv | Elementwise, group_sizes: int,
     task.write(DPU.OUT_CVT_SHIFT, out_cvt_shift=post.scale.shift)
 
 
+def without_minimum(post: PostOps) -> PostOps:
+    """Turn min(a, b) into −max(−a, −b), since no stream shows this chip's code for a minimum."""
+    if post.second is None or post.second.combine != Combine.MIN:
+        return post
+    assert post.bs is post.bn is None and post.scale == post.second.scale == Scale(), "a minimum only compares bytes"
+    second = replace(post.second, combine=Combine.MAX, scale=Scale(-1))
+    return replace(post, bs=Affine(0, -1), second=second, scale=Scale(-1))
+
+
 def _bs_mode(layer: Conv | Elementwise) -> BsMode:
-    if isinstance(
-        layer, Conv
-    ):  # with one scale too, since boards have run only the modes with a scale for each channel
+    if isinstance(layer, Conv):
+        # With one scale too, since boards have run only the modes with a scale for each channel.
         return BsMode.DEPTHWISE if layer.depthwise else BsMode.DENSE
     if (affine := layer.post.bs) is None:
         return BsMode.OFF

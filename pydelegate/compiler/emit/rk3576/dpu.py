@@ -1,11 +1,13 @@
 """Emits the modes and the addressing of the RK3576's DPU, for convolutions and for tasks of its own."""
 
+from dataclasses import replace
+
 import numpy as np
 from numpy.typing import NDArray
 
 from pydelegate.compiler.emit.constants import Constants
 from pydelegate.compiler.emit.dpu import append_table, line_notch, surface_notch
-from pydelegate.compiler.emit.rk3576.arithmetic import emit_post_ops
+from pydelegate.compiler.emit.rk3576.arithmetic import emit_post_ops, without_minimum
 from pydelegate.compiler.emit.rk3576.task import DPU_TASK
 from pydelegate.compiler.emit.task import TaskWriter
 from pydelegate.compiler.ir.layers import Conv, Elementwise, PostOps, SecondInput
@@ -24,6 +26,7 @@ _LONE_TABLE_40CC = 0x10
 
 def emit_elementwise(layer: Elementwise, constants: Constants) -> TaskWriter:
     task = TaskWriter(DPU_TASK)
+    layer = replace(layer, post=without_minimum(layer.post))
     emit_dpu(task, layer, constants)
     task.write_address(DPU_RDMA.SRC_BASE_ADDR, constants.memory.address(layer.source))
     task.write(DPU_RDMA.LINE_NOTCH, line_notch_addr=line_notch(layer.source))
