@@ -87,7 +87,7 @@ def real(values, tensor):
 
 
 @pytest.mark.parametrize("dtype", ["int8", "float32"])
-@pytest.mark.parametrize("name", ["torch", "keras", "keras_corrected", "rms"])
+@pytest.mark.parametrize("name", ["torch", "keras", "rms"])
 def test_a_norm_is_one_chain_within_its_bound_of_exact_arithmetic(name, dtype):
     for seed in SEEDS[:10]:
         net = Net(seed, dtype)
@@ -104,14 +104,23 @@ def test_a_norm_is_one_chain_within_its_bound_of_exact_arithmetic(name, dtype):
         d = real(values, x) - (0 if name == "rms" else real(values, x).mean(-1, keepdims=True))
         exact = d / np.sqrt((d * d).mean(-1, keepdims=True) + EPSILON)
         if spelling.gains:
-            exact = exact * real(spelling.gains.data, spelling.gains)
-        if spelling.offsets:
-            exact = exact + real(spelling.offsets.data, spelling.offsets)
+            exact = exact * real(spelling.gains.data, spelling.gains) + real(spelling.offsets.data, spelling.offsets)
         step = HALF_STEP * np.abs(exact).max() if dtype == "float32" else result.scale
         exact = exact if dtype == "float32" else np.clip(exact, -128 * step, 127 * step)
         (node,) = plan.partitions[0].network.nodes
         assert isinstance(node.op, Norm) and not plan.refusals
         assert np.abs(real(ours, result) - exact).max() <= (node.bound if dtype == "float32" else 1) * step, seed
+
+
+@pytest.mark.parametrize("dtype", ["int8", "float32"])
+def test_a_term_that_only_corrects_for_rounding_leaves_the_same_norm(dtype):
+    net = Net(0, dtype)
+    spelling = Spelling(net, net.input((1, 20, 96), scale=0.014))
+    plan = delegated(net.build(spelling.keras_corrected()), policy="all", fp16=1)[1]
+    (node,) = plan.partitions[0].network.nodes
+    assert isinstance(node.op, Norm) and node.op.centred and not node.op.offsets.any() and not plan.refusals
+    assert node.op.epsilon == pytest.approx(EPSILON)
+    np.testing.assert_allclose(node.op.gains, real(spelling.gains.data, spelling.gains), rtol=1e-6)
 
 
 def shuffled(net, x):
