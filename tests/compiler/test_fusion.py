@@ -102,6 +102,32 @@ def test_a_pool_pads_for_itself_where_that_gives_the_same(pool, dtype, activatio
     assert ("pool-pad" in used(plan)) == folds
 
 
+def padded_with_minus_infinity(net, amount):
+    """As PyTorch's converter writes a pool's padding."""
+    x = net.conv(net.input((1, 14, 15, 16)), 24)
+    padded = net.tensor((1, 14 + 2 * amount, 15 + 2 * amount, 24))
+    amounts = net.model.integers([(0, 0), (amount, amount), (amount, amount), (0, 0)])
+    return net.model.op("PADV2", [x, amounts, net.scalar(-np.inf)], padded)
+
+
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize(("size", "stride"), [(3, 2), (5, 1), (9, 1), (13, 1)])
+def test_minus_infinity_before_a_max_pool_stays_on_the_npu(size, stride, target, capsys):
+    net = Net(0, "float32")
+    pooled = net.pool("MAX_POOL_2D", padded_with_minus_infinity(net, size // 2), (size, size), (stride, stride))
+    assert_matches_reference(net.build(pooled), 2, relative=True, fp16=1, target=target)
+    assert "half precision" not in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("pool", "amount"), [("AVERAGE_POOL_2D", 1), ("MAX_POOL_2D", 3)])
+def test_minus_infinity_that_reaches_a_result_is_padded_on_the_cpu(pool, amount):
+    net = Net(0, "float32")
+    model = net.build(net.pool(pool, padded_with_minus_infinity(net, amount), (3, 3)))
+    assert [refusal.value for refusal in delegated(model, policy="all", fp16=1)[1].refusals.values()] == [
+        "it pads with -inf"
+    ]
+
+
 def test_a_thin_residual_operand_is_not_copied_into_its_concatenation():
     """The addition fetches a spare surface, which lies in the concatenation's next part."""
     net = Net(0, "int8")

@@ -1,6 +1,7 @@
 """Rules that several families share, and those for every operation."""
 
 import math
+from dataclasses import replace
 
 import numpy as np
 
@@ -95,7 +96,9 @@ def tensors_are_dense(op: Operation) -> str | None:
 
 @rule(advice=QUANTISE)
 def floats_fit_float16(op: Operation) -> str | None:
-    """Float constants fit half precision: at most 65504."""
+    """Float constants fit half precision: at most 65504. The padding before a max pool may be lower."""
+    if op.op == "PADV2":  # its value is judged once its readers are known
+        op = replace(op, inputs=op.inputs[:2])
     for tensor in filter(is_float, _tensors(op)):
         if tensor.data is not None and not (peak := np.abs(tensor.data).max(initial=0)) <= MAX_FLOAT16:
             return f"tensor {tensor.index} holds {peak:g}"

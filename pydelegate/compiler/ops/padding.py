@@ -5,10 +5,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from pydelegate.compiler.ir.network import Movement, Node
-from pydelegate.compiler.ir.values import Image, constant, quant_of, signed
+from pydelegate.compiler.ir.values import MAX_FLOAT16, Image, constant, quant_of, signed
 from pydelegate.compiler.ir.views import new_view
 from pydelegate.compiler.lower.basics import pad_into, select
 from pydelegate.compiler.lower.builder import Builder
+from pydelegate.compiler.ops.common import floats_fit_float16
 from pydelegate.compiler.ops.support import Support
 from pydelegate.compiler.refusals import rule
 from pydelegate.graph import Operation
@@ -20,6 +21,8 @@ class Pad(Movement):
     value: float  # as it is stored
 
     def lower(self, builder: Builder, node: Node) -> None:
+        if not abs(self.value) <= MAX_FLOAT16:
+            raise floats_fit_float16.error(f"it pads with {self.value:g}")
         batch, *_, channels = Image.of(node.output.shape)
         top, left, front = (0, 0, *self.before)[-3:]
         source = builder.image(node.source)

@@ -41,6 +41,8 @@ def fold_pads(network: Network, target: Target) -> Network:
             folded = {reader: [node] for reader in readers if (node := _folded(network, pad, pad.op, reader, target))}
             if readers and len(folded) == len(readers):
                 changes |= {pad: [], **folded}
+            elif readers and pad.op.value < -MAX_FLOAT16 and all(_drops_padding(pad, pad.op, r) for r in readers):
+                changes[pad] = [replace(pad, op=replace(pad.op, value=-MAX_FLOAT16))]
     return network.replaced(changes)
 
 
@@ -71,6 +73,14 @@ def _folded(network: Network, pad: Node, op: Pad, reader: Node, target: Target) 
         return None
     node = replace(reader, op=padded, inputs=(pad.source, *reader.inputs[1:]))
     return merged(reader, pad, node, strategy) if fits and target.allows(strategy) else None
+
+
+def _drops_padding(pad: Node, op: Pad, reader: Node) -> bool:
+    """Tell whether the reader takes maxima that each have a real pixel, so that any lowest value serves for -inf."""
+    own = reader.op
+    if not (isinstance(own, WindowMaximum) and _is_unpadded(reader, own.window, own.stride)):
+        return False
+    return _reaches(pad, op, reader, own.window, own.stride, max(own.window))
 
 
 def _is_unpadded(pool: Node, window: Pair, stride: Pair) -> bool:
