@@ -6,6 +6,7 @@ import pytest
 from pydelegate.npu.commands import Enable
 from pydelegate.npu.registers import CNA, DPU
 from synthetic.nets import RELU6, Net
+from tests.support.cores import assert_same_bytes
 from tests.support.running import TARGETS, assert_matches_reference, computing_tasks, delegated, registers_of
 from tests.support.targets import retarget
 
@@ -191,3 +192,16 @@ def test_a_nearest_resize_takes_a_task_for_each_doubling(shape, size, tasks):
     model = net.build(net.resize("RESIZE_NEAREST_NEIGHBOR", net.input(shape), size))
     found = computing_tasks(assert_matches_reference(model, 0, target="rocket"))
     assert len(found) == tasks and all("unpooling" in task.strategies for task in found)
+
+
+@pytest.mark.parametrize("dtype", ["int8", "float32"])
+@pytest.mark.parametrize("same", [False, True])
+@pytest.mark.parametrize(
+    ("width", "size", "stride"), [(147, 3, 2), (320, 3, 2), (301, 2, 2), (50, 3, 1), (41, 5, 1), (61, 13, 1)]
+)
+def test_a_max_pool_too_wide_for_the_pooling_unit_runs_there_in_strips(width, size, stride, same, dtype):
+    net = Net(0, dtype)
+    model = net.build(net.pool("MAX_POOL_2D", net.input((2, 33, width, 72)), (size, size), (stride, stride), same))
+    plan = assert_matches_reference(model, 0, relative=dtype == "float32", fp16=1, target="rknpu")
+    assert all("pool-strips" in task.strategies for task in computing_tasks(plan))
+    assert_same_bytes(model, ["0,1,2"], runs=1)

@@ -1,6 +1,8 @@
 """MAX_POOL_2D."""
 
-from dataclasses import dataclass
+import itertools
+from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 
@@ -8,7 +10,7 @@ from pydelegate.compiler.ir.layers import Elementwise, MaxPool, PostOps, SecondI
 from pydelegate.compiler.ir.network import Node, Operator
 from pydelegate.compiler.ir.values import INT8_MIN, MAX_FLOAT16, Image
 from pydelegate.compiler.ir.views import Pair, View, like, new_view
-from pydelegate.compiler.lower.basics import clamped, pad_into, select
+from pydelegate.compiler.lower.basics import clamped, copy, pad_into, select
 from pydelegate.compiler.lower.builder import Builder
 from pydelegate.compiler.modes import modes_of
 from pydelegate.compiler.ops.support import Support
@@ -17,6 +19,8 @@ from pydelegate.compiler.strategy import Proof, Strategy
 from pydelegate.compiler.target import Target
 from pydelegate.graph import Activation
 from pydelegate.npu.description import Combine
+
+_NARROWEST_STRIP, _MOST_STRIPS = 8, 32  # these only bound the search
 
 POOL = Strategy(
     "pool",
@@ -30,6 +34,13 @@ CHAINED_POOLS = Strategy(
     "A window past 8, or one too tall for its rows, is the maximum over maxima of 5x5 or 3x3 windows.",
     Proof.VENDOR,
     "The vendor chains large pools too.",
+    otherwise="shifted-maxima",
+)
+POOL_STRIPS = Strategy(
+    "pool-strips",
+    "Rows that are too wide for the pooling unit are pooled in strips of columns, which copies then join.",
+    Proof.COMBINED,
+    "The vendor's YOLOs pool some columns at a time too. The copies are ordinary.",
     otherwise="shifted-maxima",
 )
 SHIFTED_MAXIMA = Strategy(
@@ -54,18 +65,65 @@ class WindowMaximum(Operator):
         is_tall = before.height == after.height * self.stride[0] and self.window[0] <= self.stride[0] and not top
         images = 1 if is_tall else before.batch
         builder.expect(images)
-        # A chain's largest window, and that of its links. Boards have run both; the smaller allows wider rows.
-        windows = ((builder.chip.max_pool_kernel, 5), (4, 3))
         sources, result = builder.image(node.source).items(images), builder.result(node.output)
         for source, output in zip(sources, result.items(images), strict=True):
-            chains = (_pools(source, output, self.window, self.stride, (top, left), *each) for each in windows)
-            if pools := next((chain for chain in chains if chain and _may_run(builder, chain)), None):
-                for pool in pools:
-                    builder.add(pool, *_strategies(pools))
+            whole = MaxPool(source, output, self.window, self.stride, (top, left))
+            if chain := _runnable_chain(builder, whole):
+                _add_chain(builder, chain)
+            elif strips := _strips(builder, whole):
+                builder.cheapest(partial(_by_shifting, builder, whole), partial(_in_strips, builder, strips, output))
             else:
-                with builder.using(SHIFTED_MAXIMA):
-                    _by_shifting(builder, source, output, self.window, self.stride, (top, left))
+                _by_shifting(builder, whole)
         builder.assign(node.output, clamped(builder, result, node.output.quant, self.activation))
+
+
+def _runnable_chain(builder: Builder, whole: MaxPool) -> list[MaxPool]:
+    """Return the pooling tasks that compute it, or none if they may not run."""
+    # A chain's largest window, and that of its links. Boards have run both; the smaller allows wider rows.
+    windows = ((builder.chip.max_pool_kernel, 5), (4, 3))
+    chains = (_pools(whole.source, whole.output, whole.kernel, whole.stride, whole.padding, *each) for each in windows)
+    return next((chain for chain in chains if chain and _may_run(builder, chain)), [])
+
+
+def _add_chain(builder: Builder, pools: list[MaxPool]) -> None:
+    for pool in pools:
+        builder.add(pool, *_strategies(pools))
+
+
+def _strips(builder: Builder, whole: MaxPool) -> list[list[MaxPool]]:
+    """Return a chain for each of the fewest strips of columns that may run, or none."""
+    if not (builder.target.kernel.runs_pools and builder.allows(POOL_STRIPS)):
+        return []
+    width = whole.output.width
+    for count in range(2, min(width // _NARROWEST_STRIP, _MOST_STRIPS) + 1):
+        edges = [width * index // count for index in range(count + 1)]
+        chains = (_runnable_chain(builder, _strip(whole, *columns)) for columns in itertools.pairwise(edges))
+        if len(found := list(itertools.takewhile(bool, chains))) == count:
+            return found
+    return []
+
+
+def _strip(whole: MaxPool, start: int, stop: int) -> MaxPool:
+    """Return the pool that makes these columns, in a tensor of their own."""
+    source, first = whole.source, start * whole.stride[1] - whole.padding[1]
+    skipped = max(first, 0)
+    return replace(
+        whole,
+        source=source.window(0, skipped, source.height, source.width - skipped),
+        output=new_view(whole.output.height, stop - start, source.channels, source.element),
+        padding=(whole.padding[0], skipped - first),
+    )
+
+
+def _in_strips(builder: Builder, strips: list[list[MaxPool]], output: View) -> None:
+    """Copy each strip to its place, since a pool that leaves gaps between its rows may be wrong (hazard 28)."""
+    left = 0
+    with builder.using(POOL_STRIPS):
+        for chain in strips:
+            _add_chain(builder, chain)
+            strip = chain[-1].output
+            copy(builder, strip, output.window(0, left, strip.height, strip.width))
+            left += strip.width
 
 
 def _strategies(pools: list[MaxPool]) -> tuple[Strategy, ...]:
@@ -121,7 +179,12 @@ def _is_safe(pool: MaxPool, target: Target) -> bool:
     )
 
 
-def _by_shifting(builder: Builder, source: View, output: View, kernel: Pair, stride: Pair, padding: Pair) -> None:
+def _by_shifting(builder: Builder, whole: MaxPool) -> None:
+    with builder.using(SHIFTED_MAXIMA):
+        _shifted_maxima(builder, whole.source, whole.output, whole.kernel, whole.stride, whole.padding)
+
+
+def _shifted_maxima(builder: Builder, source: View, output: View, kernel: Pair, stride: Pair, padding: Pair) -> None:
     """Pool by maxima of a tensor and shifted views of it, which double the window, and then take every n-th pixel."""
     read, extent = _read_part(source, output, kernel, stride, padding)
     if extent == (read.height, read.width):
@@ -150,7 +213,7 @@ SUPPORTS = (
         lambda op: WindowMaximum(op.window, op.stride, op.activation),
         0,
         "Pooling tasks on rknpu, and element-wise maxima on rocket.",
-        (POOL, CHAINED_POOLS, SHIFTED_MAXIMA),
+        (POOL, CHAINED_POOLS, POOL_STRIPS, SHIFTED_MAXIMA),
         (FEW_PIECES,),
     ),
 )

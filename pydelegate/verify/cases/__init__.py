@@ -205,6 +205,7 @@ CASES_BY_STRATEGY: dict[str, tuple[Case, ...]] = {
     ),
     "l2-norm": (Case("L2 norm", "int8", graphs.unary("L2_NORMALIZATION", scale=1 / 128, zero=0)),),
     "chained-pools": (Case("max pool 9x9", "int8", graphs.pool("MAX_POOL_2D", 9, 1)),),
+    "pool-strips": (Case("wide max pool", "int8", graphs.pool("MAX_POOL_2D", 3, 2, width=140)),),
     "halving": (
         Case("maximum over rows", "int8", graphs.unary("REDUCE_MAX", (1, 10, 32), [1], source=(1, 3, 10, 32))),
     ),

@@ -59,9 +59,9 @@ def binary(
     return build
 
 
-def pool(op: str, size: int, stride: int) -> Build:
-    side = math.ceil(10 / stride)
-    return unary(op, (1, side, side, 32), filter_height=size, filter_width=size, **window(stride))
+def pool(op: str, size: int, stride: int, width: int = 10) -> Build:
+    shape = (1, math.ceil(10 / stride), math.ceil(width / stride), 32)
+    return unary(op, shape, source=(1, 10, width, 32), filter_height=size, filter_width=size, **window(stride))
 
 
 def concatenation(axis: int, *sizes: int) -> Build:
