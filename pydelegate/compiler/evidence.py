@@ -19,6 +19,7 @@ _STREAMS = Evidence(Proof.VENDOR, "The vendor's streams.")
 _LIMITS = Evidence(Proof.BOARD, "Board tests found the limits: a stride of 7, and a kernel of 32.")
 _CONVOLUTION = Evidence(Proof.COMBINED, "The task is an ordinary convolution.")
 _COPIES = Evidence(Proof.COMBINED, "The vendor's fills and copies, and ordinary convolutions.")
+_HOST = Evidence(Proof.COMBINED, "It is the host's work. The NPU at most copies the operands.")
 
 _ON_RK3576 = {
     "convolution": Evidence(Proof.BOARD, "Two projects run whole networks, one of them with unpadded channels."),
@@ -49,6 +50,7 @@ _ON_RK3576 = {
     **dict.fromkeys(("repeating-copies", "spread-by-copy", "pad-by-copy", "in-place-concatenation"), _COPIES),
     **dict.fromkeys(("image-blocks", "patches", "groups", "stacked-batch"), _CONVOLUTION),
     **dict.fromkeys(("folded-pad", "interlaced-rows", "tiled-mean", "mix"), _CONVOLUTION),
+    **dict.fromkeys(("host-head", "host-detection"), _HOST),
     "extreme": Evidence(Proof.COMBINED, "The vendor's streams have the maximum. A minimum is one of negated values."),
 }
 _BY_CHIP = {RK3576.name: _ON_RK3576}

@@ -36,6 +36,6 @@ class Target:
     def require(self, strategy: Strategy) -> None:
         """Refuse the node at hand if the strategy is turned off, or has no evidence on this chip."""
         if not self.has_evidence(strategy):
-            raise HAS_EVIDENCE.error(f"the strategy {strategy.name} has none on the {self.chip}")
+            raise HAS_EVIDENCE.error(f"the strategy {strategy.name} has no evidence on the {self.chip}")
         if not self.allows(strategy):
             raise STRATEGY_IS_ON.error(f"the strategy {strategy.name} is turned off")

@@ -14,7 +14,7 @@ from pydelegate.errors import DeviceError
 from pydelegate.npu.abi import RKNPU_CORE_GROUPS
 from pydelegate.program import Program
 from pydelegate.simulator.engines import EngineChoice
-from pydelegate.verify.cases import Case
+from pydelegate.verify.cases import CASES_BY_STRATEGY, Case
 from pydelegate.verify.cases.builder import compile_graph
 from pydelegate.verify.hangs import HangBudget
 from pydelegate.verify.verdicts import Outcome
@@ -41,7 +41,9 @@ def cases_for(device: Device, cases: Iterable[Case]) -> list[Case]:
     if all(map(target.has_evidence, STRATEGIES.values())):
         return list(cases)
     found = []
-    for case in (case for case in cases if case.cores == 1):
+    # Another lowering may serve a case whose own strategy is off, but its name would then claim too much.
+    own = {case for name, its in CASES_BY_STRATEGY.items() if target.has_evidence(STRATEGIES[name]) for case in its}
+    for case in (case for case in cases if case.cores == 1 and case in own):
         with suppress(NodesError):
             compile_graph(case.graph(), device, without=case.without)
             found.append(case)

@@ -78,6 +78,12 @@ def test_a_head_with_distributions_is_all_the_hosts(dtype, form):
 
 
 @needs_8_bit_xnnpack
+def test_an_8_bit_head_is_the_hosts_on_the_rk3576_too():
+    net = Net(0, "int8")
+    assert on_npu(run(net, heads.anchor_free(net), target="rknpu", chip="rk3576")) == {"MAX_POOL_2D"}
+
+
+@needs_8_bit_xnnpack
 @pytest.mark.parametrize("summed_by", ["conv", "dense", "product"])
 def test_8_bit_distances_round_their_probabilities_as_tflite_does(summed_by):
     net = Net(0, "int8")

@@ -12,6 +12,7 @@ from tests.support.checked import board_with, start
 from tests.support.pair import BUILT_IN, Pair, resolvers
 from tests.support.running import (
     TARGETS,
+    both_chips,
     delegated,
     interpreter_for,
     invoke,
@@ -39,7 +40,8 @@ def model_with(dtype="uint8", **options):
 
 
 @pytest.mark.parametrize("seed", range(24))
-def test_random_detectors_give_tflites_bytes(seed):
+@both_chips
+def test_random_detectors_give_tflites_bytes(seed, chip):
     net = Net(seed)
     results = heads.single_shot(
         net,
@@ -53,7 +55,8 @@ def test_random_detectors_give_tflites_bytes(seed):
         nms_iou_threshold=net.pick(0.05, 0.5, 1),
     )
     model = net.build(*results)
-    reference, (ours, plan) = interpreter_for(model), delegated(model, policy="all", target=net.pick(*TARGETS))
+    reference = interpreter_for(model)
+    ours, plan = delegated(model, policy="all", target=net.pick(*TARGETS), chip=chip)
     assert not plan.refusals
     for kept_bits in (0xFF, 0xF0, 0x40, 0):  # the fewer values there are, the more scores and overlaps tie
         inputs = [(x.view(np.uint8) & kept_bits).view(x.dtype) for x in noise(reference, kept_bits)]

@@ -87,6 +87,7 @@ def test_doctor_runs_every_strategy_with_evidence_and_its_report_serves_as_a_boa
     report = json.loads(text := capsys.readouterr().out)
     ran = {name for answer in report["answers"] for name in answer["strategies"]}
     assert report["chip"] == "rk3576" and "experimental" in text and not board.log
+    assert not [answer for answer in report["answers"] if "packed" in answer["name"]]  # it would test another lowering
     missing = {name for name, strategy in STRATEGIES.items() if evidence_on(RK3576, strategy)} - ran
     assert missing <= ({"pool", "chained-pools"} if target == "rocket" else set())  # none is used there
     (file := tmp_path / "board.json").write_text(text)

@@ -16,7 +16,7 @@ from tests.support.boards import program_for
 from tests.support.checked import board_with, fault_on, start
 from tests.support.running import registers_of
 
-IN_OTHER_CASES = {"rk3576": {"mix", "pad-by-copy"}}  # their own need a strategy that the chip has no evidence for
+IN_OTHER_CASES = {"rk3576": {"pad-by-copy"}}  # its own needs a strategy that the chip has no evidence for
 # The one that is left out runs only after `add` has failed, and has a test of its own.
 USUAL = [
     (name, chip)

@@ -59,7 +59,10 @@ CASES_BY_STRATEGY: dict[str, tuple[Case, ...]] = {
         Case("float16 subtract a constant", "float32", graphs.binary("SUB", (32,), constant=True)),
     ),
     "division": (Case("float16 divide", "float32", graphs.of_positive("DIV", numerator=True)),),
-    "mix": (Case("sum of channels", "float32", graphs.sum_of_channels),),
+    "mix": (
+        Case("sum of channels", "float32", graphs.sum_of_channels),
+        Case("mean of channels", "int8", graphs.unary("MEAN", (1, 6, 6, 1), [3], source=(1, 6, 6, 20), keep_dims=True)),
+    ),
     "rows-side-by-side": (
         Case(
             "softmax of short rows",
