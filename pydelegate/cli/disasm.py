@@ -120,6 +120,8 @@ def _diff_lines(
 ) -> Iterator[Text]:
     yield report.text(f"- {left.file}: {units.counted(len(left.single_core_tasks), 'task')}", "red")
     yield report.text(f"+ {right.file}: {units.counted(len(right.single_core_tasks), 'task')}", "green")
+    if left.chip != right.chip:
+        yield Text(f"They are for different chips: the {left.chip.upper()} and the {right.chip.upper()}.")
     for difference in differences:
         yield Text()
         if difference.left is not None:

@@ -12,6 +12,7 @@ from pydelegate.driver.discovery import NoNpuError
 from pydelegate.driver.dump import DumpingDevice
 from pydelegate.driver.system import Linux, System
 from pydelegate.errors import InputError
+from pydelegate.npu.chip import Chip
 from pydelegate.options import Options
 from pydelegate.simulator.board import Board
 from pydelegate.simulator.kernel.base import Environment
@@ -28,7 +29,7 @@ def open_device(options: Options) -> Device:
         if options.device == "npu":
             raise
     device = open_simulator(options)
-    _announce_simulator()
+    _announce_simulator(device.chip)
     return device
 
 
@@ -68,5 +69,5 @@ def _announce_no_times(path: Path) -> None:
 
 
 @cache  # once in a process
-def _announce_simulator() -> None:
-    print("pydelegate: this machine has no RK3588 NPU, so the simulator stands in for it", file=sys.stderr)
+def _announce_simulator(chip: Chip) -> None:
+    print(f"pydelegate: this machine has no {chip} NPU, so the simulator stands in for it", file=sys.stderr)

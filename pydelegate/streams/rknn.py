@@ -12,11 +12,16 @@ from numpy.typing import NDArray
 
 from pydelegate.errors import InputError
 from pydelegate.npu.alignment import round_up
+from pydelegate.npu.chip import RK3576, RK3588, Chip
 from pydelegate.npu.commands import TASK_ALIGNMENT, TRAILER_WORDS, WORD_BYTES, Command
 from pydelegate.npu.registers import PC
 
 MAGIC = b"RKNN"
-LIST_NAMES = ("one core", "core 0 of 2", "core 1 of 2", "core 0 of 3", "core 1 of 3", "core 2 of 3")
+# By chip: the name of each list of tasks, and which of a node's counts is its share of that list.
+_LISTS = {
+    RK3588: {"one core": 0, "core 0 of 2": 1, "core 1 of 2": 2, "core 0 of 3": 3, "core 1 of 3": 4, "core 2 of 3": 5},
+    RK3576: {"core 0 alone": 0, "core 1 alone": 0, "core 0 of 2": 1, "core 1 of 2": 2},
+}
 
 _HEADER = struct.Struct("<8sQQ40x")
 _TASK = struct.Struct("<4xI16xI4xQ")  # node, commands less the trailer, byte offset
@@ -81,10 +86,15 @@ class RknnTask:
 
 @dataclass(frozen=True)
 class RknnModel:
+    chip: Chip
     compiler: str
     operators: tuple[str, ...]
     command_blob_bytes: int
-    lists: tuple[tuple[RknnTask, ...], ...]  # as in LIST_NAMES
+    lists: tuple[tuple[RknnTask, ...], ...]  # the first is for one core
+
+    @property
+    def list_names(self) -> tuple[str, ...]:
+        return tuple(_LISTS[self.chip])
 
 
 class _FlatTable:
@@ -125,7 +135,7 @@ def read_rknn(content: bytes) -> RknnModel:
     if len(data) < length:
         raise InputError(f"the .rknn file is cut short: its model takes {length} bytes and {len(data)} are there")
     if data[4:8] != MAGIC:
-        raise InputError("the .rknn file holds no RK3588 model: it is encrypted, damaged or for an older chip")
+        raise InputError("the .rknn file holds no model: it is encrypted, damaged or for an older chip")
     try:
         return _read_model(_FlatTable(data, int.from_bytes(data[:4], "little")))
     except InputError:
@@ -136,8 +146,9 @@ def read_rknn(content: bytes) -> RknnModel:
 
 def _read_model(root: _FlatTable) -> RknnModel:
     platform = root.text(_RootField.PLATFORM)
-    if "rk3588" not in platform.lower():
-        raise InputError(f"the .rknn file is for {platform[:40]!r}, and only the RK3588's registers are known")
+    if (chip := next((chip for chip in _LISTS if chip.name in platform.lower()), None)) is None:
+        known = "only the RK3588's and the RK3576's registers are known"
+        raise InputError(f"the .rknn file is for {platform[:40]!r}, and {known}")
     graph = root.tables(_RootField.GRAPHS)[0]
     tensors, blobs = graph.tables(_GraphField.TENSORS), root.tables(_RootField.BLOBS)
     commands, records = (_blob(tensors, blobs, kind) for kind in (_TensorKind.COMMANDS, _TensorKind.TASKS))
@@ -146,8 +157,7 @@ def _read_model(root: _FlatTable) -> RknnModel:
     words = _relocate(np.frombuffer(commands, "<u8").tolist(), graph, tensors)
 
     nodes = graph.tables(_GraphField.NODES)
-    shares = [_task_counts(node) for node in nodes]
-    sizes = [sum(share[position] for share in shares) for position in range(len(LIST_NAMES))]
+    sizes = [sum(_task_count(node, place) for node in nodes) for place in _LISTS[chip].values()]
     entries = list(_TASK.iter_unpack(records))
     if sum(sizes) != len(entries):
         raise InputError(f"the .rknn file is damaged: its nodes claim {sum(sizes)} tasks and it holds {len(entries)}")
@@ -161,6 +171,7 @@ def _read_model(root: _FlatTable) -> RknnModel:
             raise InputError(f"the .rknn file is damaged: task {len(tasks)} lies outside the commands")
         tasks.append(RknnTask(operators[node], offset, tuple(stream)))
     return RknnModel(
+        chip=chip,
         compiler=root.text(_RootField.COMPILER).partition("(")[0],  # the version, without its build
         operators=tuple(operator for operator in operators if operator not in _MARKERS),
         command_blob_bytes=len(commands),
@@ -179,11 +190,10 @@ def _blob(tensors: list[_FlatTable], blobs: list[_FlatTable], kind: _TensorKind)
     raise InputError(f"the .rknn file holds no NPU {kind.name.lower()}")
 
 
-def _task_counts(node: _FlatTable) -> list[int]:
-    """Count the tasks that the node adds to each list."""
-    counts = node.array(_NodeField.TASK_COUNTS, "<u4")[: len(LIST_NAMES)].tolist()
-    counts += [0] * (len(LIST_NAMES) - len(counts))
-    return [counts[0] + int(node.array(_NodeField.TABLE_UPLOADS, "<u4")[:1].sum()), *counts[1:]]
+def _task_count(node: _FlatTable, place: int) -> int:
+    """Read one of the node's counts of tasks. The first, which is for one core, leaves out the uploads of tables."""
+    uploads = 0 if place else int(node.array(_NodeField.TABLE_UPLOADS, "<u4")[:1].sum())
+    return int(node.array(_NodeField.TASK_COUNTS, "<u4")[place : place + 1].sum()) + uploads
 
 
 def _relocate(words: list[int], graph: _FlatTable, tensors: list[_FlatTable]) -> list[int]:

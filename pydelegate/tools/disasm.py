@@ -22,7 +22,7 @@ from pydelegate.tools.wording import why_nothing_is_delegated
 @dataclass(frozen=True)
 class ListedJob:
     name: str
-    multi_core: bool  # a .rknn file repeats its work in lists for two and for three cores
+    multi_core: bool  # a .rknn file repeats its work in lists for other cores, and for several
     tasks: tuple[ListedTask, ...]
     core: int | None = None  # in a model or a capture, where it starts together with other jobs
 
@@ -94,7 +94,7 @@ class _JobToList(NamedTuple):
     multi_core: bool = False
 
 
-def _jobs(jobs: Iterable[_JobToList], target: KernelDriver, chip: Chip = RK3588) -> tuple[ListedJob, ...]:
+def _jobs(jobs: Iterable[_JobToList], target: KernelDriver, chip: Chip) -> tuple[ListedJob, ...]:
     listed, count = [], 0
     for name, streams, labels, core, multi_core in jobs:
         listed.append(ListedJob(name, multi_core, list_job(streams, labels, target, count, chip), core))
@@ -146,7 +146,7 @@ def _rknn(path: Path) -> Disassembly:
         raise InputError(f"{path}: {error}") from None
     jobs = [
         _JobToList(name, [task.words for task in tasks], [task.operator for task in tasks], multi_core=number > 0)
-        for number, (name, tasks) in enumerate(zip(rknn.LIST_NAMES, model.lists, strict=True))
+        for number, (name, tasks) in enumerate(zip(model.list_names, model.lists, strict=True))
         if tasks
     ]
     counts = RknnCounts(
@@ -158,6 +158,6 @@ def _rknn(path: Path) -> Disassembly:
         operators=model.operators,
     )
     note = "The file holds offsets; the addresses shown are one way to lay it out."
-    return Disassembly(
-        str(path), f"rknn-toolkit2 {model.compiler}", note, KernelDriver.RKNPU, _jobs(jobs, KernelDriver.RKNPU), counts
-    )
+    listed = _jobs(jobs, KernelDriver.RKNPU, model.chip)
+    producer = f"rknn-toolkit2 {model.compiler}"
+    return Disassembly(str(path), producer, note, KernelDriver.RKNPU, listed, counts, model.chip.name)

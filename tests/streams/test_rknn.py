@@ -1,6 +1,9 @@
 import json
 import random
+import struct
 
+import flatbuffers
+import numpy as np
 import pytest
 
 from pydelegate.errors import InputError
@@ -8,6 +11,7 @@ from pydelegate.npu.commands import KernelDriver
 from pydelegate.streams.listing import list_job
 from pydelegate.streams.rknn import read_rknn
 from pydelegate.tools.disasm import disassemble
+from tests.support.rk3576_recipes import commands, convolution
 from tests.support.shared import SHARED, needs_shared, shared_files
 from tests.support.tools import command
 
@@ -49,6 +53,45 @@ def test_layout_changes_are_named_and_listed_with_their_registers(capsys):
     assert "task 13: 8-bit transpose 8x16x1 atoms -> 8 squares" in ran.out
     assert "tp_en=1" in ran.out
     assert "DPU.LUT_ACCESS_DATA x513" in ran.out
+
+
+def flat_table(builder, fields):
+    """Add a table. By field number, a value is a byte, text, an array, or a list of such tables."""
+
+    def vector(value):
+        if not isinstance(value, list):
+            return builder.CreateString(value) if isinstance(value, str) else builder.CreateNumpyVector(value)
+        tables = [flat_table(builder, each) for each in value]
+        builder.StartVector(4, len(tables), 4)
+        for table in reversed(tables):
+            builder.PrependUOffsetTRelative(table)
+        return builder.EndVector()
+
+    vectors = {number: vector(value) for number, value in fields.items() if not isinstance(value, int)}
+    builder.StartObject(max(fields) + 1)
+    for number, value in fields.items():
+        if number in vectors:
+            builder.PrependUOffsetTRelativeSlot(number, vectors[number], 0)
+        else:
+            builder.PrependUint32Slot(number, value, 0)
+    return builder.EndObject()
+
+
+def test_an_rk3576s_file_has_a_list_for_each_core_alone_and_then_the_halves(tmp_path):
+    words = commands(convolution(3, 5, 16, 24))
+    records = np.array([[0, 0, 0, 0, 0, 0, len(words) - 4, 0, 0, 0]] * 9, np.uint32)
+    node = {1: "Conv", 10: np.uint32([2, 1, 2]), 11: np.uint32([1])}
+    graph = {0: [{2: 9, 5: "commands", 18: 0}, {2: 10, 5: "tasks", 18: 1}], 1: [node]}
+    blobs = [{0: blob.ravel().view(np.uint8)} for blob in (np.array(words, np.uint64), records)]
+    builder = flatbuffers.Builder()
+    builder.Finish(flat_table(builder, {2: [graph], 8: "rk3576", 20: blobs}), b"RKNN")
+    model = builder.Output()
+    (path := tmp_path / "model.rknn").write_bytes(struct.pack("<8sQQ40x", b"RKNN", 6, len(model)) + model)
+    listing = disassemble(path)
+    sizes = {job.name: len(job.tasks) for job in listing.jobs}
+    assert sizes == {"core 0 alone": 3, "core 1 alone": 3, "core 0 of 2": 1, "core 1 of 2": 2}
+    assert listing.chip == "rk3576" and len(listing.single_core_tasks) == 3
+    assert all(task.estimated_ms and not task.undecoded for task in listing.tasks)
 
 
 @needs_shared
