@@ -29,6 +29,7 @@ from pydelegate.compiler.rewrites.live_rows import drop_dead_rows
 from pydelegate.compiler.rewrites.pads import fold_pads
 from pydelegate.compiler.rewrites.saturation import saturate_int16
 from pydelegate.compiler.rewrites.tables import choose_tables
+from pydelegate.compiler.rewrites.zeros import drop_zero_additions
 from pydelegate.compiler.settings import Settings
 from pydelegate.compiler.target import Target
 from pydelegate.program import Program
@@ -38,6 +39,7 @@ _REWRITES = (
     cut_patches,
     fuse_silu,
     saturate_int16,
+    drop_zero_additions,
     fold_pads,
     fold_relus,
     fold_reshapes,

@@ -194,3 +194,14 @@ def test_patches_waste_no_work(target):
     program = plan.partitions[0].program
     cycles = estimate_program(program).tasks[program.tasks.index(conv)].compute_cycles
     assert cycles == plan.graph.operations[0].macs // 1024  # all of the MAC array, all of the time
+
+
+@pytest.mark.parametrize(("rows", "last", "is_dropped"), [(20, 0, True), (20, 1, False), (1, 0, False)])
+def test_a_float_mask_that_closes_nothing_takes_no_task(rows, last, is_dropped):
+    net = Net(0, "float32")
+    mask = np.zeros((1, 1, 20, 24), np.float32)
+    mask[..., -1] = last
+    scores = net.matmul(net.input((2, rows, 16)), net.input((2, 16, 24)))
+    model = net.build(net.binary("ADD", scores, net.model.constant(mask)))
+    plan = assert_matches_reference(model, 2, relative=True, fp16=1)
+    assert all(task.nodes == (0,) for task in computing_tasks(plan)) == is_dropped

@@ -120,7 +120,15 @@ def with_bias(c, queries, keys, values):
     return c.matmul(c.softmax(c.plus(scores, c.constant(c.net.rng.normal(size=scores.shape[1:])))), c.input(values))
 
 
-SPELLINGS = (scaled_before, scaled_after, einsum, by_head, shared_keys, with_bias)
+def with_open_mask(c, queries, keys, values):
+    """Hugging Face's, which adds a mask even where it closes nothing."""
+    scores = c.matmul(c.input(queries), c.input(keys), adj_y=True)
+    zeros = c.net.model.constant(np.full((1, 1, *scores.shape[1:]), -128, np.int8), 1e-6, -128)
+    weights = c.softmax(c.op("ADD", [scores, zeros], c[scores][None]), queries.shape[-1] ** -0.5)
+    return c.matmul(c.reshape(weights, scores.shape), c.input(values))
+
+
+SPELLINGS = (scaled_before, scaled_after, einsum, by_head, shared_keys, with_bias, with_open_mask)
 
 
 def random_operands(rng, heads, queries, keys, depth, width, spread):

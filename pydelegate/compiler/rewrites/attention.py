@@ -32,6 +32,7 @@ from pydelegate.compiler.ops.matmul import Matrices, Product
 from pydelegate.compiler.ops.movement import Reshape, Transpose
 from pydelegate.compiler.ops.softmax import Softmax
 from pydelegate.compiler.refusals import CompileError
+from pydelegate.compiler.rewrites.zeros import added_to_zero
 from pydelegate.compiler.target import Target
 from pydelegate.npu.description import Combine
 
@@ -258,6 +259,8 @@ def _scaling(node: Node) -> tuple[Value, float] | None:
     """Return the source and the factor of a node that only multiplies by a positive number, or requantises."""
     if node.op == Rescale():
         return node.source, 1.0
+    if unchanged := added_to_zero(node):
+        return unchanged, 1.0
     if node.op not in (Binary(Combine.MULTIPLY), Binary(Combine.DIVIDE)):
         return None
     divides = node.op == Binary(Combine.DIVIDE)
