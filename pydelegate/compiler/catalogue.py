@@ -2,7 +2,7 @@
 
 from pydelegate.compiler import modes
 from pydelegate.compiler.lower import basics, float16, functions, moves, rows
-from pydelegate.compiler.ops import SUPPORTS, attention, sums
+from pydelegate.compiler.ops import SUPPORTS, attention, batch_norm, sums
 from pydelegate.compiler.passes import allocate, legalise, reuse, row_bands, row_pairs, schedule, tile
 from pydelegate.compiler.rewrites import decompositions, fusion, host_nodes, pads, siblings, tables
 
@@ -18,6 +18,7 @@ _SHARED = (
     attention,
     decompositions,
     fusion,
+    batch_norm,
     pads,
     siblings,
     tables,

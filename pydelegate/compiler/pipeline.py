@@ -22,6 +22,7 @@ from pydelegate.compiler.passes.thin import fill_thin_layers, fill_thin_pieces
 from pydelegate.compiler.passes.tile import tile
 from pydelegate.compiler.refusals import refusal_for
 from pydelegate.compiler.rewrites.attention import fuse_attention
+from pydelegate.compiler.rewrites.batch_norms import fuse_batch_norms
 from pydelegate.compiler.rewrites.decompositions import cut_patches
 from pydelegate.compiler.rewrites.fusion import fold_relus, fold_reshapes, fuse_additions, fuse_gates, fuse_silu
 from pydelegate.compiler.rewrites.images import choose_image_forms
@@ -42,6 +43,7 @@ _REWRITES = (
     drop_zero_additions,
     fold_pads,
     fold_relus,
+    fuse_batch_norms,
     fold_reshapes,
     fuse_additions,
     choose_tables,

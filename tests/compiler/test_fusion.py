@@ -10,6 +10,7 @@ from tests.support.running import (
     assert_matches_reference,
     computing_tasks,
     delegated,
+    interpreter_for,
     invoke,
     largest_difference,
     noise,
@@ -100,6 +101,36 @@ def test_a_pool_pads_for_itself_where_that_gives_the_same(pool, dtype, activatio
     model = net.build(net.pool(pool, net.pad(x, [(0, 0), (1, 1), (2, 1), (0, 0)], value), (3, 3), (2, 2)))
     plan = assert_matches_reference(model, 2, relative=dtype == "float32", fp16=1, target=target)
     assert ("pool-pad" in used(plan)) == folds
+
+
+def batch_norm(net, activation):
+    """The product often saturates, and the pool after the sum changes no value."""
+    x = net.input((net.between(1, 2), net.between(1, 20), net.between(1, 20), net.pick(8, 64, net.between(2, 300))))
+    gains, offsets = (
+        net.constant(x.shape[-1:], scale=0.008, zero=0),
+        net.constant(x.shape[-1:], scale=net.around(0.005)),
+    )
+    if net.dtype == "float32":
+        gains.data, offsets.data = (np.float32(np.float16(each.data)) for each in (gains, offsets))
+    product = net.model.op("MUL", net.pick([x, gains], [gains, x]), net.tensor(x.shape, x.scale and x.scale * 0.7))
+    total = net.binary("ADD", *net.pick((product, offsets), (offsets, product)), activation, net.pick(-128, None))
+    total.scale = total.scale and product.scale * net.pick(0.3, 0.5, 1.1)
+    return net.pool("MAX_POOL_2D", total, (1, 1))
+
+
+@pytest.mark.parametrize("dtype", ["int8", "uint8", "float32"])
+@pytest.mark.parametrize("activation", [NONE, RELU])
+def test_a_batch_norm_of_its_own_is_one_task(activation, dtype):
+    for seed in range(20):
+        net = Net(seed, dtype)
+        model, options = net.build(batch_norm(net, activation)), {"fp16": 1, "target": TARGETS[seed % 2]}
+        reference, (ours, plan) = interpreter_for(model), delegated(model, policy="all", **options)
+        norm, _ = plan.partitions[0].rewritten.nodes
+        assert sum(0 in task.nodes or 1 in task.nodes for task in computing_tasks(plan)) == 1
+        assert_matches_reference(model, norm.bound, relative=dtype == "float32", **options)
+        if dtype != "float32":
+            found, expected = (invoke(each, noise(ours))[0].astype(int) for each in (ours, reference))
+            assert abs((found - expected).mean()) < 0.1, seed
 
 
 def padded_with_minus_infinity(net, amount):

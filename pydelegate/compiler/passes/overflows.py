@@ -16,6 +16,7 @@ from pydelegate.compiler.ir.network import Network, Node
 from pydelegate.compiler.ir.values import MAX_FLOAT16, Value
 from pydelegate.compiler.ops.activations import Rescale, Saturate
 from pydelegate.compiler.ops.average import Average
+from pydelegate.compiler.ops.batch_norm import BatchNorm
 from pydelegate.compiler.ops.conversion import Convert
 from pydelegate.compiler.ops.convolution import Conv2D
 from pydelegate.compiler.ops.dense import Dense
@@ -146,7 +147,8 @@ def _result(node: Node, inputs: list[_Outlook]) -> _Outlook:
     peak = result_peak(node, [each.peak for each in inputs])
     for place, each in enumerate(inputs):
         trace |= _passed_on(node, place, each.trace)
-    if isinstance(op, Weighted | Binary | Convert) and not (isinstance(op, Binary) and op.combine == Combine.DIVIDE):
+    divides = isinstance(op, Binary) and op.combine == Combine.DIVIDE
+    if isinstance(op, Weighted | Binary | BatchNorm | Convert) and not divides:
         trace |= Trace.TOO_HIGH | Trace.TOO_LOW if peak > MAX_FLOAT16 else Trace.NONE
     elif isinstance(op, Norm) or peak > MAX_FLOAT16:  # these take several tasks, any of which may overflow
         trace |= Trace.WRONG_HIGH | (Trace.TOO_LOW if peak > MAX_FLOAT16 else Trace.NONE)

@@ -36,6 +36,14 @@ class Epilogue:
     table: TableUse | None = None  # what `post` was made from
 
 
+@dataclass(frozen=True)
+class Addition:
+    post: PostOps  # without BS, and without the second input
+    added: tuple[int, Scale]  # that input's offset and scale
+    window: tuple[int, int]  # in steps, to which the first operand is clamped
+    error: float  # in the sum's steps, before it is rounded
+
+
 def rescaled(sums: Sums, output: Quant, bounds: tuple[int, int]) -> Epilogue:
     low, high = bounds[0] - output.zero, bounds[1] - output.zero
     needs_offset = bounds != FULL_RANGE and (low != 0 or bounds[1] != INT8_MAX)
@@ -85,9 +93,25 @@ def table_then_add(epilogue: Epilogue, second: Quant, output: Quant, activation:
 def then_add(
     sums: Sums, quants: tuple[Quant, Quant, Quant], activations: tuple[Activation, Activation], adds_first: bool = False
 ) -> Epilogue | None:
-    """Return post-ops that add a second input, if exact enough. `quants` are the result's, its and the sum's.
+    """Return post-ops that add a second input, if exact enough. `quants` are the result's, its and the sum's."""
+    addition = addition_after_rounding(quants, activations, adds_first)
+    if addition is None or addition.error > _FUSED_BUDGET:
+        return None
+    found = fit_whole_steps(sums, addition.window)
+    post = replace(addition.post, bs=found.affine)
+    return (
+        Epilogue(found.weights, post, found.errors, added=addition.added)
+        if found.errors.max() <= ERROR_BUDGET
+        else None
+    )
 
-    TFLite rounds and clamps the convolution's result before it adds, so BS and BN do too. The DPU clamps only from
+
+def addition_after_rounding(
+    quants: tuple[Quant, Quant, Quant], activations: tuple[Activation, Activation], adds_first: bool = False
+) -> Addition | None:
+    """Return the post-ops after a BS that gives whole steps of a result, if they can add a second input to it.
+
+    TFLite rounds and clamps the result before it adds, so BS and BN do too. The DPU clamps only from
     zero, which leaves the result too large by its lower bound. The operand's offset and the output's take that away
     again; both are whole numbers, so they are searched for the pair that comes nearest.
     """
@@ -111,17 +135,15 @@ def then_add(
         if gain * abs(origin - round(origin)) > _LARGEST_BIAS:
             return None
         origin = round(origin)
-    # The convolution's result may be one step off, as it may be alone.
-    if gain * (1 + abs(origin - low)) > _FUSED_BUDGET or origin >= high:
+    if origin >= high:
         return None
-    found = fit_whole_steps(sums, (low, high))
     post = PostOps(
         INT8,
-        found.affine,
-        Affine(round(-origin * _ADD_UNITS), _ADD_UNITS, relu=True, limit=round((high - origin) * _ADD_UNITS)),
+        bn=Affine(round(-origin * _ADD_UNITS), _ADD_UNITS, relu=True, limit=round((high - origin) * _ADD_UNITS)),
         relu=relu,
         scale=scale_pair(gain / _ADD_UNITS),
         offset=output.zero + output_offset,
     )
     added = (operand_offset - second.zero, scale_pair(operand_gain / gain * _ADD_UNITS))
-    return Epilogue(found.weights, post, found.errors, added=added) if found.errors.max() <= ERROR_BUDGET else None
+    # The result may be one step off, as it may be alone.
+    return Addition(post, added, (low, high), gain * (1 + abs(origin - low)))

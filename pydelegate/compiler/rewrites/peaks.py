@@ -8,6 +8,7 @@ from pydelegate.compiler.ir.network import Node
 from pydelegate.compiler.ir.values import MAX_FLOAT16, Value
 from pydelegate.compiler.ops.activations import Rescale, Saturate
 from pydelegate.compiler.ops.average import Average
+from pydelegate.compiler.ops.batch_norm import BatchNorm
 from pydelegate.compiler.ops.conversion import Convert
 from pydelegate.compiler.ops.elementwise import Binary
 from pydelegate.compiler.ops.maximum import WindowMaximum
@@ -41,6 +42,8 @@ def result_peak(node: Node, peaks: list[float]) -> float:
         return sum(peaks) ** 2 if op.squared else sum(peaks)
     if isinstance(op, Binary) and op.combine == Combine.MULTIPLY:
         return math.prod(peaks)
+    if isinstance(op, BatchNorm):
+        return float(np.abs(op.gains).max() * peaks[0] + np.abs(op.offsets).max())
     if isinstance(op, Norm):
         return float(np.abs(op.gains).max() * math.sqrt(len(op.gains)) + np.abs(op.offsets).max())
     if isinstance(op, Softmax):

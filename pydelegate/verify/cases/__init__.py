@@ -225,6 +225,10 @@ CASES_BY_STRATEGY: dict[str, tuple[Case, ...]] = {
     ),
     "power-of-two": (Case("float16 exponential", "float32", graphs.unary("EXP")),),
     "fused-add": (Case("convolution with fused add", "uint8", graphs.convolution_and_add()),),
+    "batch-norm": (
+        Case("batch norm", "int8", graphs.batch_norm),
+        Case("float16 batch norm", "float32", graphs.batch_norm),
+    ),
     "folded-pad": (Case("convolution with folded pad", "int8", graphs.pad_and_convolution),),
     "pool-pad": (
         Case("max pool with folded pad", "int8", graphs.pad_and_pool("MAX_POOL_2D", -128)),

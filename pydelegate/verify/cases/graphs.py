@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from pydelegate.compiler.ir.values import Shape
-from pydelegate.graph import DETECTION_POST_PROCESS, Tensor
+from pydelegate.graph import DETECTION_POST_PROCESS, Activation, Tensor
 from pydelegate.verify.cases.builder import IMAGE, SCALE, ZERO, GraphBuilder, scale_of, window
 
 Build = Callable[[GraphBuilder], Tensor]
@@ -223,6 +223,17 @@ def convolution_and_add(shape: Shape = IMAGE, size: int = 1) -> Build:
         return b.node("ADD", [y, b.value(shape, scale_of(y))], b.value(shape, 1.6 * scale_of(y)))
 
     return build
+
+
+def batch_norm(b: GraphBuilder) -> Tensor:
+    product = b.node("MUL", [b.value(), b.constant(IMAGE[3:], 0.01)], b.value())
+    total = b.node(
+        "ADD",
+        [product, b.constant(IMAGE[3:], SCALE / 4)],
+        b.value(zero=-100),
+        fused_activation_function=Activation.RELU,
+    )
+    return b.node("MAX_POOL_2D", [total], b.value(zero=-100), filter_height=2, filter_width=2, **window(1))
 
 
 def convolution_and_hard_swish(b: GraphBuilder) -> Tensor:
