@@ -127,14 +127,14 @@ def test_memory_and_descriptors_stay_flat():
         import ctypes
         mallinfo = ctypes.CDLL(None).mallinfo
         mallinfo.restype = type("Info", (ctypes.Structure,), {"_fields_": [("ints", ctypes.c_int * 10)]})
-        MAPPED_BLOCKS, IN_USE = 4, 7
+        ARENAS, MAPPED_BLOCKS, IN_USE = 0, 4, 7
 
-        # Not the resident size, which also grows whenever malloc first touches pages that it already had.
+        # Not the resident size, nor malloc's arenas: both also grow for a while as malloc rearranges its free space.
         def usage():
             gc.collect()
             mapped = int(open("/proc/self/statm").read().split()[0]) * os.sysconf("SC_PAGE_SIZE")
             heap = mallinfo().ints
-            sizes = mapped, heap[MAPPED_BLOCKS] + heap[IN_USE], sys.getallocatedblocks()
+            sizes = mapped - heap[ARENAS], heap[MAPPED_BLOCKS] + heap[IN_USE], sys.getallocatedblocks()
             counts = [len(os.listdir(f"/proc/self/{name}")) for name in ("fd", "task")]
             return np.array([*sizes, len(gc.get_objects()), *counts])
 
