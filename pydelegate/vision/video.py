@@ -3,7 +3,7 @@
 import logging
 import re
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from io import BufferedReader
 from itertools import chain
@@ -16,6 +16,7 @@ import numpy as np
 from pydelegate.errors import InputError
 from pydelegate.frames import FrameFormat
 from pydelegate.vision.pictures import Frame, FramePixels
+from pydelegate.vision.pipes import PipeReader
 
 Location = Path | str  # a file, or a stream's URL
 
@@ -27,24 +28,6 @@ _MOST_LAG_S = 1  # of a live stream's decoding
 _LISTENING_S, _RECORDING_LEAD_S = 1, 3
 # These stand among the packets and frames, wherever some are left out.
 _DAMAGE, _LAG = "is damaged", "is too much to decode in real time"
-
-
-class _PipeReader:
-    """Gives FFmpeg a pipe's bytes as they arrive. PyAV would swallow a Ctrl-C in `read`, so that is kept for later."""
-
-    def __init__(self, stream: BufferedReader) -> None:
-        self._stream, self._was_interrupted = stream, False
-
-    def read(self, size: int) -> bytes:
-        try:
-            return b"" if self._was_interrupted else self._stream.read1(size)
-        except KeyboardInterrupt:
-            self._was_interrupted = True
-            return b""
-
-    def raise_if_interrupted(self) -> None:
-        if self._was_interrupted:
-            raise KeyboardInterrupt
 
 
 class Video:
@@ -61,7 +44,7 @@ class Video:
         """Open `location`, or read from `stream` if it is open already. Where `live` is None, the source decides."""
         self._name, self._on_damage = _without_password(location), on_damage
         self._av, opened_at = _import_av(self._name), monotonic()
-        self._pipe = _PipeReader(stream) if stream and not stream.seekable() else None
+        self._pipe = PipeReader(stream) if stream and not stream.seekable() else None
         with self._interruptible():
             self._container = self._open(location, self._pipe or stream, is_camera)
         self._video = self._container.streams.best("video")
@@ -108,13 +91,8 @@ class Video:
         if not number:
             raise InputError(f"{self._name} holds no frames that can be decoded")
 
-    @contextmanager
-    def _interruptible(self) -> Iterator[None]:
-        try:
-            yield
-        finally:
-            if self._pipe:
-                self._pipe.raise_if_interrupted()
+    def _interruptible(self) -> AbstractContextManager[None]:
+        return self._pipe.deferring_ctrl_c() if self._pipe else nullcontext()
 
     def _time_of(self, decoded: Any) -> float | None:
         if decoded.pts is None:

@@ -18,6 +18,7 @@ from PIL import Image
 
 from pydelegate.cli import results
 from pydelegate.vision import sources, video
+from pydelegate.vision.pipes import PipeReader
 from pydelegate.vision.runners import Runner
 from synthetic.nets import Net
 from tests.support import image_models as models
@@ -279,3 +280,18 @@ def test_results_come_while_the_pipe_is_open_and_ctrl_c_ends_the_wait(model, tmp
         status, errors = process.wait(), process.stderr.read().decode()
         watchdog.cancel()
     assert (status, numbers[-1]) == (130, 3 * len(FRAMES)) and "180 frames, " in errors and "Traceback" not in errors
+
+
+def test_ctrl_c_is_not_lost_while_ffmpeg_itself_is_at_work(classify, tmp_path, monkeypatch):
+    """Python then meets the signal at the very start of the next `read`."""
+    content, read, calls = encoded(tmp_path / "a.nut", FRAMES, "mjpeg").read_bytes(), PipeReader.read, count()
+
+    def interrupted_read(reader, size):
+        if next(calls) == 3:
+            signal.raise_signal(signal.SIGINT)
+        return read(reader, min(size, len(content) // 8))
+
+    monkeypatch.setattr(PipeReader, "read", interrupted_read)
+    os.mkfifo(pipe := tmp_path / "pipe")
+    in_background(lambda: pipe.write_bytes(content))
+    assert classify(pipe, "--json-lines").status == 130
