@@ -27,7 +27,8 @@ REPORTS = {
     ),
     102: Report(
         "Two jobs at once, in one window of the buffer or at 786 MHz: wrong words",
-        note="The kernel models refuse a job while another runs. The driver lets one run at a time.",
+        note="The model of `rocket` refuses a job while another runs, and that of `rknpu` a submit for both cores. "
+        "The driver lets one job run at a time.",
     ),
     103: Report(
         "An average that leaves its padding out: often the divisor of the window before",
