@@ -20,7 +20,7 @@ COUNTS = {
     "ad01_int8": ((0, 0, 0), (0, 0, 0)),
     "deeplabv3_mnv2_dm05_pascal_quant": ((2, 114, 3768), (1, 125, 3669)),
     "ds_cnn_s_quantized_int16": ((1, 18, 41), (1, 21, 44)),
-    "efficientdet_tflite_lite0_int8_v1": ((4, 111, 3363), (1, 293, 3567)),
+    "efficientdet_tflite_lite0_int8_v1": ((4, 98, 3342), (1, 293, 3567)),
     "face_detection_short_range": ((0, 0, 0), (1, 50, 522)),
     "keras_lstm_mnist_ptq": ((0, 0, 0), (0, 0, 0)),
     "kws_ref_model": ((0, 0, 0), (0, 0, 0)),

@@ -51,6 +51,15 @@ def test_a_head_goes_to_whichever_side_is_quicker():
     assert placed(net, net.pool("MAX_POOL_2D", x, (2, 2), (2, 2)), target="rknpu")[0] == [["CONV_2D", "MAX_POOL_2D"]]
 
 
+def test_a_node_that_the_cut_makes_dear_is_given_back_too():
+    """The addition is free in the shortcut's task, until the pool on the CPU comes between them."""
+    net = Net(0, "int8")
+    x = net.input((1, 72, 72, 64))
+    pooled = net.pool("MAX_POOL_2D", net.conv(x, 128, spread=4, scale=0.05), (3, 3), (2, 2), same=True)
+    total = net.binary("ADD", pooled, net.conv(x, 128, (1, 1), (2, 2), spread=4, scale=0.05), zero=0)
+    assert placed(net, net.conv(total, 128, spread=4))[0] == [["CONV_2D", "CONV_2D"], ["CONV_2D"]]
+
+
 def test_a_slow_node_in_the_middle_is_cut_out_only_if_that_repays_another_partition():
     def model():
         net = Net(0, "int8")

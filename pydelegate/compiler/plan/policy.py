@@ -42,6 +42,10 @@ def quickest_plan(everything: Plan, replan: Replan) -> Plan:
     uncut = _without_losers(everything, {}, replan, costs)
     plans = (_without_losers(replan(cut), cut, replan, costs) for cut in _best_cuts(everything, costs))
     best = min(plans, key=costs.total_ms, default=uncut)
+    if best is not uncut:
+        # A cut can make a node dearer, where it parts it from a task that it shared or from rows that were dropped.
+        again = ({**best.refusals, **cut} for cut in _best_cuts(best, _Costs(best)))
+        best = min([best, *(_without_losers(replan(cut), cut, replan, costs) for cut in again)], key=costs.total_ms)
     return best if costs.total_ms(best) < costs.total_ms(uncut) * (1 - _LEAST_GAIN) else uncut
 
 
