@@ -53,9 +53,11 @@ class Dispatch:
 
 def check_cores(cores: tuple[int, ...], target: KernelDriver, chip: Chip) -> None:
     if cores and target == KernelDriver.ROCKET and cores not in RKNPU_CORE_GROUPS:
+        advice = "leave it out"
+        if chip.runs_jobs_at_once:
+            advice = "give 0,1 or 0,1,2 to share each inference, or leave it out, and run one interpreter for each core"
         raise InputError(
-            f"option cores needs the rknpu driver to choose cores, since {target} chooses them by itself; give 0,1 or "
-            "0,1,2 to share each inference, or leave it out, and run one interpreter for each core"
+            f"option cores needs the rknpu driver to choose cores, since {target} chooses them by itself; {advice}"
         )
     if max(cores, default=0) >= chip.cores:
         raise InputError(f"option cores cannot name core {max(cores)}; the {chip} has {chip.cores} cores, from 0")

@@ -104,10 +104,17 @@ def test_all_evidence_is_for_strategies_that_exist():
     assert set(evidence._BY_CHIP[RK3576.name]) <= set(STRATEGIES)
 
 
-@pytest.mark.parametrize(("cores", "cause"), [("0,1", "only one job at a time"), ("2", "the RK3576 has 2 cores")])
-def test_two_cores_for_one_model_and_a_third_core_are_refused(cores, cause):
+@pytest.mark.parametrize(
+    ("target", "cores", "cause"),
+    [
+        ("rknpu", "0,1", "only one job at a time"),
+        ("rknpu", "2", "the RK3576 has 2 cores"),
+        ("rocket", "1", "by itself; leave it out"),
+    ],
+)
+def test_cores_that_cannot_be_had_are_refused(target, cores, cause):
     with pytest.raises(ValueError, match=cause):
-        pydelegate.load(device="sim", chip="rk3576", target="rknpu", cores=cores)
+        pydelegate.load(device="sim", chip="rk3576", target=target, cores=cores)
 
 
 def test_half_precision_stays_off_and_says_why():
