@@ -153,7 +153,7 @@ class Video:
         # H.264's decoder only marks a damaged frame with this kind of threads, and MJPEG's only with this option.
         decoder.thread_type, decoder.thread_count = "FRAME", _LIVE_DECODING_THREADS if self._is_live else 0
         decoder.options = {"err_detect": "explode"} if decoder.name == "mjpeg" else {}
-        needs_key_frame, lag_s = False, 0.0
+        needs_key_frame, lag_s, last_pts = False, 0.0, None
         for packet in chain(self._packets, [None]):
             lag_s = max(lag_s - self._period, 0)
             # Dropping decoded frames does not help where the decoder itself is too slow for a live stream.
@@ -163,6 +163,10 @@ class Video:
             started = monotonic()
             frames, is_damaged = self._intact_frames(None if loss else packet)  # None drains the decoder
             lag_s += monotonic() - started
+            if loss == _DAMAGE:
+                # The damage may start in the last packet, and draining can outrun the thread that would mark its frame.
+                frames = [frame for frame in frames if frame.pts != last_pts]
+            last_pts = None if loss or packet is None else packet.pts
             if needs_key_frame := bool(loss or is_damaged):
                 decoder.flush_buffers()
                 yield loss or _DAMAGE

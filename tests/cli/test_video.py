@@ -41,6 +41,15 @@ def classify(capfd, model):
     return lambda *arguments: command(capfd, "classify", "-m", model, "--delegate", "cpu", "-i", *arguments)
 
 
+def with_damaged_middle(clip):
+    with av.open(str(clip)) as container:
+        middle = [packet.pos for packet in container.demux()][2 * GROUP] + 200
+    content = bytearray(clip.read_bytes())
+    content[middle : middle + 2000] = bytes(2000)
+    clip.write_bytes(content)
+    return clip
+
+
 def records(ran):
     return [json.loads(line) for line in ran.out.splitlines()]
 
@@ -77,12 +86,7 @@ def test_photos_and_videos_together_in_each_form(classify, tmp_path):
     ("name", "codec"), [("a.mp4", "libx264"), ("a.mkv", "libx264"), ("a.ts", "libx264"), ("a.avi", "mjpeg")]
 )
 def test_a_damaged_middle_is_reported_and_the_rest_is_right(classify, tmp_path, name, codec):
-    clip = encoded(tmp_path / name, FRAMES, codec)
-    with av.open(str(clip)) as container:
-        middle = [packet.pos for packet in container.demux()][2 * GROUP] + 200
-    content = bytearray(clip.read_bytes())
-    content[middle : middle + 2000] = bytes(2000)
-    clip.write_bytes(content)
+    clip = with_damaged_middle(encoded(tmp_path / name, FRAMES, codec))
     ran = classify(clip, "--json-lines")
     times = [round(each["time_s"] * RATE) + 1 for each in records(ran)]
     assert ran.status == 2 and f"{clip} is damaged near frame" in ran.err
@@ -295,3 +299,12 @@ def test_ctrl_c_is_not_lost_while_ffmpeg_itself_is_at_work(classify, tmp_path, m
     os.mkfifo(pipe := tmp_path / "pipe")
     in_background(lambda: pipe.write_bytes(content))
     assert classify(pipe, "--json-lines").status == 130
+
+
+def test_the_frame_in_which_damage_starts_is_left_out_though_no_thread_has_marked_it(classify, tmp_path, monkeypatch):
+    def unmarked(source, packet):
+        return source._video.decode(packet), False
+
+    monkeypatch.setattr(video.Video, "_intact_frames", unmarked)
+    ran = classify(with_damaged_middle(encoded(tmp_path / "a.mp4", FRAMES)), "--json-lines")
+    assert right_frames(ran) == ALL[: 2 * GROUP] + ALL[3 * GROUP :]
