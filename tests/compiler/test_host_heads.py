@@ -15,6 +15,7 @@ from pydelegate.errors import InputError
 from pydelegate.head import HostTask, SoftmaxSum
 from pydelegate.program import Region
 from pydelegate.tools.compare import compare
+from pydelegate.tools.layers.checks import PartitionCheck
 from pydelegate.tools.partition import report_plans
 from pydelegate.tools.wording import why_no_time
 from synthetic import heads
@@ -183,6 +184,27 @@ def test_compare_checks_the_hosts_tasks(dtype, tmp_path, monkeypatch):
     )
     found = compare(model, options=options, samples=1)
     assert found.layers[found.first_beyond_bound].op == "CONV_2D"
+
+
+def test_compare_allows_for_the_hosts_float32_and_still_finds_a_fault_in_place(tmp_path, monkeypatch):
+    """A box's width is a small difference of large corners, which the host does not round to half precision."""
+    net = Net(0, "float32")
+    (model := tmp_path / "head.tflite").write_bytes(net.build(heads.anchor_free(net, (80,), classes=3)))
+    options = {"device": "sim", "policy": "all", "fp16": "1"}
+    found = compare(model, options=options, samples=1)
+    assert found.passed
+
+    widths = next(layer.index for layer in reversed(found.layers) if layer.op == "SUB")
+    place = PartitionCheck._place
+
+    def two_percent_off(check, layer, run, own, inputs):
+        if layer.operations[-1].index == widths:
+            own = {index: values * np.float32(1.02) for index, values in own.items()}
+        place(check, layer, run, own, inputs)
+
+    monkeypatch.setattr(PartitionCheck, "_place", two_percent_off)
+    found = compare(model, options=options, samples=1)
+    assert found.layers[found.first_beyond_bound].index == widths
 
 
 def test_the_report_says_which_nodes_the_host_computes():

@@ -146,9 +146,9 @@ class PartitionCheck:
     def _place(self, layer: CheckedLayer, run: _RunnableProgram, own: dict[int, Array], inputs: Source) -> None:
         """Compare the layer's results inside the partition with those that it gives alone on the same inputs."""
         alone = run(inputs)
-        # Handing an int16 over rounds it, which it is not inside the partition. So a step is no less than that does.
-        is_rounded = any(binding.dtype == "int16" for binding in run.program.inputs)
-        dithered = run(lambda index: _dithered(inputs(index))) if is_rounded else {}
+        # Handing a value over may round it, which it is not inside the partition. So a step is no less than that does.
+        rounded = {each.tensor for each in run.program.inputs if _is_rounded(inputs(each.tensor), each.tensor in own)}
+        dithered = run(lambda index: _dithered(inputs(index)) if index in rounded else inputs(index)) if rounded else {}
         # To share a table, a layer in its place may round its sums a little otherwise than it does alone.
         slack = effect_of_one_step(layer.operations)
         for index, values in alone.items():
@@ -204,12 +204,20 @@ def _as_a_softmax_sees(found: Array, expected: Array) -> tuple[Array, Array]:
     return np.maximum(found, np.float32(_SURELY_CLOSED)), np.maximum(expected, np.float32(_SURELY_CLOSED))
 
 
+def _is_rounded(values: Array, is_made_inside: bool) -> bool:
+    """Tell whether handing these values over rounds them: any int16, and the float32 that the host keeps in a head."""
+    if values.dtype == np.float32 and is_made_inside:
+        within_range = _saturated(values)
+        return not np.array_equal(within_range, within_range.astype(np.float16), equal_nan=True)
+    return bool(values.dtype == np.int16)
+
+
 def _dithered(values: Array) -> Array:
-    """Move each int16 by one at random. Other types stay as they are."""
-    if values.dtype != np.int16:
-        return values
-    moved = values + np.random.default_rng(0).choice((-1, 1), values.shape)
-    return np.asarray(moved.clip(-32768, 32767), np.int16)
+    """Move each value at random: an int16 by one, and a float by half precision's last place."""
+    signs = np.random.default_rng(0).choice((-1, 1), values.shape)
+    if values.dtype == np.int16:
+        return np.asarray((values + signs).clip(-32768, 32767), np.int16)
+    return _saturated(values * (1 + signs * HALF_STEP)).astype(np.float32)
 
 
 def _saturated(values: Array) -> Array:
