@@ -132,12 +132,13 @@ print(live_states)
     assert done.stdout == "{}\n", done.stderr
 
 
-def test_mistakes_are_said_at_once(capsys):
+def test_mistakes_are_said_at_once(capsys, tmp_path):
     with pytest.raises(pydelegate.InputError, match="polcy"):
         pydelegate.enable(polcy="all")
     assert command(capsys, "run", "-o", "polcy:all", "--", "true").is_mistake("polcy")
     assert command(capsys, "run", "--").is_mistake("give a command")
-    done = run("no-such-program")
+    # A folder in the caller's PATH that cannot be searched would make it "Permission denied".
+    done = run("no-such-program", PATH=str(tmp_path))
     assert (done.returncode, done.stderr) == (
         2,
         "pydelegate: cannot run 'no-such-program': No such file or directory\n",
